@@ -1,0 +1,12 @@
+import { defineConfig } from 'vitest/config';
+
+export default defineConfig({
+  test: {
+    include: ['test/**/*.test.ts'],
+    exclude: ['test/linux/**'],
+    testTimeout: 120_000,
+    hookTimeout: 120_000,
+    // Tests load the compiled package as users do, so that its workers and child processes run too.
+    server: { deps: { external: [/\/dist\//] } },
+  },
+});
