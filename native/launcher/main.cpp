@@ -1,0 +1,75 @@
+// Prepares a process and then becomes the real program. These settings belong to a whole
+// address space, so they cannot be made in a vfork child without changing Node too.
+//
+//   vmfork-launch [--chdir DIR] [--files N] [--env NAME=VALUE] [--netns FILE] [--cgroup PROCS_FILE]...
+//                 -- PROGRAM [ARGUMENT]...
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+
+#include "launcher/report.hpp"
+#include "os/descriptor.hpp"
+
+namespace {
+
+using vmfork::Descriptor;
+using vmfork::launcher::kGateFd;
+
+constexpr int kSetMemoryMerge = 67;  // PR_SET_MEMORY_MERGE, from Linux 6.4
+
+int fail(const char* subject) {
+  vmfork::launcher::Report report{.error = errno};
+  std::snprintf(report.subject, sizeof report.subject, "%s", subject);
+  return ::write(kGateFd, &report, sizeof report) < 0 ? 126 : 127;
+}
+
+// Firecracker sizes its descriptor table to the soft limit as it starts.
+bool limitFiles(const char* count) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return false;
+  limit.rlim_cur = std::min<rlim_t>(limit.rlim_max, std::strtoul(count, nullptr, 10));
+  return ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
+}
+
+bool apply(std::string_view option, char* value) {
+  if (option == "--chdir") return ::chdir(value) == 0;
+  if (option == "--files") return limitFiles(value);
+  if (option == "--env") return ::putenv(value) == 0;
+  if (option == "--netns") {
+    const Descriptor file(::open(value, O_RDONLY));
+    return file && ::setns(file.get(), CLONE_NEWNET) == 0;
+  }
+  if (option == "--cgroup") {
+    const Descriptor file(::open(value, O_WRONLY));
+    return file && ::write(file.get(), "0", 1) == 1;
+  }
+  errno = EINVAL;
+  return false;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  char go = 0;
+  if (::read(kGateFd, &go, 1) != 1 || ::fcntl(kGateFd, F_SETFD, FD_CLOEXEC) != 0) return 126;
+
+  // Some kernels lose a page's write protection when they split a huge page or merge equal ones.
+  ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+  ::prctl(kSetMemoryMerge, 0, 0, 0, 0);
+
+  int next = 1;
+  for (; next + 1 < argc && std::string_view(argv[next]) != "--"; next += 2) {
+    if (!apply(argv[next], argv[next + 1])) return fail(argv[next + 1]);
+  }
+  if (next + 1 >= argc) return 126;
+  ::execv(argv[next + 1], argv + next + 1);
+  return fail(argv[next + 1]);
+}

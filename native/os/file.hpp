@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "os/descriptor.hpp"
+
+namespace vmfork {
+
+// An open file, with the name that its errors show. Every method is safe on any thread.
+class File {
+ public:
+  static File openForReading(const std::string& path);
+  // Refuses a path that exists.
+  static File create(const std::string& path);
+  // A file with no name: the kernel frees it with its last descriptor, also after a crash.
+  static File createUnnamed(const std::string& directory);
+  static File createInMemory(const char* name);
+
+  int fd() const { return fd_.get(); }
+  const std::string& name() const { return name_; }
+  struct stat status() const;
+
+  // Returns false when the file ends before `out` is full.
+  [[nodiscard]] bool readAt(uint64_t offset, std::span<std::byte> out) const;
+  void writeAt(uint64_t offset, std::span<const std::byte> bytes) const;
+  void writeAt(uint64_t offset, std::span<const iovec> pieces) const;
+  void resize(uint64_t size) const;
+  void sync() const;
+
+  // Calls back with the start and exclusive end of each stretch that is not a hole.
+  void forEachExtent(const std::function<void(uint64_t, uint64_t)>& visit) const;
+
+  // Makes the same bytes appear at `path`, whole or not at all: by a link, or else by a copy.
+  void publishAs(const std::string& path, bool durable) const;
+
+ private:
+  File(int fd, std::string name) : fd_(fd), name_(std::move(name)) {}
+  bool linkAs(const std::string& path) const;
+  void copyInto(const File& target) const;
+
+  Descriptor fd_;
+  std::string name_;
+};
+
+std::string directoryOf(const std::string& path);
+
+}  // namespace vmfork

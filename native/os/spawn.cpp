@@ -1,0 +1,102 @@
+#include "os/spawn.hpp"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+
+#include "launcher/report.hpp"
+#include "os/error.hpp"
+
+namespace vmfork {
+namespace {
+
+using ChildDescriptors = std::array<Descriptor, launcher::kGateFd + 1>;
+
+void openPipe(Descriptor& reader, Descriptor& writer) {
+  int ends[2];
+  check(::pipe2(ends, O_CLOEXEC), "pipe");
+  reader.reset(ends[0]);
+  writer.reset(ends[1]);
+}
+
+// Unlike fork, posix_spawn copies no page tables, so its cost does not grow with our memory.
+pid_t spawn(const std::vector<std::string>& command, const ChildDescriptors& descriptors) {
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (const std::string& word : command) argv.push_back(const_cast<char*>(word.c_str()));
+  argv.push_back(nullptr);
+
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  for (int fd = 0; fd <= launcher::kGateFd; ++fd) {
+    ::posix_spawn_file_actions_adddup2(&actions, descriptors[fd].get(), fd);
+  }
+  // Its own process group keeps a terminal's Ctrl-C for the embedder to handle.
+  posix_spawnattr_t attributes;
+  ::posix_spawnattr_init(&attributes);
+  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+
+  pid_t pid = 0;
+  std::array<char*, 1> emptyEnvironment{};
+  const int error = ::posix_spawn(&pid, argv[0], &actions, &attributes, argv.data(), emptyEnvironment.data());
+  ::posix_spawnattr_destroy(&attributes);
+  ::posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw systemError("spawn", command[0], error);
+  return pid;
+}
+
+void openGate(const Descriptor& gate) {
+  check(::send(gate.get(), "", 1, MSG_NOSIGNAL), "send", "the launcher's gate");
+  launcher::Report report;
+  const auto receive = [&] { return ::recv(gate.get(), &report, sizeof report, 0); };
+  if (retryInterrupted(receive) == sizeof report) throw systemError("launch", report.subject, report.error);
+}
+
+}  // namespace
+
+Child::Child(ProcessTable& processes, const std::vector<std::string>& command) {
+  Descriptor gate;
+  {
+    ChildDescriptors theirs;
+    openPipe(theirs[STDIN_FILENO], input);
+    openPipe(output, theirs[STDOUT_FILENO]);
+    openPipe(errors, theirs[STDERR_FILENO]);
+    int ends[2];
+    check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "socketpair");
+    gate.reset(ends[0]);
+    theirs[launcher::kGateFd].reset(ends[1]);
+    pid_ = spawn(command, theirs);
+  }
+  try {
+    process_ = processes.get(pid_);
+    openGate(gate);
+  } catch (...) {
+    killAndReap();
+    throw;
+  }
+}
+
+Child::~Child() {
+  killAndReap();
+}
+
+void Child::killAndReap() {
+  if (pid_ == 0) return;
+  ::kill(pid_, SIGKILL);
+  reap();
+}
+
+ExitStatus Child::reap() {
+  const pid_t pid = std::exchange(pid_, 0);
+  int status = 0;
+  // This fails when the embedder ignores SIGCHLD, which discards every status.
+  if (retryInterrupted([&] { return ::waitpid(pid, &status, 0); }) < 0) return {};
+  if (WIFEXITED(status)) return {.code = WEXITSTATUS(status), .signal = {}};
+  return {.code = {}, .signal = WTERMSIG(status)};
+}
+
+}  // namespace vmfork

@@ -1,0 +1,108 @@
+#include "os/threads.hpp"
+
+#include <pthread.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <system_error>
+#include <utility>
+
+namespace vmfork {
+
+void becomePromptThread(const char* name) {
+  ::pthread_setname_np(::pthread_self(), name);
+  // The first version of struct sched_attr, which glibc does not declare.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t sliceNanoseconds, deadline, period;
+  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
+  // The flag resets the slice in processes that this thread spawns.
+  attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
+  ::syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+void TaskPool::post(Task task) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return;
+    if (idle_ <= tasks_.size() && threads_.size() < maxThreads_) {
+      try {
+        threads_.emplace_back([this] { work(); });
+      } catch (const std::system_error&) {
+        if (threads_.empty()) throw;
+      }
+    }
+    tasks_.push_back(std::move(task));
+  }
+  wake_.notify_one();
+}
+
+void TaskPool::stop() {
+  std::deque<Task> dropped;
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;
+    dropped.swap(tasks_);
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+void TaskPool::work() {
+  becomePromptThread(name_);
+  for (;;) {
+    Task task;
+    {
+      std::unique_lock lock(mutex_);
+      ++idle_;
+      wake_.wait(lock, [this] { return stopped_ || !tasks_.empty(); });
+      --idle_;
+      if (stopped_) return;
+      task = std::move(tasks_.front());
+      tasks_.pop_front();
+    }
+    task();
+  }
+}
+
+void Timers::after(Clock::duration delay, Task task) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  const auto added = tasks_.emplace(Clock::now() + delay, std::move(task));
+  if (added == tasks_.begin()) wake_.notify_one();
+}
+
+void Timers::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;
+  }
+  wake_.notify_one();
+  if (thread_.joinable()) thread_.join();
+  tasks_.clear();
+}
+
+void Timers::work() {
+  becomePromptThread("vmfork-timer");
+  std::unique_lock lock(mutex_);
+  while (!stopped_) {
+    if (tasks_.empty()) {
+      wake_.wait(lock);
+    } else if (const Clock::time_point due = tasks_.begin()->first; due > Clock::now()) {
+      wake_.wait_until(lock, due);
+    } else {
+      Task task = std::move(tasks_.extract(tasks_.begin()).mapped());
+      lock.unlock();
+      std::exchange(task, nullptr)();
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace vmfork

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "os/background-worker.hpp"
+#include "os/outcome.hpp"
+#include "pages/pending-layer.hpp"
+
+namespace vmfork {
+
+using ImagePtr = std::shared_ptr<Image>;
+
+// The bytes of a guest's memory at one instant. They never change, but where they are does: an image
+// starts as a pending layer over the image below, and settles into one page map when that is drained.
+class Image {
+ public:
+  explicit Image(PageMapPtr map);
+  // Drains while anyone holds the result, and is cancelled otherwise.
+  static ImagePtr capture(ImagePtr below, std::shared_ptr<PageSource> source, LayerTarget target,
+                          BackgroundWorker& worker);
+  ~Image();
+
+  uint32_t pages() const { return pages_; }
+  void read(PageRange range, PageBuffer out) const;
+
+  // Null until the image has settled.
+  PageMapPtr map() const { return state().map; }
+  // The map, or a throw that says why there is none.
+  PageMapPtr requireMap() const;
+  bool hasFailed() const { return state().failure.has_value(); }
+  Outcome& settled() { return settled_; }
+  // Bytes that the drain wrote.
+  uint64_t writtenBytes() const { return writtenBytes_; }
+
+  // Merges layers of a settled image into a new one. Images above it wait, and then build on the result.
+  static void compact(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory,
+                      BackgroundWorker& worker, Outcome::Listener done);
+
+ private:
+  class DrainJob;
+  class CompactJob;
+
+  struct State {
+    PageMapPtr map;
+    std::shared_ptr<PendingLayer> pending;
+    ImagePtr below;
+    Outcome::Failure failure;
+  };
+
+  Image(uint32_t pages, State state) : pages_(pages), state_(std::move(state)) {}
+  State state() const;
+  State replaceState(State next);
+  void fail(const Error& error);
+
+  const uint32_t pages_;
+  mutable std::mutex mutex_;
+  State state_;
+  Outcome settled_;
+  std::atomic<int> compactions_ = 0;
+  std::atomic<uint64_t> writtenBytes_ = 0;
+};
+
+}  // namespace vmfork
