@@ -1,0 +1,214 @@
+import type { Duplex } from 'node:stream';
+import { checkInteger, checkOptions, outOfRange, wrongType } from '../arguments.js';
+import type { WaitOptions } from '../waiting.js';
+import { Channel, type Command } from './channel.js';
+import {
+  type ArenaRange,
+  type ByteRange,
+  checkBytes,
+  checkRange,
+  checkSeed,
+  checkStride,
+  checkTouchPlan,
+  pageBytes,
+  rangeKeys,
+  type TouchPlan,
+  touchKeys,
+} from './ranges.js';
+import { formatChecksum } from './twins.js';
+
+/** A VM that runs the probe guest. A `Vm` is one. */
+export interface ProbeTarget {
+  readonly console: Duplex;
+  readonly exited?: PromiseLike<unknown>;
+}
+
+export interface ProbeOptions {
+  /** How long the guest may take over each call. The default is 60 seconds. */
+  timeoutMs?: number;
+}
+
+export interface RangeOptions extends ArenaRange, WaitOptions {}
+
+export interface FillOptions extends RangeOptions {
+  /** Chooses the data. 0 writes zeros. */
+  seed: number;
+  /** Write only every n-th page. */
+  stride?: number;
+}
+
+export interface TouchOptions extends TouchPlan, WaitOptions {}
+
+export interface ProbeInfo {
+  arenaBytes: number;
+  vcpus: number;
+}
+
+export interface TouchResult {
+  ms: number;
+  pages: number;
+}
+
+export interface WriterReport {
+  consistent: boolean;
+  writes: number;
+}
+
+const anyCount = Number.MAX_SAFE_INTEGER;
+const anyWord = 2 ** 32 - 1;
+const maxReadBytes = 256;
+const rangeOptionKeys = [...rangeKeys, 'signal'] as const;
+
+/** Gives commands to the probe guest over its console, one at a time. */
+export class Probe {
+  readonly #channel: Channel;
+
+  constructor(vm: ProbeTarget, options: ProbeOptions = {}) {
+    if (typeof vm?.console?.write !== 'function' || typeof vm.console.resume !== 'function') {
+      throw wrongType('vm', 'an object whose console is a Duplex', vm);
+    }
+    const { timeoutMs = 60_000 } = checkOptions('options', options, ['timeoutMs']);
+    this.#channel = new Channel(vm.console, vm.exited, checkInteger('timeoutMs', timeoutMs, 1, 2 ** 31 - 1));
+  }
+
+  async ping(options: WaitOptions = {}): Promise<void> {
+    await this.#call(options, [], { name: 'ping', letter: 'p' });
+  }
+
+  async info(options: WaitOptions = {}): Promise<ProbeInfo> {
+    const [arenaBytes = 0, vcpus = 0] = await this.#call(options, [], {
+      name: 'info',
+      letter: 'i',
+      limits: [anyCount, 32],
+    });
+    return { arenaBytes, vcpus };
+  }
+
+  /** Writes incompressible data that depends on the seed and the position. Gives the guest's milliseconds. */
+  async fill(options: FillOptions): Promise<number> {
+    const { seed, stride, signal } = checkOptions('options', options, [...rangeOptionKeys, 'seed', 'stride']);
+    const numbers = [...encodeRange(checkRange(options, 8)), checkSeed(seed), checkStride(stride) - 1];
+    const [microseconds = 0] = await this.#channel.call({
+      name: 'fill',
+      letter: 'f',
+      numbers,
+      limits: [anyCount],
+      signal,
+    });
+    return microseconds / 1000;
+  }
+
+  /** Gives 16 hex digits that depend on every byte and its position. */
+  async checksum(options: RangeOptions = {}): Promise<string> {
+    return formatChecksum(
+      await this.#callOnRange(options, 8, { name: 'checksum', letter: 'c', limits: [anyWord, anyWord] }),
+    );
+  }
+
+  /** Reads up to 256 bytes, at any alignment. */
+  async read(offset: number, length: number, options: WaitOptions = {}): Promise<Buffer> {
+    const skipped = checkBytes('offset', offset, 1) % 4;
+    const count = Math.ceil((skipped + checkInteger('length', length, 1, maxReadBytes)) / 4);
+    const numbers = encodeRange({ offset: offset - skipped, length: count * 4 });
+    const limits = new Array<number>(count).fill(anyWord);
+    const words = await this.#call(options, numbers, { name: 'read', letter: 'r', limits });
+    return Buffer.from(Uint32Array.from(words).buffer, skipped, length);
+  }
+
+  /** Makes one access to each page, and times them in the guest. */
+  async touch(options: TouchOptions = {}): Promise<TouchResult> {
+    const { signal } = checkOptions('options', options, [...touchKeys, 'signal']);
+    const plan = checkTouchPlan(options);
+    const numbers = [
+      ...encodeRange(plan),
+      Number(plan.write),
+      plan.stride - 1,
+      encodeOptional(plan.shuffleSeed),
+      encodeOptional(plan.pages),
+    ];
+    const limits = [anyCount, plan.pages ?? anyWord];
+    const [microseconds = 0, pages = 0] = await this.#channel.call({
+      name: 'touch',
+      letter: 't',
+      numbers,
+      limits,
+      signal,
+    });
+    return { ms: microseconds / 1000, pages };
+  }
+
+  /** Has every vCPU rewrite its slice of the range without rest, in a pattern that `verifyWriter` checks. */
+  async startWriter(options: RangeOptions = {}): Promise<void> {
+    if (options?.mib === 0 || options?.length === 0)
+      throw outOfRange('The range', 'at least one page', options);
+    await this.#callOnRange(options, pageBytes, { name: 'startWriter', letter: 'w' });
+  }
+
+  /** Gives the number of page writes since `startWriter`. */
+  async stopWriter(options: WaitOptions = {}): Promise<number> {
+    const [writes = 0] = await this.#call(options, [], {
+      name: 'stopWriter',
+      letter: 's',
+      limits: [anyCount],
+    });
+    return writes;
+  }
+
+  /** Checks that the writer's range holds exactly the writes that it has counted. */
+  async verifyWriter(options: WaitOptions = {}): Promise<WriterReport> {
+    const [verdict, writes = 0] = await this.#call(options, [], {
+      name: 'verifyWriter',
+      letter: 'v',
+      limits: [1, anyCount],
+    });
+    return { consistent: verdict === 1, writes };
+  }
+
+  /** Gives the longest wait between two page writes of one vCPU since the last call, in milliseconds. */
+  async stall(options: WaitOptions = {}): Promise<number> {
+    const [microseconds = 0] = await this.#call(options, [], {
+      name: 'stall',
+      letter: 'g',
+      limits: [anyCount],
+    });
+    return microseconds / 1000;
+  }
+
+  /** Gives pages back to the host through the balloon device. They then read as zeros. */
+  async discard(options: RangeOptions = {}): Promise<void> {
+    await this.#callOnRange(options, pageBytes, { name: 'discard', letter: 'd' });
+  }
+
+  /** Resets the machine, which ends its process. Resolves when the VM or its console has ended. */
+  async reboot(options: WaitOptions = {}): Promise<void> {
+    await this.#call(options, [], { name: 'reboot', letter: 'q', endsVm: true });
+  }
+
+  /** Prints that many dots on the console. */
+  async flood(bytes: number, options: WaitOptions = {}): Promise<void> {
+    await this.#call(options, [checkBytes('bytes', bytes, 1)], { name: 'flood', letter: 'o' });
+  }
+
+  #call(options: WaitOptions, numbers: number[], command: Omit<Command, 'signal'>): Promise<number[]> {
+    const { signal } = checkOptions('options', options, ['signal']);
+    return this.#channel.call({ ...command, numbers, signal });
+  }
+
+  #callOnRange(
+    options: RangeOptions,
+    alignment: number,
+    command: Omit<Command, 'signal'>,
+  ): Promise<number[]> {
+    const { signal } = checkOptions('options', options, rangeOptionKeys);
+    return this.#channel.call({ ...command, numbers: encodeRange(checkRange(options, alignment)), signal });
+  }
+}
+
+function encodeRange({ offset = 0, length }: ByteRange): number[] {
+  return [offset, encodeOptional(length)];
+}
+
+/** Zero costs no bytes on the wire, so it stands for "not given". */
+function encodeOptional(value: number | undefined): number {
+  return value === undefined ? 0 : value + 1;
+}

@@ -1,0 +1,107 @@
+#include "probe/guest/balloon.hpp"
+
+#include "probe/guest/entry.hpp"
+#include "probe/machine.hpp"
+
+namespace vmfork::probe {
+namespace {
+
+// Registers of the virtio-mmio transport.
+constexpr uint64_t kDeviceId = 0x08;
+constexpr uint64_t kDriverFeatures = 0x20;
+constexpr uint64_t kDriverFeaturesPage = 0x24;
+constexpr uint64_t kQueueSelect = 0x30;
+constexpr uint64_t kQueueMaxSize = 0x34;
+constexpr uint64_t kQueueSize = 0x38;
+constexpr uint64_t kQueueReady = 0x44;
+constexpr uint64_t kQueueNotify = 0x50;
+constexpr uint64_t kStatus = 0x70;
+constexpr uint64_t kQueueDescriptors = 0x80;
+constexpr uint64_t kQueueAvailable = 0x90;
+constexpr uint64_t kQueueUsed = 0xA0;
+
+constexpr uint32_t kAcknowledged = 1;
+constexpr uint32_t kHasDriver = kAcknowledged | 2;
+constexpr uint32_t kFeaturesAgreed = kHasDriver | 8;
+constexpr uint32_t kDriverReady = kFeaturesAgreed | 4;
+
+constexpr uint32_t kBalloonId = 5;
+constexpr uint32_t kInflateQueue = 0;
+constexpr uint32_t kMaxQueues = 5;
+
+// A virtqueue with room for one request.
+struct alignas(16) Queue {
+  struct {
+    uint64_t address;
+    uint32_t length;
+    uint16_t flags, next;
+  } descriptor;
+  struct {
+    uint16_t flags, index, ring, event;
+  } available;
+  struct {
+    uint16_t flags, index;
+    uint32_t id, length, event;
+  } used;
+};
+
+Queue queues[kMaxQueues];
+uint32_t pageNumbers[kMaxDiscardBytes / kPageBytes];
+
+// Finds the next "@0x<address>", as in virtio_mmio.device=4K@0xc0001000:5. Gives zero at the end.
+uint64_t nextDeviceAddress(const char*& text) {
+  while (text[0] != '\0' && !(text[0] == '@' && text[1] == '0' && text[2] == 'x')) ++text;
+  if (*text == '\0') return 0;
+  uint64_t address = 0;
+  for (text += 3; *text != ':' && *text != '\0'; ++text) {
+    address = address * 16 + (*text <= '9' ? *text - '0' : *text - 'a' + 10);
+  }
+  return address;
+}
+
+}  // namespace
+
+bool Balloon::attach(const char* commandLine) {
+  if (base_ != 0) return true;
+  do {
+    base_ = nextDeviceAddress(commandLine);
+  } while (base_ != 0 && reg(kDeviceId) != kBalloonId);
+  if (base_ != 0) start();
+  return base_ != 0;
+}
+
+void Balloon::start() const {
+  reg(kStatus) = kAcknowledged;
+  reg(kStatus) = kHasDriver;
+  reg(kDriverFeaturesPage) = 1;
+  reg(kDriverFeatures) = 1;  // VIRTIO_F_VERSION_1
+  reg(kStatus) = kFeaturesAgreed;
+  // Firecracker activates the device only when all of its queues are ready, used or not.
+  for (uint32_t index = 0; index < kMaxQueues; ++index) {
+    reg(kQueueSelect) = index;
+    if (reg(kQueueMaxSize) == 0) break;
+    reg(kQueueSize) = 1;
+    reg(kQueueDescriptors) = static_cast<uint32_t>(addressOf(&queues[index].descriptor));
+    reg(kQueueAvailable) = static_cast<uint32_t>(addressOf(&queues[index].available));
+    reg(kQueueUsed) = static_cast<uint32_t>(addressOf(&queues[index].used));
+    reg(kQueueReady) = 1;
+  }
+  reg(kStatus) = kDriverReady;
+}
+
+void Balloon::inflate(uint64_t address, uint64_t bytes) const {
+  const auto count = static_cast<uint32_t>(bytes / kPageBytes);
+  for (uint32_t index = 0; index < count; ++index)
+    pageNumbers[index] = static_cast<uint32_t>(address / kPageBytes) + index;
+  Queue& queue = queues[kInflateQueue];
+  queue.descriptor = {addressOf(pageNumbers), count * 4, 0, 0};
+  const uint16_t submitted = __atomic_add_fetch(&queue.available.index, 1, __ATOMIC_SEQ_CST);
+  reg(kQueueNotify) = kInflateQueue;
+  while (__atomic_load_n(&queue.used.index, __ATOMIC_ACQUIRE) != submitted) __builtin_ia32_pause();
+}
+
+volatile uint32_t& Balloon::reg(uint64_t offset) const {
+  return *physical<volatile uint32_t>(base_ + offset);
+}
+
+}  // namespace vmfork::probe
