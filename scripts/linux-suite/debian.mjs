@@ -1,0 +1,101 @@
+// Kernels and a root file system, from wherever this machine's apt gets its packages.
+import { readdir, rename, rm, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { runTool } from '#lib/run-tool.js';
+import { cached } from './cache.mjs';
+
+const aptCache = { program: 'apt-cache', debianPackage: 'apt' };
+const aptConfig = { program: 'apt-config', debianPackage: 'apt' };
+const aptGet = { program: 'apt-get', debianPackage: 'apt' };
+const debootstrap = { program: 'debootstrap', debianPackage: 'debootstrap' };
+const depmod = { program: 'depmod', debianPackage: 'kmod' };
+const dpkgDeb = { program: 'dpkg-deb', debianPackage: 'dpkg' };
+const tar = { program: 'tar', debianPackage: 'tar' };
+
+/**
+ * Debian's cloud kernel, for guests.
+ * @param {AbortSignal} signal
+ * @returns {Promise<string>} the path of its package
+ */
+export async function guestKernelPackage(signal) {
+  const dir = await cached('guest-kernel', 'fetching a kernel for guests', (partial) =>
+    downloadKernel('cloud-amd64', partial, signal),
+  );
+  return join(dir, 'kernel.deb');
+}
+
+/**
+ * Debian's generic kernel, unpacked, for the emulated host. The cloud kernel lacks 9p.
+ * @param {AbortSignal} signal
+ * @returns {Promise<{ vmlinuz: string, modules: string }>}
+ */
+export async function hostKernel(signal) {
+  const dir = await cached('host-kernel', 'fetching a kernel for the emulated host', async (partial) => {
+    await downloadKernel('amd64', partial, signal);
+    await runTool(dpkgDeb, ['--extract', 'kernel.deb', '.'], { cwd: partial, signal });
+    await rm(join(partial, 'kernel.deb'));
+    // Newer packages keep their modules under /usr.
+    if (!(await readdir(partial)).includes('lib'))
+      await rename(join(partial, 'usr/lib'), join(partial, 'lib'));
+    const [release] = await readdir(join(partial, 'lib/modules'));
+    await runTool(depmod, ['--basedir', partial, release], { signal });
+  });
+  const [release] = await readdir(join(dir, 'lib/modules'));
+  return { vmlinuz: join(dir, 'boot', `vmlinuz-${release}`), modules: join(dir, 'lib/modules') };
+}
+
+/**
+ * A minimal Debian with Python.
+ * @param {AbortSignal} signal
+ * @returns {Promise<string>} the path of a tar
+ */
+export async function debianRoot(signal) {
+  const dir = await cached('debian-root', 'installing a Debian root with Python', async (partial) => {
+    if (process.getuid() !== 0) throw new Error('debootstrap needs root. Run this once as root.');
+    const { mirror, suite } = await aptSource(signal);
+    const proxy = await runTool(aptConfig, ['dump', '--format', '%v', 'Acquire::http::Proxy'], { signal });
+    const env = proxy.startsWith('http') ? { http_proxy: proxy } : {};
+    const root = join(partial, 'root');
+    const args = ['--variant=minbase', '--include=python3,iproute2,procps', suite, root, mirror];
+    await runTool(debootstrap, args, { env, signal, ownProcessGroup: true });
+    await writeFile(join(root, 'etc/hostname'), 'debian\n');
+    const unwanted = ['var/cache/apt/*', 'var/lib/apt/lists/*', 'usr/share/doc/*', 'usr/share/locale/*'];
+    const excludes = unwanted.map((pattern) => `--exclude=./${pattern}`);
+    await runTool(tar, ['-cf', '../root.tar', '--numeric-owner', ...excludes, '.'], { cwd: root, signal });
+    await rm(root, { recursive: true });
+  });
+  return join(dir, 'root.tar');
+}
+
+/**
+ * @param {string} flavour
+ * @param {string} dir
+ * @param {AbortSignal} signal
+ */
+async function downloadKernel(flavour, dir, signal) {
+  const pattern = new RegExp(`^linux-image-\\d+\\.\\d+\\.\\d+[^-]*(-\\d+)?-${flavour}$`);
+  const names = (await runTool(aptCache, ['pkgnames', 'linux-image-'], { signal }))
+    .split('\n')
+    .filter((name) => pattern.test(name))
+    .sort(new Intl.Collator('en', { numeric: true }).compare);
+  const name = names.findLast((candidate) => candidate.startsWith('linux-image-6.12.')) ?? names.at(-1);
+  if (!name) throw new Error(`apt offers no Debian ${flavour} kernel. On Debian, run apt-get update first.`);
+  await runTool(aptGet, ['download', name], { cwd: dir, signal });
+  const [file] = await readdir(dir);
+  await rename(join(dir, file), join(dir, 'kernel.deb'));
+}
+
+/**
+ * @param {AbortSignal} signal
+ * @returns {Promise<{ mirror: string, suite: string }>}
+ */
+async function aptSource(signal) {
+  const args = ['indextargets', '--format', '$(REPO_URI) $(CODENAME)', 'Label: Debian', 'Component: main'];
+  const [mirror, suite] =
+    (await runTool(aptGet, args, { signal }))
+      .split('\n')
+      .map((line) => line.split(' '))
+      .find(([, codename]) => /^[a-z]+$/.test(codename ?? '')) ?? [];
+  if (!mirror) throw new Error('apt knows no Debian mirror. On Debian, run apt-get update first.');
+  return { mirror, suite };
+}

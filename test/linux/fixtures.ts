@@ -1,0 +1,30 @@
+import type { BootFiles } from '#lib/sandbox/images/index.js';
+
+export interface Fixtures {
+  /** A minimal Debian with Python, ready to boot. Its files are shared between runs: never write to them. */
+  debian: BootFiles;
+  /** What `debian` was built from. */
+  kernelPackage: string;
+  rootTar: string;
+}
+
+/** In the emulated host everything is ten or more times slower, and no timing means anything. */
+export const isEmulated: boolean = process.env.VMFORK_EMULATED_HOST === '1';
+
+/** A limit for anything that a guest does, such as booting. */
+export const guestTimeoutMs: number = isEmulated ? 180_000 : 30_000;
+
+/** Call these in tests and hooks only: the files are also loaded to count the tests that get skipped. */
+export function fixtures(): Fixtures {
+  return JSON.parse(required('VMFORK_LINUX_FIXTURES')) as Fixtures;
+}
+
+export function firecrackerPath(): string {
+  return required('VMFORK_FIRECRACKER');
+}
+
+function required(name: string): string {
+  const value = process.env[name];
+  if (!value) throw new Error(`${name} is not set. Run this suite with: npm run test:linux`);
+  return value;
+}
