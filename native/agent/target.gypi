@@ -1,1 +1,13 @@
-{}
+{
+  "targets": [
+    {
+      "target_name": "vmfork-agent",
+      "type": "executable",
+      "sources": ["<!@(cat native/agent/sources.txt)"],
+      "cflags": ["-ffunction-sections", "-fdata-sections"],
+      # It runs in an initrd that has no libraries, and stays in every guest's memory.
+      "ldflags!": ["-rdynamic"],
+      "ldflags": ["-static", "-s", "-Wl,--gc-sections"]
+    }
+  ]
+}

@@ -1,0 +1,157 @@
+#include "agent/boot.hpp"
+
+#include <fcntl.h>
+#include <sys/mount.h>
+#include <sys/reboot.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <termios.h>
+
+#include <array>
+
+#include "agent/system.hpp"
+
+namespace vmfork::agent {
+namespace {
+
+constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
+
+void mountAt(const std::string& target, const std::string& type, unsigned long flags,
+             const std::string& options = "", const std::string& device = "") {
+  makeDirectories(target);
+  const std::string& source = device.empty() ? type : device;
+  if (mount(source.c_str(), target.c_str(), type.c_str(), flags, options.c_str()) < 0) {
+    throw systemError("mount", source + " on " + target);
+  }
+}
+
+// For what a kernel may lack, or an image may be in the way of, without stopping commands from running.
+template <typename Step>
+void attempt(Step step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    say(std::string("warning: ") + error.what());
+  }
+}
+
+BootArguments readBootArguments() {
+  BootArguments arguments;
+  const std::string line = split(readText("/proc/cmdline").value_or(""), '\n').front();
+  for (const std::string& word : split(line, ' ')) {
+    const size_t equals = word.find('=');
+    arguments[word.substr(0, equals)] = equals == std::string::npos ? "" : word.substr(equals + 1);
+  }
+  return arguments;
+}
+
+std::string valueOf(const BootArguments& arguments, const std::string& name, const char* fallback = "") {
+  const auto found = arguments.find(name);
+  return found == arguments.end() ? fallback : found->second;
+}
+
+void loadModules() {
+  if (access("/modules", F_OK) < 0) return;
+  for (const std::string& name : namesIn("/modules")) {
+    const std::string path = "/modules/" + name;
+    attempt([&] {
+      const Descriptor module = openFile(path, O_RDONLY);
+      const bool loaded = syscall(SYS_finit_module, module.get(), "", 0) == 0;
+      if (!loaded && errno != EEXIST && errno != ENODEV) throw systemError("finit_module", name);
+    });
+    // The initrd lives in the guest's memory.
+    unlink(path.c_str());
+  }
+}
+
+// Drivers find their devices in the background.
+void waitForDevice(const std::string& path) {
+  const auto deadline = Clock::now() + std::chrono::seconds(30);
+  while (!Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC))) {
+    if (Clock::now() > deadline) throw systemError("open", path);
+    usleep(1000);
+  }
+}
+
+void mountRoot(const BootArguments& arguments) {
+  const std::string root = valueOf(arguments, "vmfork.root");
+  if (root.empty()) throw Error("INVALID_STATE", "The kernel's command line has no vmfork.root=.");
+  waitForDevice(root);
+  mountAt("/image", valueOf(arguments, "vmfork.rootfstype", "ext4"), MS_RDONLY,
+          valueOf(arguments, "vmfork.rootflags"), root);
+
+  if (const std::string disk = valueOf(arguments, "vmfork.overlay"); disk.empty()) {
+    mountAt("/writes", "tmpfs", MS_NOATIME, "mode=755,size=75%");
+  } else {
+    waitForDevice(disk);
+    mountAt("/writes", "ext4", MS_NOATIME, "", disk);
+  }
+  makeDirectories("/writes/work");
+  if (makeDirectories("/writes/upper")) {
+    // The overlay's root shows the upper directory's owner and mode.
+    struct stat status {};
+    check(stat("/image", &status), "stat", "the root");
+    check(chown("/writes/upper", status.st_uid, status.st_gid), "chown", "the root");
+    check(chmod("/writes/upper", status.st_mode & 07777), "chmod", "the root");
+  }
+  // Without redirect_dir, a directory of the image could not be renamed.
+  mountAt("/merged", "overlay", MS_NOATIME,
+          "lowerdir=/image,upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on");
+}
+
+void switchRoot() {
+  check(chdir("/merged"), "chdir", "the root");
+  for (const std::string path : {"/dev", "/proc", "/sys"}) {
+    const std::string target = "/merged" + path;
+    makeDirectories(target);
+    check(mount(path.c_str(), target.c_str(), nullptr, MS_MOVE, nullptr), "mount", path.c_str());
+  }
+  check(mount(".", "/", nullptr, MS_MOVE, nullptr), "mount", "the root");
+  check(chroot("."), "chroot", "the root");
+  check(chdir("/"), "chdir", "the root");
+}
+
+// What an image keeps there, such as a server's socket directory, must stay visible.
+void mountScratch(const std::string& path, const std::string& options) {
+  makeDirectories(path);
+  if (namesIn(path).empty()) mountAt(path, "tmpfs", kPlain, options);
+}
+
+void mountUsualFileSystems() {
+  attempt([] { mountAt("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"); });
+  attempt([] { mountAt("/dev/shm", "tmpfs", kPlain, "mode=1777"); });
+  attempt([] { mountScratch("/run", "mode=755"); });
+  attempt([] { mountScratch("/tmp", "mode=1777"); });
+  attempt([] { mountAt("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC); });
+  constexpr std::array<std::pair<const char*, const char*>, 4> kLinks{{{"/proc/self/fd", "/dev/fd"},
+                                                                       {"/proc/self/fd/0", "/dev/stdin"},
+                                                                       {"/proc/self/fd/1", "/dev/stdout"},
+                                                                       {"/proc/self/fd/2", "/dev/stderr"}}};
+  for (const auto& link : kLinks) {
+    attempt([&] { check(symlink(link.first, link.second), "symlink", link.second); });
+  }
+}
+
+}  // namespace
+
+BootArguments boot() {
+  umask(022);
+  mountAt("/dev", "devtmpfs", MS_NOSUID, "mode=755");
+  mountAt("/proc", "proc", kPlain | MS_NOEXEC);
+  mountAt("/sys", "sysfs", kPlain | MS_NOEXEC);
+  BootArguments arguments = readBootArguments();
+  loadModules();
+  mountRoot(arguments);
+  switchRoot();
+  mountUsualFileSystems();
+  return arguments;
+}
+
+void endMachine() {
+  sync();
+  tcdrain(STDERR_FILENO);
+  reboot(RB_AUTOBOOT);
+  _exit(1);
+}
+
+}  // namespace vmfork::agent

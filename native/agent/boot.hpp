@@ -1,0 +1,17 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+namespace vmfork::agent {
+
+// The kernel's command line. A word without "=" has an empty value.
+using BootArguments = std::map<std::string, std::string>;
+
+// Takes the guest from the initrd to its own root, with the usual file systems mounted.
+BootArguments boot();
+
+// Ends the VM: Firecracker exits when its guest reboots.
+[[noreturn]] void endMachine();
+
+}  // namespace vmfork::agent

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "os/descriptor.hpp"
+#include "os/error.hpp"
+
+// Small conveniences that the whole agent uses.
+namespace vmfork::agent {
+
+using Clock = std::chrono::steady_clock;
+
+// Writes a line to the console, or to standard error in a host process.
+void say(const std::string& line);
+
+Descriptor openFile(const std::string& path, int flags, mode_t mode = 0666);
+std::optional<std::string> readText(const std::string& path);
+void writeAll(int fd, std::string_view bytes, const std::string& name);
+// Replaces a symbolic link rather than following it: images point /etc/resolv.conf at files they lack.
+void replaceText(const std::string& path, std::string_view text);
+
+// Like mkdir -p. Returns whether the last component was made.
+bool makeDirectories(const std::string& path);
+void makeParentDirectories(const std::string& path);
+// Sorted, and without "." and "..".
+std::vector<std::string> namesIn(const std::string& directory);
+
+std::vector<std::string> split(std::string_view text, char separator);
+
+}  // namespace vmfork::agent
