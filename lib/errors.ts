@@ -12,6 +12,7 @@ export type VmforkErrorCode =
   | 'NOT_BUILT'
   | 'TOOL_MISSING'
   | 'TOOL_FAILED'
+  | 'DOWNLOAD_FAILED'
   | 'FIRECRACKER_NOT_FOUND'
   | 'FIRECRACKER_API'
   | 'FIRECRACKER_EXITED'
