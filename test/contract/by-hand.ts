@@ -1,6 +1,6 @@
 // Drives Firecracker, or the simulator, with nothing of vmfork's in between.
 import { execFileSync, spawn } from 'node:child_process';
-import { closeSync, constants, existsSync, mkdtempSync, openSync, rmSync } from 'node:fs';
+import { closeSync, constants, existsSync, mkdtempSync, openSync, readFileSync, rmSync } from 'node:fs';
 import { Agent, request as httpRequest } from 'node:http';
 import { connect, Socket } from 'node:net';
 import { tmpdir } from 'node:os';
@@ -48,6 +48,15 @@ export const benches: Bench[] = [{ name: 'simulator', binary: simulator, skip: u
 
 export function titleOf({ name, skip }: Bench): string {
   return skip ? `${name} (skipped: ${skip})` : name;
+}
+
+/** Why a bench that can boot cannot load through userfaultfd. The simulator needs no privilege for it. */
+export function whyNoUffd({ binary }: Bench): string | undefined {
+  if (binary === simulator) return undefined;
+  if (existsSync('/dev/userfaultfd')) return whyNoAccess('/dev/userfaultfd');
+  const isAllowed =
+    process.getuid?.() === 0 || readFileSync('/proc/sys/vm/unprivileged_userfaultfd', 'utf8').trim() === '1';
+  return isAllowed ? undefined : 'userfaultfd needs privilege';
 }
 
 export async function startByHand(
@@ -141,10 +150,14 @@ function realBench(): Bench {
 
 function whyNoKvm(): string | undefined {
   if (process.arch !== 'x64') return 'the probe guest needs x86-64';
+  return whyNoAccess('/dev/kvm');
+}
+
+function whyNoAccess(device: string): string | undefined {
   try {
-    closeSync(openSync('/dev/kvm', 'r+'));
+    closeSync(openSync(device, 'r+'));
     return undefined;
   } catch {
-    return '/dev/kvm does not open';
+    return `${device} does not open`;
   }
 }
