@@ -1,18 +1,32 @@
 import { fileURLToPath } from 'node:url';
 import { defineConfig } from 'vitest/config';
+import { emulatedPool } from './scripts/linux-suite/emulated-pool.mjs';
 
-// `npm run test:linux` runs this suite, in the emulated host if need be.
+const common = {
+  testTimeout: 600_000,
+  hookTimeout: 600_000,
+  // Under emulation each new worker takes seconds to start, so all files share one.
+  fileParallelism: false,
+  isolate: false,
+  server: { deps: { external: [/\/dist\//, /\/scripts\//] } },
+};
+
+// `npm run test:linux` prepares the guest and chooses the host, then runs these.
 export default defineConfig({
   root: fileURLToPath(new URL('.', import.meta.url)),
   test: {
-    dir: 'test/linux',
-    include: ['**/*.test.ts'],
-    testTimeout: 600_000,
-    hookTimeout: 600_000,
     reporters: ['verbose'],
-    // Under emulation each new process takes seconds to start, so all files share one.
-    fileParallelism: false,
-    isolate: false,
-    server: { deps: { external: [/\/dist\//, /\/scripts\//] } },
+    teardownTimeout: 60_000,
+    projects: [
+      { test: { ...common, name: 'qemu', include: ['test/**/*.qemu.ts'] } },
+      {
+        test: {
+          ...common,
+          name: 'linux',
+          include: ['test/linux/**/*.test.ts'],
+          pool: process.env.VMFORK_LINUX_HOST === 'emulated' ? emulatedPool : 'forks',
+        },
+      },
+    ],
   },
 });

@@ -1,8 +1,9 @@
 // Kernels and a root file system, from wherever this machine's apt gets its packages.
-import { readdir, rename, rm, writeFile } from 'node:fs/promises';
+import { readdir, realpath, rename, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import { VmforkError } from '#lib/errors.js';
 import { runTool } from '#lib/run-tool.js';
-import { cached } from './cache.mjs';
+import { cached, remove } from './cache.mjs';
 
 const aptCache = { program: 'apt-cache', debianPackage: 'apt' };
 const aptConfig = { program: 'apt-config', debianPackage: 'apt' };
@@ -18,9 +19,9 @@ const tar = { program: 'tar', debianPackage: 'tar' };
  * @returns {Promise<string>} the path of its package
  */
 export async function guestKernelPackage(signal) {
-  const dir = await cached('guest-kernel', 'fetching a kernel for guests', (partial) =>
-    downloadKernel('cloud-amd64', partial, signal),
-  );
+  if (process.env.VMFORK_LINUX_KERNEL) return realpath(process.env.VMFORK_LINUX_KERNEL);
+  const entry = { name: 'guest-kernel', activity: 'fetching a kernel for guests', signal };
+  const dir = await cached(entry, (partial) => downloadKernel('cloud-amd64', partial, signal));
   return join(dir, 'kernel.deb');
 }
 
@@ -30,7 +31,8 @@ export async function guestKernelPackage(signal) {
  * @returns {Promise<{ vmlinuz: string, modules: string }>}
  */
 export async function hostKernel(signal) {
-  const dir = await cached('host-kernel', 'fetching a kernel for the emulated host', async (partial) => {
+  const entry = { name: 'host-kernel', activity: 'fetching a kernel for the emulated host', signal };
+  const dir = await cached(entry, async (partial) => {
     await downloadKernel('amd64', partial, signal);
     await runTool(dpkgDeb, ['--extract', 'kernel.deb', '.'], { cwd: partial, signal });
     await rm(join(partial, 'kernel.deb'));
@@ -50,8 +52,12 @@ export async function hostKernel(signal) {
  * @returns {Promise<string>} the path of a tar
  */
 export async function debianRoot(signal) {
-  const dir = await cached('debian-root', 'installing a Debian root with Python', async (partial) => {
-    if (process.getuid() !== 0) throw new Error('debootstrap needs root. Run this once as root.');
+  if (process.env.VMFORK_LINUX_ROOT) return realpath(process.env.VMFORK_LINUX_ROOT);
+  const entry = { name: 'debian-root', activity: 'installing a Debian root with Python', signal };
+  const dir = await cached(entry, async (partial) => {
+    if (process.getuid() !== 0) {
+      throw new Error('debootstrap needs root. Run this as root, or name a tar in VMFORK_LINUX_ROOT.');
+    }
     const { mirror, suite } = await aptSource(signal);
     const proxy = await runTool(aptConfig, ['dump', '--format', '%v', 'Acquire::http::Proxy'], { signal });
     const env = proxy.startsWith('http') ? { http_proxy: proxy } : {};
@@ -62,7 +68,7 @@ export async function debianRoot(signal) {
     const unwanted = ['var/cache/apt/*', 'var/lib/apt/lists/*', 'usr/share/doc/*', 'usr/share/locale/*'];
     const excludes = unwanted.map((pattern) => `--exclude=./${pattern}`);
     await runTool(tar, ['-cf', '../root.tar', '--numeric-owner', ...excludes, '.'], { cwd: root, signal });
-    await rm(root, { recursive: true });
+    await remove(root);
   });
   return join(dir, 'root.tar');
 }
@@ -79,7 +85,10 @@ async function downloadKernel(flavour, dir, signal) {
     .filter((name) => pattern.test(name))
     .sort(new Intl.Collator('en', { numeric: true }).compare);
   const name = names.findLast((candidate) => candidate.startsWith('linux-image-6.12.')) ?? names.at(-1);
-  if (!name) throw new Error(`apt offers no Debian ${flavour} kernel. On Debian, run apt-get update first.`);
+  if (!name) {
+    const message = `apt offers no Debian ${flavour} kernel. On Debian, run apt-get update first.`;
+    throw new VmforkError('NOT_FOUND', message);
+  }
   await runTool(aptGet, ['download', name], { cwd: dir, signal });
   const [file] = await readdir(dir);
   await rename(join(dir, file), join(dir, 'kernel.deb'));

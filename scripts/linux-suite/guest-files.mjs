@@ -1,54 +1,65 @@
 // The Debian guest that the suite boots, built by the library itself.
-import { createHash } from 'node:crypto';
-import { readdir, readFile, rm, stat, utimes, writeFile } from 'node:fs/promises';
+import { readFile, stat, writeFile } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { packageRoot, programPath } from '#lib/programs.js';
-import { prepareBootFiles } from '#lib/sandbox/images/index.js';
-import { cacheDir, cached } from './cache.mjs';
+import { prepareBootFiles } from '#lib/sandbox/images/boot-files.js';
+import { cpioArchive, initEntry } from '#lib/sandbox/images/initrd.js';
+import { cached } from './cache.mjs';
 import { debianRoot, guestKernelPackage } from './debian.mjs';
 
-const prefix = 'debian-guest-';
-/** Other checkouts may be using other builds, so only those that have lain idle are removed. */
-const maxIdleMs = 2 * 60 * 60 * 1000;
-
 /**
- * @param {AbortSignal} signal
+ * @param {AbortSignal} [signal]
  * @returns {Promise<import('../../test/linux/fixtures.js').Fixtures>}
  */
 export async function prepareGuestFiles(signal) {
   const kernelPackage = await guestKernelPackage(signal);
   const rootTar = await debianRoot(signal);
-  const name = prefix + (await fingerprint([kernelPackage, rootTar]));
-  const dir = await cached(name, 'building the Debian guest', async (partial) => {
-    const files = await prepareBootFiles({ from: rootTar, kernel: kernelPackage, dir: partial, signal });
-    await writeFile(join(partial, 'files.json'), JSON.stringify(files));
-  });
-  await utimes(dir, new Date(), new Date());
-  await removeIdleBuilds();
-
-  const debian = JSON.parse(await readFile(join(dir, 'files.json'), 'utf8'));
-  for (const key of ['kernel', 'initrd', 'root']) debian[key] = join(dir, basename(debian[key]));
-  return { debian, kernelPackage, rootTar };
+  const withoutAgent = await buildWithoutAgent(kernelPackage, rootTar, signal);
+  const initrd = await addAgent(withoutAgent.initrd, signal);
+  return { debian: { ...withoutAgent, initrd }, kernelPackage, rootTar };
 }
 
 /**
- * Changes with the agent, the builder and the downloads.
- * @param {string[]} downloads
- * @returns {Promise<string>}
+ * @param {string} kernel
+ * @param {string} from
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<import('#lib/sandbox/images/index.js').BootFiles>}
  */
-async function fingerprint(downloads) {
-  const builder = join(packageRoot, 'dist/sandbox/images');
-  const sources = (await readdir(builder)).filter((name) => name.endsWith('.js')).sort();
-  const hash = createHash('sha256').update(await readFile(programPath('vmfork-agent')));
-  for (const name of sources) hash.update(await readFile(join(builder, name)));
-  for (const path of downloads) hash.update(String((await stat(path)).ctimeMs));
-  return hash.digest('hex').slice(0, 16);
+async function buildWithoutAgent(kernel, from, signal) {
+  const inputs = await builderSources();
+  for (const path of [kernel, from]) inputs.push(`${path} ${(await stat(path)).mtimeMs}`);
+  const entry = { name: 'debian-guest', inputs, activity: 'building the Debian guest', signal };
+  const dir = await cached(entry, async (partial) => {
+    const files = await prepareBootFiles({ from, kernel, agent: '/dev/null', dir: partial, signal });
+    await writeFile(join(partial, 'files.json'), JSON.stringify(files));
+  });
+  const files = JSON.parse(await readFile(join(dir, 'files.json'), 'utf8'));
+  for (const key of ['kernel', 'initrd', 'root']) files[key] = join(dir, basename(files[key]));
+  return files;
 }
 
-async function removeIdleBuilds() {
-  for (const name of await readdir(cacheDir)) {
-    if (!name.startsWith(prefix)) continue;
-    const path = join(cacheDir, name);
-    if (Date.now() - (await stat(path)).mtimeMs > maxIdleMs) await rm(path, { recursive: true, force: true });
+/**
+ * The kernel unpacks a series of archives in order, so the second one's init replaces the first one's.
+ * @param {string} initrd
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<string>}
+ */
+async function addAgent(initrd, signal) {
+  const agent = await readFile(programPath('vmfork-agent'));
+  const entry = { name: 'initrd', inputs: [initrd, agent], activity: 'packing the guest agent', signal };
+  const dir = await cached(entry, async (partial) => {
+    await writeFile(join(partial, 'initrd.cpio'), [await readFile(initrd), ...cpioArchive([initEntry(agent)])]);
+  });
+  return join(dir, 'initrd.cpio');
+}
+
+/** @returns {Promise<string[]>} the code of prepareBootFiles, and of what it imports from its directory */
+async function builderSources() {
+  const names = new Set(['boot-files.js']);
+  const sources = [];
+  for (const name of names) {
+    sources.push(await readFile(join(packageRoot, 'dist/sandbox/images', name), 'utf8'));
+    for (const [, imported] of sources.at(-1).matchAll(/ from '\.\/([\w-]+\.js)'/g)) names.add(imported);
   }
+  return sources;
 }

@@ -1,22 +1,19 @@
-# The second half of the emulated host's init. Output and exit status leave through virtio ports.
+# The second half of the emulated host's init. Descriptors 5 to 8 are the ports that host-init.sh opened.
 . /run/job
 busybox=/run/busybox
 
-port() {
-  for name in /sys/class/virtio-ports/*/name; do
-    read -r found <"$name" && [ "$found" = "$1" ] && device=${name%/name} && echo "/dev/${device##*/}"
-  done
-}
-
-# A port takes one opener and short writes, which ordinary programs do not expect of their output.
-$busybox mkfifo /run/stdout /run/stderr
-$busybox cat /run/stdout >"$(port stdout)" &
+# A port takes short writes and cannot be reopened, which ordinary programs do not expect, so they get pipes.
+$busybox mkfifo /run/stdout /run/stderr /run/channel-in /run/channel-out
+$busybox cat /run/stdout >&6 &
 stdout_relay=$!
-$busybox cat /run/stderr >"$(port stderr)" &
+$busybox cat /run/stderr >&7 &
 stderr_relay=$!
+$busybox cat <&8 >/run/channel-in &
+$busybox cat /run/channel-out >&8 &
 
 ulimit -n 65536
-(cd "$cwd" && with_command exec $busybox env -i) </dev/null >/run/stdout 2>/run/stderr
+(cd "$cwd" && with_command exec $busybox env -i 5>&- 6>&- 7>&- 8>&-) \
+  </dev/null >/run/stdout 2>/run/stderr 3</run/channel-in 4>/run/channel-out
 status=$?
 
 # Whatever the command left running would keep its output open.
@@ -26,6 +23,6 @@ for process in /proc/[0-9]*; do
     *) kill -9 "${process#/proc/}" 2>/dev/null ;;
   esac
 done
-wait
-echo "$status" >"$(port status)"
-$busybox reboot -f
+wait "$stdout_relay" "$stderr_relay"
+echo "$status" >&5
+$busybox reboot -n -f

@@ -1,28 +1,19 @@
-// npm run test:linux [-- vitest arguments | exec command... | prepare [kernel]]. See docs/images.md.
-import { spawn } from 'node:child_process';
-import { once } from 'node:events';
+// npm run test:linux [-- vitest arguments | exec command... | prepare]. See docs/images.md.
+import { spawnSync } from 'node:child_process';
 import { constants } from 'node:os';
-import { join, resolve } from 'node:path';
-import { packageRoot } from '#lib/programs.js';
+import { resolve } from 'node:path';
 import { findTool } from '#lib/run-tool.js';
+import { ignore } from '#lib/waiting.js';
 import { say } from './cache.mjs';
-import { guestKernelPackage } from './debian.mjs';
-import { prepareEmulatedHost, runEmulated } from './emulated-host.mjs';
+import { startEmulated } from './emulated-host.mjs';
 import { prepareGuestFiles } from './guest-files.mjs';
 import { kvmBootsLinux } from './native-host.mjs';
+import { saveHost } from './saved-host.mjs';
 
-const vitestConfig = join(packageRoot, 'vitest.linux.config.ts');
-const vitest = [
-  process.execPath,
-  join(packageRoot, 'node_modules/vitest/vitest.mjs'),
-  'run',
-  '--config',
-  vitestConfig,
-];
-
+const signalNames = ['SIGINT', 'SIGTERM', 'SIGHUP'];
 const interruption = new AbortController();
+const interrupt = (name) => interruption.abort(name);
 const { signal } = interruption;
-for (const name of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.once(name, () => interruption.abort(name));
 
 try {
   process.exitCode = await main(process.argv.slice(2));
@@ -36,84 +27,61 @@ try {
  * @returns {Promise<number>} the exit status
  */
 async function main(args) {
-  const [mode, ...rest] = args;
-  if (mode === 'prepare') return prepare(rest);
-  if (mode === 'exec' && rest.length === 0) throw new Error('exec needs a command, such as: exec uname -a');
-  const choice = process.env.VMFORK_LINUX_HOST || 'auto';
-  if (!['auto', 'native', 'emulated'].includes(choice)) {
-    throw new Error(`VMFORK_LINUX_HOST must be auto, native or emulated, but is ${choice}.`);
-  }
-
+  const [mode, ...command] = args;
+  if (mode === 'exec' && command.length === 0) throw new Error('exec needs a command, such as: exec uname -a');
   const firecracker = await findFirecracker();
-  if (!firecracker) {
-    const reason = 'Firecracker was not found. Put it on PATH, or set VMFORK_FIRECRACKER.';
-    if (mode === 'exec') throw new Error(reason);
-    return skip(reason, args);
-  }
+  const skipReason = firecracker
+    ? undefined
+    : 'Firecracker was not found. Put it on PATH, or set VMFORK_FIRECRACKER.';
+  if (firecracker) await prepare(firecracker);
+  else if (mode === 'exec' || mode === 'prepare') throw new Error(skipReason);
+  else process.env.VMFORK_LINUX_HOST = 'native';
 
-  const fixtures = await prepareGuestFiles(signal);
-  const env = {
-    ...process.env,
-    VMFORK_FIRECRACKER: firecracker,
-    VMFORK_LINUX_FIXTURES: JSON.stringify(fixtures),
-  };
-  const command = mode === 'exec' ? rest : [...vitest, ...args];
-  if (choice === 'native' || (choice === 'auto' && (await kvmBootsLinux(firecracker, fixtures.debian)))) {
-    return runNatively(command, env);
-  }
-  say('starting the emulated host');
-  return runEmulated(command, env, signal);
-}
-
-/**
- * @param {string[]} args
- * @returns {Promise<number>}
- */
-async function prepare(args) {
-  if (args.length > 0 && args.join(' ') !== 'kernel') throw new Error('Use "prepare" or "prepare kernel".');
-  await guestKernelPackage(signal);
-  if (args.length > 0) return 0;
-  await prepareGuestFiles(signal);
-  await prepareEmulatedHost(signal);
-  return 0;
+  if (mode === 'prepare') return 0;
+  if (mode === 'exec') return execute(command);
+  const { runVitest } = await import('./run-vitest.mjs');
+  return runVitest(args, skipReason);
 }
 
 /** @returns {Promise<string | undefined>} */
 async function findFirecracker() {
   if (process.env.VMFORK_FIRECRACKER) return resolve(process.env.VMFORK_FIRECRACKER);
-  return findTool({ program: 'firecracker', debianPackage: 'firecracker' }).catch(() => undefined);
+  return findTool({ program: 'firecracker', debianPackage: 'firecracker' }).catch(ignore);
 }
 
 /**
- * @param {string} reason
- * @param {string[]} args
- * @returns {Promise<number>}
+ * Fills the cache, chooses the host, and leaves the results in the environment for the tests.
+ * @param {string} firecracker
  */
-async function skip(reason, args) {
-  const { createVitest, parseCLI } = await import('vitest/node');
-  const { filter, options } = parseCLI(['vitest', 'run', ...args]);
-  const runner = await createVitest('test', { ...options, config: vitestConfig });
-  try {
-    const { testModules } = await runner.collect(filter);
-    const [error] = testModules.flatMap((module) => module.errors());
-    if (error) throw new Error(`The Linux suite does not load: ${error.message}`);
-    const count = testModules.flatMap((module) => [...module.children.allTests()]).length;
-    console.log(`Skipping the Linux suite. ${reason}\n0 passed, 0 failed, ${count} skipped`);
-    return 0;
-  } finally {
-    await runner.close();
+async function prepare(firecracker) {
+  let host = process.env.VMFORK_LINUX_HOST || 'auto';
+  if (!['auto', 'native', 'emulated'].includes(host)) {
+    throw new Error(`VMFORK_LINUX_HOST must be auto, native or emulated, but is ${host}.`);
   }
+  // Only this part has anything to clean up. Later on, QEMU simply ends with this process.
+  for (const name of signalNames) process.once(name, interrupt);
+  const fixtures = await prepareGuestFiles(signal);
+  if (host === 'auto') host = (await kvmBootsLinux(firecracker, fixtures.debian, signal)) ? 'native' : 'emulated';
+  if (host === 'emulated') await saveHost(signal);
+  signal.throwIfAborted();
+  for (const name of signalNames) process.off(name, interrupt);
+
+  process.env.VMFORK_LINUX_HOST = host;
+  process.env.VMFORK_FIRECRACKER = firecracker;
+  process.env.VMFORK_LINUX_FIXTURES = JSON.stringify(fixtures);
 }
 
 /**
  * @param {string[]} command
- * @param {NodeJS.ProcessEnv} env
  * @returns {Promise<number>}
  */
-async function runNatively([program, ...args], env) {
-  signal.throwIfAborted();
-  const child = spawn(program, args, { env, stdio: 'inherit' });
-  signal.addEventListener('abort', () => child.kill(signal.reason));
-  const [status, killedBy] = await once(child, 'exit');
+async function execute(command) {
+  if (process.env.VMFORK_LINUX_HOST === 'emulated') {
+    const { channel, status } = await startEmulated(command, process.env);
+    channel.resume();
+    return status;
+  }
+  const { error, status, signal: killedBy } = spawnSync(command[0], command.slice(1), { stdio: 'inherit' });
+  if (error) throw error;
   return status ?? 128 + constants.signals[killedBy];
 }

@@ -13,7 +13,7 @@ export interface InitrdEntry {
 export function guestInitrd(agent: Buffer, modules: readonly KernelModule[]): Buffer[] {
   const { S_IFCHR, S_IFDIR, S_IFREG } = constants;
   return cpioArchive([
-    { name: 'init', mode: S_IFREG | 0o755, data: agent },
+    initEntry(agent),
     { name: 'dev', mode: S_IFDIR | 0o755 },
     { name: 'dev/console', mode: S_IFCHR | 0o600, device: [5, 1] },
     { name: 'modules', mode: S_IFDIR | 0o755 },
@@ -23,6 +23,10 @@ export function guestInitrd(agent: Buffer, modules: readonly KernelModule[]): Bu
       data: elf,
     })),
   ]);
+}
+
+export function initEntry(program: Buffer): InitrdEntry {
+  return { name: 'init', mode: constants.S_IFREG | 0o755, data: program };
 }
 
 /** The "newc" format. The cpio tool would need privilege for the console's device node. */
