@@ -3,7 +3,7 @@ import { access, constants, stat } from 'node:fs/promises';
 import { delimiter, isAbsolute, join } from 'node:path';
 import { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { toVmforkError, VmforkError } from './errors.js';
+import { hasCode, toVmforkError, VmforkError } from './errors.js';
 import { ignore, throwIfAborted, type WaitOptions } from './waiting.js';
 
 /** An external program, and the package to suggest when it is missing. */
@@ -96,8 +96,13 @@ export async function streamTool<Result>(
 /** SIGINT comes first, because it is the signal that scripts clean up after. */
 function stopTool(child: ChildProcessWithoutNullStreams, wholeGroup: boolean, closed: Promise<void>): void {
   const send = (signal: NodeJS.Signals): void => {
-    if (child.pid === undefined || child.exitCode !== null || child.signalCode !== null) return;
-    process.kill(wholeGroup ? -child.pid : child.pid, signal);
+    try {
+      // A group outlives its leader, and its id is not reused while it has members.
+      if (wholeGroup && child.pid) process.kill(-child.pid, signal);
+      else child.kill(signal);
+    } catch (error) {
+      if (!hasCode(error, 'ESRCH', 'EPERM')) throw error;
+    }
   };
   send('SIGINT');
   const timer = setTimeout(() => {

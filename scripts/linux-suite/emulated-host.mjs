@@ -60,7 +60,9 @@ async function describeJob(command, env, modules, share) {
     .map(([name, value]) => `${name}=${value}`);
   const programs = [process.execPath, env.VMFORK_FIRECRACKER].filter(Boolean).map((path) => dirname(path));
   const needed = [packageRoot, join(packageRoot, 'node_modules'), cacheDir, '.', nativeOverride, ...programs];
-  const kept = await Promise.all(needed.filter((path) => path && existsSync(path)).map((path) => realpath(path)));
+  const kept = await Promise.all(
+    needed.filter((path) => path && existsSync(path)).map((path) => realpath(path)),
+  );
   return [
     `modules=${quote(await realpath(modules))} share=${quote(share)} cwd=${quote(process.cwd())}`,
     `each_kept_path() { for path in ${kept.sort().map(quote).join(' ')}; do "$1" "$path"; done; }`,

@@ -48,7 +48,10 @@ async function addAgent(initrd, signal) {
   const agent = await readFile(programPath('vmfork-agent'));
   const entry = { name: 'initrd', inputs: [initrd, agent], activity: 'packing the guest agent', signal };
   const dir = await cached(entry, async (partial) => {
-    await writeFile(join(partial, 'initrd.cpio'), [await readFile(initrd), ...cpioArchive([initEntry(agent)])]);
+    await writeFile(join(partial, 'initrd.cpio'), [
+      await readFile(initrd),
+      ...cpioArchive([initEntry(agent)]),
+    ]);
   });
   return join(dir, 'initrd.cpio');
 }

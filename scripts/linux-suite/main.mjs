@@ -28,7 +28,8 @@ try {
  */
 async function main(args) {
   const [mode, ...command] = args;
-  if (mode === 'exec' && command.length === 0) throw new Error('exec needs a command, such as: exec uname -a');
+  if (mode === 'exec' && command.length === 0)
+    throw new Error('exec needs a command, such as: exec uname -a');
   const firecracker = await findFirecracker();
   const skipReason = firecracker
     ? undefined
@@ -61,7 +62,8 @@ async function prepare(firecracker) {
   // Only this part has anything to clean up. Later on, QEMU simply ends with this process.
   for (const name of signalNames) process.once(name, interrupt);
   const fixtures = await prepareGuestFiles(signal);
-  if (host === 'auto') host = (await kvmBootsLinux(firecracker, fixtures.debian, signal)) ? 'native' : 'emulated';
+  if (host === 'auto')
+    host = (await kvmBootsLinux(firecracker, fixtures.debian, signal)) ? 'native' : 'emulated';
   if (host === 'emulated') await saveHost(signal);
   signal.throwIfAborted();
   for (const name of signalNames) process.off(name, interrupt);

@@ -13,12 +13,19 @@ const compressions: readonly Compression[] = [
   { program: 'gzip', debianPackage: 'gzip', magic: Buffer.from('1f8b08', 'hex') },
   { program: 'xz', debianPackage: 'xz-utils', magic: Buffer.from('fd377a585a00', 'hex') },
   { program: 'zstd', debianPackage: 'zstd', magic: Buffer.from('28b52ffd', 'hex') },
+  // Parallel zstd starts with a frame that decoders skip.
+  { program: 'zstd', debianPackage: 'zstd', magic: Buffer.from('502a4d18', 'hex') },
+  { program: 'bzip2', debianPackage: 'bzip2', magic: Buffer.from('BZh') },
   { program: 'lz4', debianPackage: 'lz4', magic: Buffer.from('04224d18', 'hex') },
   // The kernel uses lz4's legacy format.
   { program: 'lz4', debianPackage: 'lz4', magic: Buffer.from('02214c18', 'hex') },
 ];
 
+const tarMagic = { offset: 257, end: 262, text: 'ustar' };
+
 export function compressionOf(head: Buffer): Compression | undefined {
+  // A plain tar starts with a file's name, which may look like anything.
+  if (head.toString('latin1', tarMagic.offset, tarMagic.end) === tarMagic.text) return undefined;
   return compressions.find(({ magic }) => head.subarray(0, magic.length).equals(magic));
 }
 
@@ -46,7 +53,7 @@ export async function readDecompressed<Result>(
   signal: AbortSignal | undefined,
   read: (plain: Readable) => Promise<Result>,
 ): Promise<Result> {
-  const compression = part?.compression ?? compressionOf(await readHead(path, 8));
+  const compression = part?.compression ?? compressionOf(await readHead(path, tarMagic.end));
   const input = createReadStream(path, {
     highWaterMark: 2 ** 20,
     start: part?.start,

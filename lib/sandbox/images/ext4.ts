@@ -44,8 +44,9 @@ export async function makeRootFileSystem(tree: Tree, path: string, workspace: Wo
   const { bytes, inodes } = await measure(tree);
   await writeFile(path, '');
   await truncate(path, bytes);
-  const owner = `root_owner=${tree.root.uid}:${tree.root.gid}`;
-  const args = [...commonArgs, '-O', features, '-N', `${inodes}`, '-E', owner, '-d', 'tree', path];
+  // The files on the host may have inherited its security labels or access lists.
+  const extended = `no_copy_xattrs,root_owner=${tree.root.uid}:${tree.root.gid}`;
+  const args = [...commonArgs, '-O', features, '-N', `${inodes}`, '-E', extended, '-d', 'tree', path];
   const command = ['-i', 'attributes', '--', await findTool(mke2fs), ...args];
   await runTool(fakeroot, command, { cwd: dir, signal, ownProcessGroup: true });
 }

@@ -17,7 +17,7 @@ const maxJsonBytes = 4 * 2 ** 20;
 export async function readJson(tree: Tree, path: string): Promise<unknown> {
   const node = tree.find(toRawPath(path));
   if (node?.type !== 'file' || node.size > maxJsonBytes) return undefined;
-  const text = await readFile(node.content, 'utf8');
+  const text = new TextDecoder().decode(await readFile(node.content));
   try {
     return JSON.parse(text);
   } catch {
@@ -40,7 +40,7 @@ export function toImageConfig(label: string, env: unknown, workdir: unknown, use
 export async function readOwnConfig(tree: Tree): Promise<ImageConfig> {
   const label = `The image's ${configPath}`;
   const own = tree.find(configPath) ? await readJson(tree, configPath) : {};
-  if (typeof own !== 'object' || own === null) {
+  if (typeof own !== 'object' || own === null || Array.isArray(own)) {
     throw new VmforkError('INVALID_FILE', `${label} is not a JSON object. Correct or remove it.`);
   }
   const { env, workdir, user } = own as Record<string, unknown>;

@@ -42,7 +42,7 @@ async function payloadOf(file: Input, head: Buffer): Promise<Input> {
   const length = head.readUInt32LE(setupHeader.payloadLength);
   const compression = length > 8 ? compressionOf(await readHead(file.path, 8, start)) : undefined;
   if (!compression) {
-    const message = `${file.label} is not compressed with gzip, xz, lz4 or zstd. Pass its vmlinux instead.`;
+    const message = `${file.label} is not compressed with gzip, bzip2, xz, lz4 or zstd. Pass its vmlinux instead.`;
     throw new VmforkError('INVALID_FILE', message);
   }
   // The kernel's build appends the plain size, which only gzip's format has a place for.

@@ -60,7 +60,7 @@ export async function openKernel(
 async function openPackage(path: string, workspace: Workspace): Promise<Kernel> {
   const { signal } = workspace;
   const tree = new Tree();
-  const destination = { tree, workspace, budget: new Budget(maxPackageMiB), label: path, whiteouts: false };
+  const destination = { tree, workspace, budget: new Budget(maxPackageMiB), label: path, isLayer: false };
   await streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, (tar) =>
     readTar(tar, destination),
   );

@@ -12,8 +12,8 @@ export interface TarDestination {
   budget: Budget;
   /** What to call the archive in errors. */
   label: string;
-  /** Only in the layers of a container image do names that start with `.wh.` remove files. */
-  whiteouts: boolean;
+  /** In a container image's layer, names that start with `.wh.` remove files, and the end marker is optional. */
+  isLayer: boolean;
 }
 
 type Pax = Readonly<Record<string, string | undefined>>;
@@ -21,6 +21,7 @@ type TarEntry = AsyncIterable<Uint8Array> & { header: Header };
 
 const whiteoutPrefix = '.wh.';
 const opaqueMarker = '.wh..wh..opq';
+const blockBytes = 512;
 const maxId = 2 ** 32 - 2;
 const maxTargetBytes = 4095;
 
@@ -28,31 +29,41 @@ const maxTargetBytes = 4095;
 export async function readTar(plain: Readable, destination: TarDestination): Promise<void> {
   const entries = extract({ filenameEncoding: 'latin1' } as object);
   plain.on('error', (error) => entries.destroy(error)).pipe(entries as unknown as NodeJS.WritableStream);
+  let bytesRead = 0;
+  let entriesEnd = 0;
+  plain.on('data', (chunk: Buffer) => {
+    bytesRead += chunk.length;
+  });
   try {
     for await (const entry of entries) {
+      const { size, type } = entry.header;
+      const { byteOffset } = entry.header as Header & { byteOffset: number };
+      entriesEnd = byteOffset + (type === 'directory' ? 0 : size);
       throwIfAborted(destination.workspace.signal);
-      destination.budget.spend(entry.header.size);
+      destination.budget.spend(size);
       await addEntry(entry as TarEntry, destination);
       entry.resume();
     }
+    // The parser accepts an archive that was cut between two entries.
+    if (!destination.isLayer && bytesRead - entriesEnd < blockBytes) throw new Error('No end marker');
   } catch (error) {
-    // The parser's own errors are the ones without a code.
-    if ((error as { code?: string }).code) throw error;
+    // Any other error comes from the parser, and is about the format.
+    if (error instanceof VmforkError || (error as NodeJS.ErrnoException).syscall) throw error;
     const message =
       `${destination.label} is not a complete tar archive. ` +
-      'Check that it is a tar, plain or compressed with gzip, xz or zstd, and that it was not cut short.';
+      'Check that it is a tar, plain or compressed with gzip, bzip2, xz, lz4 or zstd, and that it was not cut short.';
     throw new VmforkError('INVALID_FILE', message, { cause: error });
   }
 }
 
-async function addEntry(entry: TarEntry, { tree, workspace, whiteouts }: TarDestination): Promise<void> {
+async function addEntry(entry: TarEntry, { tree, workspace, isLayer }: TarDestination): Promise<void> {
   const { header } = entry;
   const pax = (header.pax ?? {}) as Pax;
   // Names in pax records have been decoded as UTF-8; the others are still bytes.
   const path = pax.path ? toRawPath(pax.path) : header.name;
   const target = pax.linkpath ? toRawPath(pax.linkpath) : (header.linkname ?? '');
   if (climbsOut(path)) throw invalidEntry(path, 'points outside the root');
-  if (whiteouts && applyWhiteout(tree, path)) return;
+  if (isLayer && applyWhiteout(tree, path)) return;
   if (header.type === null || Object.keys(pax).some((key) => key.startsWith('GNU.sparse.'))) {
     throw invalidEntry(path, "is of an unsupported kind, such as the files of tar's --sparse");
   }

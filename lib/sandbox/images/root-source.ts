@@ -29,7 +29,7 @@ const namePattern = '[a-z0-9][a-z0-9._-]*';
 const versionPattern = String.raw`(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?`;
 const reference = new RegExp(`^(${hostPattern}/)?${namePattern}(/${namePattern})*${versionPattern}$`);
 const endsInVersion = /:[^/]+$/;
-const endsLikeArchive = /\.(tar|tgz|gz|xz|zst)$/;
+const endsLikeArchive = /\.(tar|tgz|gz|bz2|xz|lz4|zst)$/;
 
 /** Only the scheme, a tag or a digest makes a reference, so that a mistyped path never goes to a registry. */
 export async function identifyRootSource(from: string): Promise<RootSource> {
@@ -74,8 +74,9 @@ export async function readRoot(
   let outer = new Tree();
   if (source.kind === 'directory') outer = await readDirectory(source.location, new Budget(maxMiB), signal);
   else {
-    const destination = { tree: outer, workspace, budget: new Budget(maxMiB), label, whiteouts: false };
+    const destination = { tree: outer, workspace, budget: new Budget(maxMiB), label, isLayer: false };
     await readDecompressed({ path: source.location, label }, signal, (plain) => readTar(plain, destination));
+    outer = withoutWrapper(outer);
   }
   if (outer.root.entries.size === 0) {
     throw new VmforkError('INVALID_FILE', `${label} is empty. Name a root file system or a container image.`);
@@ -88,9 +89,20 @@ export async function readRoot(
   const budget = new Budget(maxMiB);
   for (const [index, { content }] of image.layers.entries()) {
     const layer = { path: content, label: `Layer ${index + 1} of ${label}` };
-    const destination = { tree, workspace, budget, label: layer.label, whiteouts: true };
+    const destination = { tree, workspace, budget, label: layer.label, isLayer: true };
     tree.startLayer();
     await readDecompressed(layer, signal, (plain) => readTar(plain, destination));
   }
   return { tree, config: image.config };
+}
+
+/** `tar cf image.tar rootfs` puts everything in one directory, which the user does not mean to keep. */
+function withoutWrapper(archive: Tree): Tree {
+  // Beside each file, macOS's tar adds one for its attributes.
+  const entries = [...archive.root.entries].filter(([name]) => !name.startsWith('._'));
+  const [name, entry] = entries[0] ?? [];
+  if (entries.length !== 1 || name === 'usr' || entry?.node.type !== 'directory') return archive;
+  const inside = entry.node.entries;
+  const isRoot = inside.has('etc') && (inside.has('bin') || inside.has('usr'));
+  return isRoot || inside.has('oci-layout') ? new Tree(entry.node) : archive;
 }

@@ -89,9 +89,13 @@ export function emptyDirectory(attributes?: Attributes): DirectoryNode {
  * so they have no way to reach the host's files.
  */
 export class Tree {
-  readonly root: DirectoryNode = emptyDirectory();
+  readonly root: DirectoryNode;
   #layer = 0;
   #directoriesImplied = 0;
+
+  constructor(root: DirectoryNode = emptyDirectory()) {
+    this.root = root;
+  }
 
   /** What has been added so far becomes subject to whiteouts. */
   startLayer(): void {
