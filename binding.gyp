@@ -9,6 +9,20 @@
   "includes": ["native/probe/target.gypi", "native/simulator/target.gypi", "native/agent/target.gypi"],
   "targets": [
     {
+      "target_name": "vmfork",
+      "sources": ["<!@(cat native/sources.txt)"],
+      "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
+      "defines": [
+        "NAPI_VERSION=8",
+        "NODE_ADDON_API_CPP_EXCEPTIONS",
+        "NODE_ADDON_API_CPP_EXCEPTIONS_ALL",
+        "NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS"
+      ],
+      "cflags": ["-fvisibility=hidden"],
+      # A worker that ends would otherwise unload the code from under thread-local destructors.
+      "ldflags": ["-Wl,-z,nodelete"]
+    },
+    {
       "target_name": "vmfork-launch",
       "type": "executable",
       "sources": ["native/launcher/main.cpp"],

@@ -1,6 +1,9 @@
 #include "os/file.hpp"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -110,7 +113,7 @@ void File::publishAs(const std::string& path, bool durable) const {
   const std::string staging = path + ".partial";
   const File copy = create(staging);
   try {
-    copyInto(copy);
+    cloneInto(copy);
     if (durable) copy.sync();
     check(::link(staging.c_str(), path.c_str()), "link", path.c_str());
   } catch (...) {
@@ -127,8 +130,10 @@ bool File::linkAs(const std::string& path) const {
   throw systemError("link", path);
 }
 
-void File::copyInto(const File& target) const {
+std::optional<uint64_t> File::cloneInto(const File& target) const {
+  if (::ioctl(target.fd(), FICLONE, fd()) == 0) return std::nullopt;
   target.resize(status().st_size);
+  uint64_t copied = 0;
   std::vector<std::byte> buffer(kCopyBytes);
   forEachExtent([&](uint64_t start, uint64_t end) {
     for (uint64_t offset = start; offset < end; offset += kCopyBytes) {
@@ -136,12 +141,21 @@ void File::copyInto(const File& target) const {
       if (!readAt(offset, piece)) throw Error("LAYER_DAMAGED", name_ + " shrank while it was being copied.");
       target.writeAt(offset, piece);
     }
+    copied += end - start;
   });
+  return copied;
 }
 
 std::string directoryOf(const std::string& path) {
   const size_t slash = path.rfind('/');
   return slash == std::string::npos ? "." : path.substr(0, std::max<size_t>(slash, 1));
+}
+
+Descriptor tryLock(const std::string& path, bool shared) {
+  Descriptor file(check(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), "open", path.c_str()));
+  if (::flock(file.get(), (shared ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0) return file;
+  if (errno == EWOULDBLOCK) return {};
+  throw systemError("flock", path);
 }
 
 }  // namespace vmfork

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -39,16 +40,20 @@ class File {
 
   // Makes the same bytes appear at `path`, whole or not at all: by a link, or else by a copy.
   void publishAs(const std::string& path, bool durable) const;
+  // Gives an empty file the same bytes. Returns how many were copied, or nothing if they are now shared.
+  std::optional<uint64_t> cloneInto(const File& target) const;
 
  private:
   File(int fd, std::string name) : fd_(fd), name_(std::move(name)) {}
   bool linkAs(const std::string& path) const;
-  void copyInto(const File& target) const;
 
   Descriptor fd_;
   std::string name_;
 };
 
 std::string directoryOf(const std::string& path);
+
+// Locks a file or directory for as long as the result is open. It is empty if somebody else has the lock.
+Descriptor tryLock(const std::string& path, bool shared);
 
 }  // namespace vmfork

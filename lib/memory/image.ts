@@ -1,0 +1,269 @@
+import { constants } from 'node:buffer';
+import {
+  checkBoolean,
+  checkChoice,
+  checkInteger,
+  checkOptions,
+  outOfRange,
+  wrongType,
+} from '../arguments.js';
+import { closedError, hasCode } from '../errors.js';
+import { native } from '../native.js';
+import type { Handle } from '../native-types.js';
+import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { MemoryLayer } from './layer.js';
+import {
+  type ByteRange,
+  checkFill,
+  checkPath,
+  checkTarget,
+  type FillOptions,
+  type LayerTarget,
+  pageBytes,
+  toRanges,
+} from './options.js';
+import { MemoryServer, type ServeOptions } from './server.js';
+import { type MemoryMode, MemoryView } from './view.js';
+
+export interface OpenImageOptions extends WaitOptions {
+  /** Refuse Firecracker's own files, which have no checksums. */
+  layersOnly?: boolean;
+}
+
+export interface MapOptions extends FillOptions, WaitOptions {
+  /** Default: `lazy` where userfaultfd is allowed. */
+  mode?: MemoryMode | 'auto';
+  offset?: number;
+  length?: number;
+}
+
+export interface OverlayOptions extends LayerTarget {
+  /** Take the holes of the upper image as zeros, as in a Full file, and not as "unchanged". */
+  everyPage?: boolean;
+}
+
+/** What all handles of one image have in common. */
+interface Shared {
+  /** Gives the bytes written. */
+  settled: Promise<number>;
+  drained: Promise<void>;
+  trail?: Handle<'trail'>;
+}
+
+const maxImageBytes = 2 ** 40;
+/** Each piece is copied on JavaScript's thread. */
+const readPieceBytes = 2 ** 20;
+
+/** A guest's memory at one instant: a stack of immutable layers, of which the top may still be draining. */
+export class MemoryImage implements AsyncDisposable {
+  /** In bytes. */
+  readonly size: number;
+  readonly #handle: Handle<'image'>;
+  readonly #shared: Shared;
+  readonly #flatCopies = new Map<string, Promise<Handle<'file'>>>();
+  #closed: Promise<void> | undefined;
+
+  private constructor(handle: Handle<'image'>, shared: Shared = watchDrain(handle)) {
+    this.size = native().imageSize(handle);
+    this.#handle = handle;
+    this.#shared = shared;
+  }
+
+  /** Opens a Full file or a layer, and the Diff files or layers on top of it, oldest first. */
+  static async open(paths: string | readonly string[], options: OpenImageOptions = {}): Promise<MemoryImage> {
+    const { layersOnly = false, signal } = checkOptions('options', options, ['layersOnly', 'signal']);
+    const list = typeof paths === 'string' ? [paths] : paths;
+    if (!Array.isArray(list) || list.length === 0) throw wrongType('paths', 'a list of files', paths);
+    const files = list.map((path) => checkPath('Each of paths', path));
+    throwIfAborted(signal);
+    const opening = native().openImage(files, checkBoolean('layersOnly', layersOnly));
+    try {
+      return new MemoryImage(await abortable(opening, signal));
+    } catch (error) {
+      opening.then((handle) => native().release(handle), ignore);
+      throw error;
+    }
+  }
+
+  static zeros(size: number): MemoryImage {
+    checkInteger('size', size, pageBytes, maxImageBytes);
+    if (size % pageBytes !== 0) throw outOfRange('size', `a multiple of ${pageBytes}`, size);
+    return new MemoryImage(native().zeroImage(size));
+  }
+
+  /** @internal */
+  static adopt(handle: Handle<'image'>): MemoryImage {
+    return new MemoryImage(handle);
+  }
+
+  /**
+   * Resolves when the image no longer depends on the guest that it came from: it is in files, lower layers
+   * included, or nobody needs it any more. The drain uses spare CPU time; `waitUntilDrained` hurries it.
+   */
+  get drained(): Promise<void> {
+    return this.#shared.drained;
+  }
+
+  /** Runs the drain at normal priority until it ends. Gives the bytes that it wrote. */
+  async waitUntilDrained(options: WaitOptions = {}): Promise<number> {
+    const { signal } = checkOptions('options', options, ['signal']);
+    const haste = native().hurryDrains();
+    try {
+      return await abortable(this.#shared.settled, signal);
+    } finally {
+      native().drop(haste);
+    }
+  }
+
+  /** Another handle, to be closed on its own. */
+  clone(): MemoryImage {
+    return new MemoryImage(native().shareImage(this.#open), this.#shared);
+  }
+
+  async read(offset: number, length: number, options: WaitOptions = {}): Promise<Buffer> {
+    const { signal } = checkOptions('options', options, ['signal']);
+    this.#checkRange(offset, length, 0);
+    const bytes = Buffer.allocUnsafe(length);
+    let done = 0;
+    do {
+      throwIfAborted(signal);
+      const piece = await native().readImage(this.#open, offset + done, Math.min(readPieceBytes, length - done));
+      done += piece.copy(bytes, done);
+    } while (done < length);
+    return bytes;
+  }
+
+  /** Writes a new, sparse memory file that Firecracker can load. It appears whole or not at all. */
+  async flatten(path: string, options: WaitOptions = {}): Promise<void> {
+    const target = checkPath('path', path);
+    await this.waitUntilDrained(options);
+    await cancellable(options, (cancellation) => native().flattenImage(this.#open, target, cancellation));
+  }
+
+  /** The ranges, in whole pages, where two images of one size differ. */
+  async diff(other: MemoryImage, options: WaitOptions = {}): Promise<ByteRange[]> {
+    this.#checkPeer('other', other);
+    await Promise.all([this.waitUntilDrained(options), other.waitUntilDrained(options)]);
+    return toRanges(
+      await cancellable(options, (cancellation) => native().diffImages(this.#open, other.#open, cancellation)),
+    );
+  }
+
+  /** A new image: this one under the pages of `top`, which must be drained. Those that differ form one new layer. */
+  overlay(top: MemoryImage, options: OverlayOptions = {}): MemoryImage {
+    const { everyPage = false } = checkOptions('options', options, ['path', 'dir', 'everyPage']);
+    this.#checkPeer('top', top);
+    checkBoolean('everyPage', everyPage);
+    return new MemoryImage(native().overlayImage(this.#open, top.#open, everyPage, checkTarget(options)));
+  }
+
+  /** The layers that still show, oldest first. Close each. */
+  async layers(options: WaitOptions = {}): Promise<MemoryLayer[]> {
+    await this.waitUntilDrained(options);
+    return native()
+      .imageLayers(this.#open)
+      .map((layer) => new MemoryLayer(layer));
+  }
+
+  /** Replaces some layers by one unnamed layer in `dir`, on top of the others. The bytes stay the same. */
+  async compact(layers: readonly MemoryLayer[], options: { dir: string }): Promise<void> {
+    const dir = checkPath('dir', checkOptions('options', options, ['dir']).dir);
+    if (!Array.isArray(layers) || !layers.every((layer) => layer instanceof MemoryLayer)) {
+      throw wrongType('layers', 'a list from layers()', layers);
+    }
+    await this.drained;
+    const handles = layers.map(({ handle }) => handle);
+    await native().compactImage(this.#open, handles, dir);
+  }
+
+  /** A private, copy-on-write copy of the image, or of a part of it, in this process. */
+  async map(options: MapOptions = {}): Promise<MemoryView> {
+    checkOptions('options', options, ['mode', 'offset', 'length', 'fillBytes', 'replay', 'signal']);
+    const { mode = 'auto', offset = 0, length = this.size - offset, signal } = options;
+    checkChoice('mode', mode, ['auto', 'lazy', 'mapped']);
+    this.#checkRange(offset, length, 1);
+    const fill = { ...checkFill(options, () => this.#trail), track: false, protectAhead: false };
+    const first = Math.floor(offset / pageBytes);
+    const pages = Math.ceil((offset + length) / pageBytes) - first;
+    const part = { offset: offset % pageBytes, length };
+    throwIfAborted(signal);
+    try {
+      if (mode !== 'mapped') return new MemoryView(native().mapLazily(this.#open, first, pages, fill), part);
+    } catch (error) {
+      if (mode === 'lazy' || !hasCode(error, 'USERFAULTFD_UNAVAILABLE')) throw error;
+    }
+    await this.waitUntilDrained({ signal });
+    const file = await abortable(this.#flatCopy(first, pages), signal);
+    return new MemoryView(native().mapFile(file, first, pages), part);
+  }
+
+  /** Listens on a new Unix socket: the `backend_path` for any number of Uffd loads. */
+  async serve(socketPath: string, options: ServeOptions = {}): Promise<MemoryServer> {
+    return MemoryServer.start(this.#open, this.drained, () => this.#trail, socketPath, options);
+  }
+
+  /** Releases this handle. Servers, guests and views of the image go on. */
+  close(): Promise<void> {
+    this.#closed ??= Promise.all([
+      native().release(this.#handle),
+      ...[...this.#flatCopies.values()].map((copy) => copy.then((file) => native().release(file), ignore)),
+    ]).then(ignore);
+    return this.#closed;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  get #open(): Handle<'image'> {
+    if (this.#closed) throw closedError('image');
+    return this.#handle;
+  }
+
+  get #trail(): Handle<'trail'> {
+    this.#shared.trail ??= native().newTrail();
+    return this.#shared.trail;
+  }
+
+  /** Views map a checked copy, not the layers, so that a truncated layer cannot send SIGBUS to this process. */
+  #flatCopy(first: number, pages: number): Promise<Handle<'file'>> {
+    const key = `${first}+${pages}`;
+    const copy = this.#flatCopies.get(key) ?? native().flatCopy(this.#open, first, pages);
+    this.#flatCopies.set(key, copy);
+    copy.catch(() => this.#flatCopies.delete(key));
+    return copy;
+  }
+
+  #checkRange(offset: number, length: number, minLength: number): void {
+    checkInteger('offset', offset, 0, this.size - minLength);
+    checkInteger('length', length, minLength, Math.min(this.size - offset, constants.MAX_LENGTH - pageBytes));
+  }
+
+  #checkPeer(name: string, image: MemoryImage): void {
+    if (!(image instanceof MemoryImage)) throw wrongType(name, 'a MemoryImage', image);
+    if (image.size !== this.size) throw outOfRange(`The size of ${name}`, `${this.size}`, image.size);
+  }
+}
+
+function watchDrain(handle: Handle<'image'>): Shared {
+  const settled = optional(native().imageSettled(handle));
+  const drained = settled.then(ignore, (error) => {
+    if (!hasCode(error, 'CLOSED')) throw error;
+  });
+  return { settled, drained: optional(drained) };
+}
+
+async function cancellable<Value>(
+  { signal }: WaitOptions,
+  work: (cancellation: Handle<'cancellation'>) => Promise<Value>,
+): Promise<Value> {
+  throwIfAborted(signal);
+  const cancellation = native().newCancellation();
+  const cancel = (): void => native().cancel(cancellation);
+  signal?.addEventListener('abort', cancel);
+  try {
+    return await work(cancellation);
+  } finally {
+    signal?.removeEventListener('abort', cancel);
+  }
+}

@@ -1,0 +1,37 @@
+import { ApiConnection, type ApiReply, type ApiRequest, refusal } from '../api-connection.js';
+import { checkOptions, checkText } from '../arguments.js';
+import { VmforkError } from '../errors.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
+
+/**
+ * Saves the vmstate of a paused VM without its memory. Firecracker opens `path`, so a relative one starts
+ * from its working directory or jail. Use tmpfs: the file is fsynced inside the pause.
+ */
+export async function saveVmstate(apiSocket: string, path: string, options: WaitOptions = {}): Promise<void> {
+  const { signal } = checkOptions('options', options, ['signal']);
+  const request = vmstateRequest(checkText('path', path));
+  throwIfAborted(signal);
+  const connection = await ApiConnection.open(checkText('apiSocket', apiSocket));
+  try {
+    checkVmstateReply(request, await abortable(connection.send(request), signal));
+  } finally {
+    connection.close();
+  }
+}
+
+/**
+ * Firecracker has no call for this. But it writes the vmstate before it opens the memory file, and a path
+ * beneath that very vmstate fails with ENOTDIR only once the vmstate exists.
+ */
+export function vmstateRequest(path: string): ApiRequest {
+  const body = { snapshot_type: 'Full', snapshot_path: path, mem_file_path: `${path}/none` };
+  return { method: 'PUT', path: '/snapshot/create', body };
+}
+
+/** Accepts only the failure that `vmstateRequest` is meant to meet. */
+export function checkVmstateReply(request: ApiRequest, reply: ApiReply): void {
+  if (reply.status === 400 && /open on the memory backing file.*os error 20\b/.test(reply.body)) return;
+  if (reply.status >= 300) throw refusal(request, reply);
+  const message = "This Firecracker did not save the vmstate alone. Fork with strategy 'copy'.";
+  throw new VmforkError('LIVE_UNAVAILABLE', message);
+}

@@ -1,0 +1,63 @@
+#include "binding/exports.hpp"
+
+namespace vmfork::binding {
+
+void Exports::add(const char* name, Export function) {
+  const auto call = [function](const Arguments& arguments) -> Napi::Value {
+    Runtime& runtime = Runtime::of(arguments.Env());
+    try {
+      return function(arguments, runtime);
+    } catch (const Napi::Error&) {
+      throw;
+    } catch (...) {
+      throw Napi::Error(arguments.Env(), runtime.toJavaScript(arguments.Env(), currentError()));
+    }
+  };
+  object_.Set(name, Napi::Function::New(object_.Env(), call, name));
+}
+
+namespace {
+
+Napi::Value setErrorFactory(const Arguments& arguments, Runtime& runtime) {
+  runtime.setErrorFactory(arguments[0].As<Napi::Function>());
+  return {};
+}
+
+Napi::Value holdProcess(const Arguments& arguments, Runtime& runtime) {
+  runtime.holdProcess(arguments.Env(), arguments[0].As<Napi::Number>());
+  return {};
+}
+
+Napi::Value release(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.janitor,
+                     [object = std::move(handleOf(arguments[0]).object)] { return Delivery(); });
+}
+
+// For objects that cost nothing to free.
+Napi::Value drop(const Arguments& arguments, Runtime&) {
+  handleOf(arguments[0]).object.reset();
+  return {};
+}
+
+Napi::Object initialise(Napi::Env env, Napi::Object object) {
+  try {
+    Runtime::install(env);
+  } catch (...) {
+    throw Napi::Error::New(env, currentError().what());
+  }
+  Exports exports(object);
+  exports.add("setErrorFactory", setErrorFactory);
+  exports.add("holdProcess", holdProcess);
+  exports.add("release", release);
+  exports.add("drop", drop);
+  exportImages(exports);
+  exportGuests(exports);
+  exportSystem(exports);
+  return object;
+}
+
+}  // namespace
+
+NODE_API_MODULE(vmfork, initialise)
+
+}  // namespace vmfork::binding

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "binding/runtime.hpp"
+#include "pages/pending-layer.hpp"
+
+// lib/native.ts describes every export, and TypeScript checks users' arguments before they come here.
+namespace vmfork::binding {
+
+using Arguments = Napi::CallbackInfo;
+using Export = Napi::Value (*)(const Arguments&, Runtime&);
+
+class Exports {
+ public:
+  explicit Exports(Napi::Object object) : object_(object) {}
+  void add(const char* name, Export function);
+
+ private:
+  Napi::Object object_;
+};
+
+void exportImages(Exports& exports);
+void exportGuests(Exports& exports);
+void exportSystem(Exports& exports);
+
+inline std::string textOf(const Napi::Value& value) {
+  return value.As<Napi::String>();
+}
+inline uint64_t integerOf(const Napi::Value& value) {
+  return value.As<Napi::Number>().Int64Value();
+}
+inline bool flagOf(const Napi::Value& value) {
+  return value.As<Napi::Boolean>();
+}
+
+template <typename Convert>
+auto listOf(const Napi::Value& value, Convert convert) {
+  const auto array = value.As<Napi::Array>();
+  std::vector<decltype(convert(value))> items;
+  items.reserve(array.Length());
+  for (uint32_t i = 0; i < array.Length(); ++i) items.push_back(convert(array.Get(i)));
+  return items;
+}
+
+inline Napi::Value number(Napi::Env env, uint64_t value) {
+  return Napi::Number::New(env, static_cast<double>(value));
+}
+
+// Reads `{ path }` or `{ dir }`. The function that it returns touches the disk, so it belongs on a pool.
+std::function<LayerTarget()> targetOf(const Napi::Value& value);
+
+}  // namespace vmfork::binding

@@ -1,0 +1,174 @@
+#include "binding/exports.hpp"
+#include "uffd/server.hpp"
+#include "uffd/view.hpp"
+
+namespace vmfork::binding {
+namespace {
+
+GuestOptions guestOptionsOf(const Napi::Object& object) {
+  const Napi::Value trail = object.Get("trail");
+  return {.fillPages = static_cast<uint32_t>(integerOf(object.Get("fillPages"))),
+          .tracksWrites = flagOf(object.Get("track")),
+          .protectsAhead = flagOf(object.Get("protectAhead")),
+          .trail = trail.IsUndefined() ? nullptr : unwrap<FaultTrail>(trail)};
+}
+
+Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("handle", wrap(env, guest));
+  object.Set("pid", guest->pid());
+  object.Set("whyUntracked", guest->whyUntracked());
+  return object;
+}
+
+Napi::Value newTrail(const Arguments& arguments, Runtime&) {
+  return wrap(arguments.Env(), std::make_shared<FaultTrail>());
+}
+
+Napi::Value setGuestListener(const Arguments& arguments, Runtime& runtime) {
+  runtime.setGuestListener(arguments[0].As<Napi::Function>());
+  return {};
+}
+
+Napi::Value serve(const Arguments& arguments, Runtime& runtime) {
+  const auto object = arguments[2].As<Napi::Object>();
+  const Server::Options options{
+      .owner = {static_cast<uid_t>(integerOf(object.Get("uid"))), static_cast<gid_t>(integerOf(object.Get("gid")))},
+      .handshakeTimeout = std::chrono::milliseconds(integerOf(object.Get("handshakeTimeoutMs"))),
+      .guest = guestOptionsOf(object)};
+  const auto announce = [&runtime, serverId = integerOf(object.Get("serverId"))](
+                            const std::shared_ptr<Guest>& guest, const Outcome::Failure& failure) {
+    runtime.post([&runtime, serverId, guest, failure](Napi::Env env) {
+      const Napi::Value arrival = failure ? runtime.toJavaScript(env, *failure) : describe(env, guest);
+      runtime.guestListener().Call({number(env, serverId), arrival});
+    });
+  };
+  return runtime.run(arguments.Env(), runtime.engine.urgent,
+                     [=, &runtime, image = unwrap<Image>(arguments[0]), path = textOf(arguments[1])] {
+                       return deliverHandle(Server::start(runtime.engine, image, path, options, announce));
+                     });
+}
+
+Napi::Value closeServer(const Arguments& arguments, Runtime& runtime) {
+  const auto work = [server = unwrap<Server>(arguments[0])] {
+    server->close();
+    return Delivery();
+  };
+  handleOf(arguments[0]).object.reset();
+  return runtime.run(arguments.Env(), runtime.engine.general, work);
+}
+
+Napi::Value guestClosed(const Arguments& arguments, Runtime& runtime) {
+  const auto guest = unwrap<Guest>(arguments[0]);
+  return runtime.promise(arguments.Env(), Runtime::Hold::Nothing, [&](Runtime::Reply reply) {
+    guest->closed().listen([reply](const Outcome::Failure& failure) { reply.settle(failure); });
+  });
+}
+
+Napi::Value closeGuest(const Arguments& arguments, Runtime&) {
+  unwrap<Guest>(arguments[0])->close();
+  return {};
+}
+
+Napi::Value guestCounters(const Arguments& arguments, Runtime&) {
+  const Napi::Env env = arguments.Env();
+  const auto guest = unwrap<Guest>(arguments[0]);
+  const GuestCounters& counters = guest->counters();
+  Napi::Object object = Napi::Object::New(env);
+  const auto set = [&](const char* name, const Counter& counter, uint64_t unit) {
+    object.Set(name, number(env, counter.get() * unit));
+  };
+  set("missingFaults", counters.missingFaults, 1);
+  set("writeFaults", counters.writeFaults, 1);
+  set("filledBytes", counters.filledPages, kPageBytes);
+  set("replayedBytes", counters.replayedPages, kPageBytes);
+  set("discardedBytes", counters.discardedPages, kPageBytes);
+  set("preservedBytes", counters.preservedPages, kPageBytes);
+  set("dirtyBytes", counters.dirtyBlocks, kBlockBytes);
+  set("writableBytes", counters.writableBlocks, kBlockBytes);
+  set("captures", counters.captures, 1);
+
+  Napi::Array histogram = Napi::Array::New(env);
+  for (size_t bucket = 0; bucket < LatencyHistogram::kBuckets; ++bucket) {
+    if (counters.latency.count(bucket) == 0) continue;
+    Napi::Object entry = Napi::Object::New(env);
+    entry.Set("upToUs", static_cast<double>(LatencyHistogram::upperBoundNanoseconds(bucket)) / 1000);
+    entry.Set("count", number(env, counters.latency.count(bucket)));
+    histogram.Set(histogram.Length(), entry);
+  }
+  object.Set("histogram", histogram);
+  return object;
+}
+
+Napi::Value protectAhead(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.urgent, [guest = unwrap<Guest>(arguments[0])] {
+    guest->protectAhead();
+    return Delivery();
+  });
+}
+
+Napi::Value freeze(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.urgent,
+                     [guest = unwrap<Guest>(arguments[0]), target = targetOf(arguments[1])] {
+                       return deliverHandle(guest->freeze(target()));
+                     });
+}
+
+PageRange pagesOf(const Arguments& arguments) {
+  return {static_cast<PageNumber>(integerOf(arguments[1])), static_cast<uint32_t>(integerOf(arguments[2]))};
+}
+
+// The buffer owns the view, so its memory is unmapped only when JavaScript can no longer reach it.
+Napi::Value exposeView(Napi::Env env, Runtime& runtime, const std::shared_ptr<View>& view) {
+  auto* owner = new Handle{runtime.shared_from_this(), view, &typeid(View)};
+  const auto finalize = [](Napi::Env, void*, Handle* collected) {
+    const std::unique_ptr<Handle> owned(collected);
+    owned->runtime->engine.dispose(std::move(owned->object));
+  };
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("buffer", Napi::ArrayBuffer::New(env, view->mapping().data(), view->mapping().size(), finalize, owner));
+  if (view->guest()) object.Set("guest", describe(env, view->guest()));
+  return object;
+}
+
+Napi::Value mapLazily(const Arguments& arguments, Runtime& runtime) {
+  return exposeView(arguments.Env(), runtime,
+                    std::make_shared<View>(runtime.engine, unwrap<Image>(arguments[0]), pagesOf(arguments),
+                                           guestOptionsOf(arguments[3].As<Napi::Object>())));
+}
+
+Napi::Value mapFile(const Arguments& arguments, Runtime& runtime) {
+  return exposeView(arguments.Env(), runtime, std::make_shared<View>(*unwrap<File>(arguments[0]), pagesOf(arguments)));
+}
+
+Napi::Value detach(const Arguments& arguments, Runtime&) {
+  auto buffer = arguments[0].As<Napi::ArrayBuffer>();
+  if (!buffer.IsDetached()) buffer.Detach();
+  return {};
+}
+
+Napi::Value probeUserfault(const Arguments& arguments, Runtime&) {
+  const Mapping page(kPageBytes);
+  const bool protects = Userfault::create().watch({reinterpret_cast<Address>(page.data()), kPageBytes}, true);
+  return Napi::Boolean::New(arguments.Env(), protects);
+}
+
+}  // namespace
+
+void exportGuests(Exports& exports) {
+  exports.add("newTrail", newTrail);
+  exports.add("setGuestListener", setGuestListener);
+  exports.add("serve", serve);
+  exports.add("closeServer", closeServer);
+  exports.add("guestClosed", guestClosed);
+  exports.add("closeGuest", closeGuest);
+  exports.add("guestCounters", guestCounters);
+  exports.add("protectAhead", protectAhead);
+  exports.add("freeze", freeze);
+  exports.add("mapLazily", mapLazily);
+  exports.add("mapFile", mapFile);
+  exports.add("detach", detach);
+  exports.add("probeUserfault", probeUserfault);
+}
+
+}  // namespace vmfork::binding

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "pages/image.hpp"
+#include "uffd/frozen-memory.hpp"
+
+namespace vmfork {
+
+// A guest's settled image, and its captures that are still draining on top of it, oldest first.
+// The chain does not keep a capture alive: one that nobody holds is cancelled. Guarded by the guest's lock.
+class CaptureChain {
+ public:
+  explicit CaptureChain(ImagePtr base) : base_(std::move(base)) {}
+
+  // Absent pages are the same in every image of the chain, so this one serves faults. Null once closed.
+  const ImagePtr& base() const { return base_; }
+
+  // The image that the next capture sits on. Failed and cancelled captures hand their blocks back.
+  ImagePtr top(BlockSet& dirty);
+  void push(const ImagePtr& image, std::shared_ptr<FrozenMemory> frozen);
+
+  uint32_t preserve(BlockNumber block) const;
+  void lose(BlockNumber block, PageMask pages) const;
+
+  // These return the former base, to be freed outside the lock.
+  ImagePtr settle(const FrozenMemory& frozen, const ImagePtr& image);
+  ImagePtr close();
+
+ private:
+  struct Capture {
+    std::weak_ptr<Image> image;
+    std::shared_ptr<FrozenMemory> frozen;
+  };
+
+  ImagePtr base_;
+  std::vector<Capture> captures_;
+};
+
+}  // namespace vmfork

@@ -1,0 +1,100 @@
+#include "uffd/guest.hpp"
+
+namespace vmfork {
+namespace {
+
+// So few are protected inside the pause, which is quicker than making the guest refault them twice.
+constexpr int64_t kFewBlocks = 128;
+constexpr int kMaxPasses = 3;
+constexpr auto kDiscardTimeout = std::chrono::seconds(2);
+
+}  // namespace
+
+void Guest::protectAhead() {
+  int64_t previous = INT64_MAX;
+  for (int pass = 0; pass < kMaxPasses; ++pass) {
+    const int64_t writable = counters_.writableBlocks.get();
+    if (writable <= kFewBlocks || writable > previous / 2) return;
+    previous = writable;
+    protectInSlices(std::nullopt);
+  }
+}
+
+void Guest::protectInSlices(std::optional<GuestPages::Tick> dueBy) {
+  for (BlockNumber next = 0; next != BlockSet::kNone && !closing_;) {
+    // A mutex is not fair, and this loop would win it every time.
+    faultWaits_.wait(true);
+    const std::lock_guard lock(mutex_);
+    next = pages_.protectSlice(next, dueBy);
+  }
+}
+
+// Called under the lock.
+void Guest::scheduleProtection(GuestPages::Tick due) {
+  if (!protectsAhead_ || (protectionDue_ && static_cast<int16_t>(due - *protectionDue_) >= 0)) return;
+  protectionDue_ = due;
+  const int ticks = std::max<int>(1, static_cast<int16_t>(due - GuestPages::currentTick()));
+  const auto protect = [weak = weak_from_this()] {
+    if (const auto guest = weak.lock()) guest->protectCooledBlocks();
+  };
+  engine_.timers.after(ticks * GuestPages::kTickPeriod, [&pool = engine_.protector, protect] {
+    try {
+      pool.post(protect);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): with no thread to be had, the next freeze does the work
+    }
+  });
+}
+
+void Guest::protectCooledBlocks() {
+  const GuestPages::Tick now = GuestPages::currentTick();
+  {
+    const std::lock_guard lock(mutex_);
+    // A timer that an earlier one has replaced does nothing.
+    if (!protectionDue_ || static_cast<int16_t>(now - *protectionDue_) < 0) return;
+    protectionDue_.reset();
+  }
+  try {
+    protectInSlices(now);
+    const std::lock_guard lock(mutex_);
+    if (const auto due = pages_.nextDue(); due && !closing_) scheduleProtection(*due);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the blocks stay writable, and the next freeze reports it
+  }
+}
+
+ImagePtr Guest::freeze(LayerTarget target) {
+  if (!whyUntracked_.empty()) {
+    throw Error("LIVE_UNAVAILABLE", "This guest cannot be frozen: " + whyUntracked_ + ".");
+  }
+  for (const auto deadline = Clock::now() + kDiscardTimeout; Clock::now() < deadline;) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (closing_ || process_->hasExited()) {
+        throw Error("PARENT_LOST", "Process " + std::to_string(pid()) + " has ended, and its memory with it.");
+      }
+      ImagePtr below = captures_.top(pages_.dirty());
+      if (pages_.protectAll()) return capture(std::move(below), std::move(target));
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  throw Error("CAPTURE_FAILED", "The guest keeps discarding memory. Pause it before freeze().");
+}
+
+// Called under the lock, with everything protected.
+ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
+  const auto onSettled = [weak = weak_from_this()](const FrozenMemory& frozen, const ImagePtr& image) {
+    const auto guest = weak.lock();
+    if (!guest) return;
+    std::unique_lock lock(guest->mutex_);
+    ImagePtr former = guest->captures_.settle(frozen, image);
+    lock.unlock();
+    guest->engine_.dispose(std::move(former));
+  };
+  auto frozen =
+      std::make_shared<FrozenMemory>(process_, layout_, pages_.dirty(), pages_.dirtyContents(), onSettled);
+  ImagePtr image = Image::capture(std::move(below), frozen, std::move(target), engine_.background);
+  captures_.push(image, std::move(frozen));
+  pages_.startNextCapture();
+  return image;
+}
+
+}  // namespace vmfork

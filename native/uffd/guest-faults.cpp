@@ -1,0 +1,126 @@
+#include <array>
+
+#include "uffd/guest.hpp"
+
+namespace vmfork {
+namespace {
+
+// A turn reads this many batches of events at most. Other guests then come first.
+constexpr int kBatchesPerTurn = 8;
+// Filling ahead pauses this often to look for new faults.
+constexpr uint32_t kPagesBetweenLooks = 16;
+
+}  // namespace
+
+bool Guest::serve() {
+  try {
+    int batches = 0;
+    do {
+      if (serveEvents() && ++batches == kBatchesPerTurn) break;
+      fillAhead(readAhead_.empty() ? replay_ : readAhead_, readAhead_.empty());
+    } while (!closing_ && !(readAhead_.empty() && replay_.empty()));
+  } catch (...) {
+    close(currentError());
+  }
+  return !closing_;
+}
+
+bool Guest::serveEvents() {
+  std::array<uffd_msg, 16> buffer;
+  std::span<const uffd_msg> events;
+  {
+    // A discard goes ahead as soon as its event is read, so no freeze may come before it is recorded.
+    const auto lock = lockForFault();
+    events = userfault_.readEvents(buffer);
+    for (const uffd_msg& event : events) {
+      if (event.event != UFFD_EVENT_REMOVE) continue;
+      for (const Layout::Region& region : layout_.regions()) {
+        pages_.discard(region.pagesBetween(event.arg.remove.start, event.arg.remove.end));
+      }
+    }
+  }
+  const Clock::time_point start = Clock::now();
+  for (const uffd_msg& event : events) {
+    if (event.event != UFFD_EVENT_PAGEFAULT) continue;
+    serveFault(event.arg.pagefault.address, event.arg.pagefault.flags);
+    counters_.latency.add(Clock::now() - start);
+  }
+  return !events.empty();
+}
+
+void Guest::serveFault(Address address, uint64_t flags) {
+  const std::optional<PageNumber> page = layout_.pageAt(address);
+  if (!page) throw Error("HANDSHAKE_FAILED", "A fault came from outside the regions in the handshake.");
+  const PageRange region = layout_.regionOf(*page).pages;
+  // Waking a thread whose fault is not resolved makes it fault again, after the events that were in the way.
+  const auto wake = [&] { userfault_.wake(layout_.addressesOf({*page, 1})); };
+
+  auto lock = lockForFault();
+  if ((flags & UFFD_PAGEFAULT_FLAG_WP) != 0) {
+    counters_.writeFaults += 1;
+    if (!pages_.unprotect(planUnprotect(pages_, *page, region))) wake();
+    if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);
+    return;
+  }
+  counters_.missingFaults += 1;
+  pages_.doubt(*page);
+  if (pages_.isPresent(*page)) return wake();
+  const Fill whole{planFill(pages_, *page, region, fillPages_), (flags & UFFD_PAGEFAULT_FLAG_WRITE) != 0};
+  lock.unlock();
+
+  // The guest runs on as soon as its own block is there.
+  const PageRange first = whole.pages.within(PageRange::ofBlocks(blockOf(*page)));
+  if (!fill({first, whole.forWriting})) wake();
+  if (first.count < whole.pages.count) readAhead_.push_back(whole);
+  walker_.step(*page, whole, replay_);
+}
+
+// The request lies within one block. The image is read without the lock, since that can wait for a disk.
+bool Guest::fill(Fill request) {
+  const BlockNumber block = request.pages.firstBlock();
+  auto lock = lockForFault();
+  const PageMask absent = request.pages.maskIn(block) & ~pages_.presentIn(block);
+  const ImagePtr image = captures_.base();
+  if (absent == 0 || !image) return false;
+  lock.unlock();
+
+  alignas(kPageBytes) std::array<std::byte, kBlockBytes> bytes;
+  const PageBuffer buffer{bytes.data(), firstPageOf(block)};
+  forEachRun(block, absent, [&](PageRange run) { image->read(run, buffer); });
+
+  lock = lockForFault();
+  const bool complete = pages_.install(block, absent, buffer, request.forWriting);
+  if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);
+  return complete;
+}
+
+void Guest::fillAhead(std::deque<Fill>& queue, bool isReplay) {
+  const int64_t before = counters_.filledPages.get();
+  for (uint32_t pages = 0; pages < kPagesBetweenLooks && !queue.empty();) {
+    Fill& next = queue.front();
+    const Fill piece{next.pages.within(PageRange::ofBlocks(next.pages.firstBlock())), next.forWriting};
+    next.pages = {piece.pages.end(), next.pages.count - piece.pages.count};
+    if (next.pages.count == 0) queue.pop_front();
+    pages += piece.pages.count;
+    try {
+      // A trail may come from a guest that was laid out differently.
+      if (layout_.regionOf(piece.pages.first).pages.contains(piece.pages.end() - 1)) fill(piece);
+    } catch (const Error&) {
+      // A guess that fails harms nobody. If the guest does want the page, its fault reports the error.
+      queue.clear();
+    }
+  }
+  if (isReplay) counters_.replayedPages += counters_.filledPages.get() - before;
+}
+
+std::unique_lock<std::mutex> Guest::lockForFault() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (lock) return lock;
+  faultWaits_ = true;
+  lock.lock();
+  faultWaits_ = false;
+  faultWaits_.notify_all();
+  return lock;
+}
+
+}  // namespace vmfork

@@ -1,0 +1,203 @@
+#include "uffd/guest-pages.hpp"
+
+#include <array>
+
+#include "os/threads.hpp"
+
+namespace vmfork {
+namespace {
+
+using Result = Userfault::Result;
+
+// The guest's faults wait while a slice is protected, and 2 MiB takes about 50 µs.
+constexpr uint32_t kSliceBlocks = 32;
+// Ticks until a written block is protected again: soon, then late, then not before the next capture.
+// KVM refaults every page of a newly protected block even on a read, so a hot one is best left alone.
+constexpr std::array<GuestPages::Tick, 2> kCoolingTicks{3, 120};
+constexpr auto kDiscardPatience = std::chrono::microseconds(200);
+
+int ticksBetween(GuestPages::Tick from, GuestPages::Tick to) {
+  return static_cast<int16_t>(to - from);
+}
+
+// A discard whose event has been read blocks ioctls only until its thread runs again.
+template <typename Call>
+Result outlastDiscard(Call call) {
+  Result result = call();
+  if (result != Result::Changing) return result;
+  const auto deadline = Clock::now() + kDiscardPatience;
+  while (result == Result::Changing && Clock::now() < deadline) result = call();
+  return result;
+}
+
+}  // namespace
+
+GuestPages::Tick GuestPages::currentTick() {
+  return static_cast<Tick>(Clock::now().time_since_epoch() / kTickPeriod);
+}
+
+GuestPages::GuestPages(const Userfault& userfault, const Layout& layout, const CaptureChain& captures,
+                       uint32_t imagePages, bool tracksWrites, GuestCounters& counters)
+    : userfault_(userfault),
+      layout_(layout),
+      captures_(captures),
+      blockCount_(blocksFor(imagePages)),
+      tracksWrites_(tracksWrites),
+      counters_(counters),
+      table_(blockCount_ * sizeof(Block)),
+      blocks_(reinterpret_cast<Block*>(table_.data())),
+      dirty_(blockCount_),
+      writable_(blockCount_) {}
+
+bool GuestPages::install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting) {
+  if (forWriting) makeWritable(block);
+  pages &= ~blocks_[block].present;
+  forEachRun(block, pages & blocks_[block].discarded, [&](PageRange run) { bytes.zero(run); });
+  bool complete = true;
+  forEachRun(block, pages, [&](PageRange run) { complete = complete && copyRun(run, bytes); });
+  return complete;
+}
+
+bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
+  const BlockNumber block = run.firstBlock();
+  const bool writeProtect = tracksWrites_ && !writable_.has(block);
+  while (run.count > 0) {
+    Userfault::Copied copied{};
+    const Result result = outlastDiscard([&] {
+      copied = userfault_.copy(layout_.addressesOf(run), bytes.at(run.first), writeProtect);
+      return copied.result;
+    });
+    if (result != Result::Done && result != Result::Present) return false;
+    const PageRange done{run.first, result == Result::Done ? static_cast<uint32_t>(copied.bytes / kPageBytes) : 1};
+    if (result == Result::Done) {
+      counters_.filledPages += done.count;
+    } else {
+      userfault_.wake(layout_.addressesOf(done));
+      // A page that outlived the event of its discard may not be protected.
+      makeWritable(block);
+    }
+    blocks_[block].present |= done.maskIn(block);
+    run = {done.end(), run.count - done.count};
+  }
+  return true;
+}
+
+bool GuestPages::unprotect(PageRange range) {
+  for (BlockNumber block = range.firstBlock(); block < range.endBlock(); ++block) makeWritable(block);
+  return outlastDiscard([&] { return userfault_.setProtection(layout_.addressesOf(range), false); }) ==
+         Result::Done;
+}
+
+void GuestPages::makeWritable(BlockNumber block) {
+  if (!tracksWrites_ || writable_.has(block)) return;
+  counters_.preservedPages += captures_.preserve(block);
+  Block& state = blocks_[block];
+  state.rewrites = dirty_.has(block) ? std::min<uint8_t>(state.rewrites + 1, kCoolingTicks.size()) : 0;
+  if (state.rewrites < kCoolingTicks.size()) {
+    state.due = currentTick() + kCoolingTicks[state.rewrites];
+    cooling_ = true;
+  }
+  markDirty(block);
+  writable_.add(block);
+  counters_.writableBlocks += 1;
+}
+
+void GuestPages::markDirty(BlockNumber block) {
+  if (!dirty_.has(block)) counters_.dirtyBlocks += 1;
+  dirty_.add(block);
+}
+
+void GuestPages::discard(PageRange range) {
+  for (BlockNumber block = range.firstBlock(); block < range.endBlock(); ++block) {
+    const PageMask pages = range.maskIn(block);
+    captures_.lose(block, pages);
+    blocks_[block].present &= ~pages;
+    blocks_[block].discarded |= pages;
+    markDirty(block);
+  }
+  everDiscarded_ = true;
+  counters_.discardedPages += range.count;
+}
+
+void GuestPages::doubt(PageNumber page) {
+  if (wasDiscarded(page)) blocks_[blockOf(page)].present &= ~bitOf(page);
+}
+
+bool GuestPages::isDue(BlockNumber block, std::optional<Tick> dueBy) const {
+  const Block& state = blocks_[block];
+  return !dueBy || (state.rewrites < kCoolingTicks.size() && ticksBetween(state.due, *dueBy) >= 0);
+}
+
+BlockNumber GuestPages::protectSlice(BlockNumber from, std::optional<Tick> dueBy) {
+  BlockNumber first = writable_.next(from);
+  while (first != BlockSet::kNone && !isDue(first, dueBy)) first = writable_.next(first + 1);
+  if (first == BlockSet::kNone) return first;
+
+  // One ioctl may span absent blocks, which cost nothing, but no others: those would lose their KVM mappings.
+  const PageRange region = layout_.regionOf(firstPageOf(first)).pages;
+  BlockNumber end = first;
+  uint32_t taken = 0;
+  for (BlockNumber block = first; block < region.endBlock() && block < end + kSliceBlocks; ++block) {
+    if (writable_.has(block) && isDue(block, dueBy)) {
+      end = block + 1;
+      if (++taken == kSliceBlocks) break;
+    } else if (blocks_[block].present != 0) {
+      break;
+    }
+  }
+  const AddressRange addresses = layout_.addressesOf(PageRange::ofBlocks(first, end - first).within(region));
+  if (outlastDiscard([&] { return userfault_.setProtection(addresses, true); }) == Result::Done) {
+    for (BlockNumber block = first; block < end; ++block) {
+      if (writable_.has(block)) counters_.writableBlocks += -1;
+      writable_.remove(block);
+    }
+  }
+  return end;
+}
+
+std::optional<GuestPages::Tick> GuestPages::nextDue() const {
+  std::optional<Tick> soonest;
+  for (BlockNumber block = writable_.next(0); block != BlockSet::kNone; block = writable_.next(block + 1)) {
+    const Block& state = blocks_[block];
+    if (state.rewrites == kCoolingTicks.size()) continue;
+    if (!soonest || ticksBetween(*soonest, state.due) < 0) soonest = state.due;
+  }
+  return soonest;
+}
+
+bool GuestPages::protectAll() {
+  if (everDiscarded_ && !confirmRefills()) return false;
+  for (BlockNumber next = 0; next != BlockSet::kNone;) next = protectSlice(next, std::nullopt);
+  return writable_.next(0) == BlockSet::kNone;
+}
+
+// A remote read of an absent page would wait for a fault thread, so none may pass for present.
+bool GuestPages::confirmRefills() {
+  static constexpr std::array<std::byte, kPageBytes> kZeros{};
+  for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
+    Block& state = blocks_[block];
+    for (PageNumber page = firstPageOf(block); (state.present & state.discarded) != 0; ++page) {
+      if (!isPresent(page) || !wasDiscarded(page)) continue;
+      const Result result = userfault_.copy(layout_.addressesOf({page, 1}), kZeros.data(), true).result;
+      if (result != Result::Done && result != Result::Present) return false;
+      state.discarded &= ~bitOf(page);
+    }
+  }
+  return true;
+}
+
+std::vector<FrozenMemory::Contents> GuestPages::dirtyContents() const {
+  std::vector<FrozenMemory::Contents> contents(blockCount_);
+  for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
+    contents[block] = {blocks_[block].present, blocks_[block].discarded};
+  }
+  return contents;
+}
+
+void GuestPages::startNextCapture() {
+  dirty_.clear();
+  counters_.dirtyBlocks.set(0);
+  counters_.captures += 1;
+}
+
+}  // namespace vmfork

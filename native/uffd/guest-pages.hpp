@@ -1,0 +1,75 @@
+#pragma once
+
+#include "os/mapping.hpp"
+#include "uffd/capture-chain.hpp"
+#include "uffd/counters.hpp"
+
+namespace vmfork {
+
+// What the kernel holds of a guest's memory, block by block. Each change of state goes with its ioctl,
+// under the guest's lock. Every present page of a block that is not `writable` is write-protected.
+class GuestPages {
+ public:
+  // A count of protect-ahead periods, which wraps.
+  using Tick = uint16_t;
+  static constexpr auto kTickPeriod = std::chrono::milliseconds(25);
+  static Tick currentTick();
+
+  GuestPages(const Userfault& userfault, const Layout& layout, const CaptureChain& captures,
+             uint32_t imagePages, bool tracksWrites, GuestCounters& counters);
+
+  bool isPresent(PageNumber page) const { return (blocks_[blockOf(page)].present & bitOf(page)) != 0; }
+  bool wasDiscarded(PageNumber page) const { return (blocks_[blockOf(page)].discarded & bitOf(page)) != 0; }
+  PageMask presentIn(BlockNumber block) const { return blocks_[block].present; }
+  bool isWritable(BlockNumber block) const { return writable_.has(block); }
+
+  // Copies pages of one block in, zeros in place of discarded ones. Returns whether all are there now.
+  bool install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting);
+  bool unprotect(PageRange range);
+  void discard(PageRange range);
+  // A fault shows that the page is absent, whatever was recorded: a discard can land after a later fill.
+  void doubt(PageNumber page);
+
+  // Protects one slice of the blocks at or after `from`: all writable ones, or those that are due.
+  // Returns where to go on, or kNone.
+  BlockNumber protectSlice(BlockNumber from, std::optional<Tick> dueBy);
+  std::optional<Tick> nextDue() const;
+  // Whether a block has become due to be protected since the last call.
+  bool takeCooling() { return std::exchange(cooling_, false); }
+
+  // Protects everything. Returns false while a discard is in the way.
+  bool protectAll();
+  BlockSet& dirty() { return dirty_; }
+  std::vector<FrozenMemory::Contents> dirtyContents() const;
+  void startNextCapture();
+
+ private:
+  struct Block {
+    PageMask present;
+    PageMask discarded;  // these read as zeros, not as the image
+    Tick due;            // when to protect it again
+    uint8_t rewrites;    // how often that was in vain since the last capture
+  };
+
+  void makeWritable(BlockNumber block);
+  void markDirty(BlockNumber block);
+  bool copyRun(PageRange run, PageBuffer bytes);
+  bool confirmRefills();
+  bool isDue(BlockNumber block, std::optional<Tick> dueBy) const;
+
+  const Userfault& userfault_;
+  const Layout& layout_;
+  const CaptureChain& captures_;
+  const uint32_t blockCount_;
+  const bool tracksWrites_;
+  GuestCounters& counters_;
+  // Mapped, so that the table of a large guest costs nothing until it is touched.
+  const Mapping table_;
+  Block* const blocks_;
+  BlockSet dirty_;
+  BlockSet writable_;
+  bool cooling_ = false;
+  bool everDiscarded_ = false;
+};
+
+}  // namespace vmfork

@@ -1,0 +1,79 @@
+#include "uffd/guest.hpp"
+
+namespace vmfork {
+
+std::shared_ptr<Guest> Guest::start(Engine& engine, std::shared_ptr<Process> process, Userfault userfault,
+                                    Layout layout, ImagePtr image, const GuestOptions& options) {
+  const std::shared_ptr<Guest> guest(
+      new Guest(engine, std::move(process), std::move(userfault), std::move(layout), std::move(image), options));
+  const std::lock_guard lock(guest->lifeMutex_);
+  guest->faultWatch_ = engine.poller.watch(guest->userfault_.fd(), [guest] { return guest->serve(); });
+  if (guest->process_->isSelf()) return guest;
+  try {
+    // A userfaultfd does not report that its process has ended.
+    engine.poller.watch(guest->process_->exitFd(), [guest] {
+      guest->finish();
+      return false;
+    });
+  } catch (...) {
+    engine.poller.forget(guest->faultWatch_);
+    throw;
+  }
+  return guest;
+}
+
+Guest::Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfault, Layout layout,
+             ImagePtr image, const GuestOptions& options)
+    : engine_(engine),
+      process_(std::move(process)),
+      userfault_(std::move(userfault)),
+      layout_(std::move(layout)),
+      fillPages_(options.fillPages),
+      protectsAhead_(options.protectsAhead),
+      whyUntracked_(startTracking(options.tracksWrites)),
+      walker_(options.trail),
+      captures_(std::move(image)),
+      pages_(userfault_, layout_, captures_, captures_.base()->pages(), whyUntracked_.empty(), counters_) {}
+
+std::string Guest::startTracking(bool wanted) const {
+  if (!wanted) return "it is served with track: false";
+  if (!process_->allowsReading()) {
+    return "this process may not read its memory (run both as one user with kernel.yama.ptrace_scope at "
+           "most 1, or grant CAP_SYS_PTRACE)";
+  }
+  for (const Layout::Region& region : layout_.regions()) {
+    if (!userfault_.watch(region.addresses(), true)) {
+      return "this kernel's userfaultfd cannot write-protect (use Linux 6.1 or newer)";
+    }
+  }
+  return "";
+}
+
+void Guest::close(const Outcome::Failure& failure) {
+  {
+    const std::lock_guard lock(lifeMutex_);
+    if (closing_.exchange(true)) return;
+    failure_ = failure;
+  }
+  if (!process_->isSelf()) return process_->kill();
+  // Our own process cannot be killed, and a thread of it may be waiting for a page.
+  for (const Layout::Region& region : layout_.regions()) userfault_.unwatch(region.addresses());
+  finish();
+}
+
+void Guest::finish() {
+  Outcome::Failure failure;
+  {
+    const std::lock_guard lock(lifeMutex_);
+    closing_ = true;
+    failure = failure_;
+    engine_.poller.forget(faultWatch_);
+  }
+  std::unique_lock lock(mutex_);
+  ImagePtr image = captures_.close();
+  lock.unlock();
+  engine_.dispose(std::move(image));
+  closed_.decide(failure);
+}
+
+}  // namespace vmfork

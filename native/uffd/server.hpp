@@ -1,0 +1,43 @@
+#pragma once
+
+#include "os/unix-listener.hpp"
+#include "uffd/guest.hpp"
+
+namespace vmfork {
+
+// Serves an image to every Firecracker that connects to one socket.
+class Server : public std::enable_shared_from_this<Server> {
+ public:
+  // Gets a guest, or why a load got none. It is called on a fault thread, and must not throw.
+  using Listener = std::function<void(std::shared_ptr<Guest>, const Outcome::Failure&)>;
+
+  struct Options {
+    UnixListener::Owner owner;
+    Clock::duration handshakeTimeout{};
+    GuestOptions guest;
+  };
+
+  static std::shared_ptr<Server> start(Engine& engine, ImagePtr image, const std::string& path, Options options,
+                                       Listener listener);
+  ~Server() { engine_.dispose(std::move(image_)); }
+
+  // Stops new loads. Handshakes under way finish, and guests are served on.
+  void close();
+
+ private:
+  struct Arrival;
+
+  Server(Engine& engine, ImagePtr image, const std::string& path, Options options, Listener listener);
+  void acceptAll();
+  void greet(Descriptor connection);
+  bool advance(Arrival& arrival);
+
+  Engine& engine_;
+  ImagePtr image_;
+  const Options options_;
+  const Listener listener_;
+  UnixListener socket_;
+  Poller::WatchId watch_ = 0;
+};
+
+}  // namespace vmfork
