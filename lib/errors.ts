@@ -33,6 +33,8 @@ export type VmforkErrorCode =
   | 'CAPTURE_FAILED'
   | 'WRITABLE_DRIVE'
   | 'GUEST_PROTOCOL'
+  | 'COMMAND_FAILED'
+  | 'HOOK_FAILED'
   | 'SYSTEM_ERROR';
 
 /** What is known about a failure. Each fact becomes a field of the error. */
