@@ -122,16 +122,26 @@ function parseReply(command: Command, reply: string): number[] {
   return numbers;
 }
 
-function refusalError({ name }: Command, [refusal, arenaBytes]: number[]): Error | undefined {
+function refusalError({ name }: Command, [refusal, bytes]: number[]): Error | undefined {
   switch (refusal) {
     case 2:
-      return new RangeError(
-        `The range of ${name}() must lie within the arena, which has ${arenaBytes} bytes.`,
-      );
+      return new RangeError(`The range of ${name}() must lie within the arena, which has ${bytes} bytes.`);
     case 3:
       return new VmforkError('UNSUPPORTED', `${name}() needs a balloon device. Boot the VM with one.`);
     case 4:
       return new VmforkError('INVALID_STATE', `${name}() has nothing to check. Call startWriter() first.`);
+    case 5:
+      return bytes === 0
+        ? new VmforkError(
+            'UNSUPPORTED',
+            `${name}() found no such disk. Boot the VM with a drive of 4 KiB or more.`,
+          )
+        : new RangeError(`${name}() needs more of the disk than its ${bytes} bytes.`);
+    case 6:
+      return new VmforkError(
+        'SYSTEM_ERROR',
+        `The disk failed ${name}(). Check that the drive is writable and that its file system has room.`,
+      );
     default:
       return undefined;
   }

@@ -1,6 +1,7 @@
 import { programPath } from '../programs.js';
 
 export type {
+  DiskOptions,
   FillOptions,
   ProbeInfo,
   ProbeOptions,
@@ -8,6 +9,8 @@ export type {
   RangeOptions,
   TouchOptions,
   TouchResult,
+  WriteDiskOptions,
+  WriterOptions,
   WriterReport,
 } from './probe.js';
 export { Probe } from './probe.js';

@@ -39,6 +39,21 @@ export interface FillOptions extends RangeOptions {
 
 export interface TouchOptions extends TouchPlan, WaitOptions {}
 
+export interface DiskOptions extends RangeOptions {
+  /** Which drive, from 0 to 3: the root drive first, then the others in their order. The default is 0. */
+  disk?: number;
+}
+
+export interface WriteDiskOptions extends DiskOptions {
+  /** Chooses the data. 0 writes zeros. */
+  seed: number;
+}
+
+export interface WriterOptions extends RangeOptions {
+  /** Also rewrite the first 64 KiB of this drive, in step with memory. */
+  disk?: number;
+}
+
 export interface ProbeInfo {
   arenaBytes: number;
   vcpus: number;
@@ -58,6 +73,7 @@ const anyCount = Number.MAX_SAFE_INTEGER;
 const anyWord = 2 ** 32 - 1;
 const maxReadBytes = 256;
 const rangeOptionKeys = [...rangeKeys, 'signal'] as const;
+const diskOptionKeys = [...rangeOptionKeys, 'disk'] as const;
 
 /** Gives commands to the probe guest over its console, one at a time. */
 export class Probe {
@@ -138,10 +154,12 @@ export class Probe {
   }
 
   /** Has every vCPU rewrite its slice of the range without rest, in a pattern that `verifyWriter` checks. */
-  async startWriter(options: RangeOptions = {}): Promise<void> {
-    if (options?.mib === 0 || options?.length === 0)
-      throw outOfRange('The range', 'at least one page', options);
-    await this.#callOnRange(options, pageBytes, { name: 'startWriter', letter: 'w' });
+  async startWriter(options: WriterOptions = {}): Promise<void> {
+    const { disk, signal } = checkOptions('options', options, diskOptionKeys);
+    const range = checkRange(options, pageBytes);
+    if (range.length === 0) throw outOfRange('The range', 'at least one page', options);
+    const numbers = [...encodeRange(range), disk === undefined ? 0 : checkDisk(disk) + 1];
+    await this.#channel.call({ name: 'startWriter', letter: 'w', numbers, signal });
   }
 
   /** Gives the number of page writes since `startWriter`. */
@@ -154,7 +172,7 @@ export class Probe {
     return writes;
   }
 
-  /** Checks that the writer's range holds exactly the writes that it has counted. */
+  /** Checks that the writer's range, and its disk if it has one, hold exactly the writes that it has counted. */
   async verifyWriter(options: WaitOptions = {}): Promise<WriterReport> {
     const [verdict, writes = 0] = await this.#call(options, [], {
       name: 'verifyWriter',
@@ -177,6 +195,29 @@ export class Probe {
   /** Gives pages back to the host through the balloon device. They then read as zeros. */
   async discard(options: RangeOptions = {}): Promise<void> {
     await this.#callOnRange(options, pageBytes, { name: 'discard', letter: 'd' });
+  }
+
+  /** Writes to a range of a disk what `fill` writes to the same range of the arena. */
+  async writeDisk(options: WriteDiskOptions): Promise<void> {
+    const { seed, signal } = checkOptions('options', options, [...diskOptionKeys, 'seed']);
+    const numbers = [...encodeDiskRange(options), checkSeed(seed)];
+    await this.#channel.call({ name: 'writeDisk', letter: 'W', numbers, signal });
+  }
+
+  /** Gives what `checksum` would if the same range of the arena held the disk's bytes. */
+  async checksumDisk(options: DiskOptions = {}): Promise<string> {
+    const { signal } = checkOptions('options', options, diskOptionKeys);
+    const numbers = encodeDiskRange(options);
+    const limits = [anyWord, anyWord];
+    return formatChecksum(
+      await this.#channel.call({ name: 'checksumDisk', letter: 'C', numbers, limits, signal }),
+    );
+  }
+
+  /** Has the device, not a vCPU, copy a range of a disk over the same range of the arena. */
+  async readDisk(options: DiskOptions = {}): Promise<void> {
+    const { signal } = checkOptions('options', options, diskOptionKeys);
+    await this.#channel.call({ name: 'readDisk', letter: 'R', numbers: encodeDiskRange(options), signal });
   }
 
   /** Resets the machine, which ends its process. Resolves when the VM or its console has ended. */
@@ -206,6 +247,14 @@ export class Probe {
 
 function encodeRange({ offset = 0, length }: ByteRange): number[] {
   return [offset, encodeOptional(length)];
+}
+
+function encodeDiskRange({ disk = 0, ...range }: DiskOptions): number[] {
+  return [...encodeRange(checkRange(range, pageBytes)), checkDisk(disk)];
+}
+
+function checkDisk(disk: unknown): number {
+  return checkInteger('disk', disk, 0, 3);
 }
 
 /** Zero costs no bytes on the wire, so it stands for "not given". */

@@ -8,14 +8,21 @@ namespace {
 constexpr uint64_t kMaxReadBytes = 264;
 constexpr uint64_t kFloodChunkBytes = 64;
 
-enum class Refusal : uint8_t { UnknownCommand = 1, OutsideArena, NoBalloon, NoWriter };
+enum class Refusal : uint8_t {
+  UnknownCommand = 1,
+  OutsideArena,
+  NoBalloon,
+  NoWriter,
+  OutsideDisk,
+  DiskFailed
+};
 
 uint64_t smaller(uint64_t first, uint64_t second) {
   return first < second ? first : second;
 }
 
 // One step of one command. A range is the first two arguments: the offset, and the length plus one
-// or zero for the rest of the arena.
+// or zero for the rest of the arena or disk.
 class Step {
  public:
   Step(State& state, Machine& machine)
@@ -45,6 +52,12 @@ class Step {
         return inRange(kPageBytes, &Step::discard);
       case 'w':
         return inRange(kPageBytes, &Step::startWriter);
+      case 'W':
+        return onDisk(&Step::writeDisk);
+      case 'C':
+        return onDisk(&Step::checksumDisk);
+      case 'R':
+        return onDisk(&Step::readDisk);
       case 's':
         return stopWriter();
       case 'v':
@@ -115,10 +128,45 @@ class Step {
     return Activity::Busy;
   }
 
+  // After the range: the disk, and the seed. These two are never inlined, or their page of stack
+  // would cost every command a fault after a restore.
+  [[gnu::noinline]] Activity writeDisk() {
+    if (progress_.done == length_) return reply({});
+    uint32_t page[kPageBytes / 4];
+    fillWords(page, kPageBytes, cursor(), static_cast<uint32_t>(argument(3)));
+    return transferPage(Transfer::ToDisk, page) ? Activity::Busy : refuse(Refusal::DiskFailed);
+  }
+
+  [[gnu::noinline]] Activity checksumDisk() {
+    if (progress_.done == length_) return reply({progress_.checksum.sum, progress_.checksum.parity});
+    uint32_t page[kPageBytes / 4];
+    if (!transferPage(Transfer::FromDisk, page)) return refuse(Refusal::DiskFailed);
+    checksumWords(page, kPageBytes, cursor() - kPageBytes, progress_.checksum);
+    return Activity::Busy;
+  }
+
+  // The device itself writes the arena, at the same offset.
+  Activity readDisk() {
+    if (!fitsIn(machine_.arenaBytes(), kPageBytes)) return refuse(Refusal::OutsideArena);
+    if (progress_.done == length_) return reply({});
+    const bool wasRead = transferPage(Transfer::FromDisk, machine_.writable(cursor()));
+    return wasRead ? Activity::Busy : refuse(Refusal::DiskFailed);
+  }
+
+  bool transferPage(Transfer transfer, uint32_t* page) {
+    const uint64_t offset = cursor();
+    progress_.done += kPageBytes;
+    return machine_.transferPage(transfer, static_cast<uint32_t>(argument(2)), offset, page);
+  }
+
+  // After the range: the disk plus one.
   Activity startWriter() {
     if (length_ == 0) return refuse(Refusal::OutsideArena);
+    if (argument(2) != 0 && diskBytes(argument(2) - 1) < Writer::kDiskPages * kPageBytes) {
+      return refuse(Refusal::OutsideDisk, diskBytes(argument(2) - 1));
+    }
     if (!writer_.hold(machine_)) return Activity::Idle;
-    writer_.start(machine_, offset_, length_ / kPageBytes);
+    writer_.start(machine_, offset_, length_ / kPageBytes, static_cast<uint32_t>(argument(2)));
     return reply({});
   }
 
@@ -131,7 +179,8 @@ class Step {
   Activity verifyWriter() {
     if (writer_.pages() == 0) return refuse(Refusal::NoWriter);
     if (!writer_.hold(machine_)) return Activity::Idle;
-    if (progress_.done == writer_.pages()) return reply({1, writer_.writes()});
+    if (progress_.done == writer_.pages())
+      return reply({writer_.isDiskRight(machine_) ? 1U : 0U, writer_.writes()});
     return writer_.isPageRight(machine_, progress_.done++) ? Activity::Busy : reply({0, writer_.writes()});
   }
 
@@ -144,9 +193,21 @@ class Step {
   }
 
   Activity inRange(uint64_t alignment, Activity (Step::*command)()) {
-    const uint64_t arena = machine_.arenaBytes();
-    const bool fits = offset_ <= arena && length_ <= arena - offset_ && (offset_ | length_) % alignment == 0;
-    return fits ? (this->*command)() : refuse(Refusal::OutsideArena);
+    return fitsIn(machine_.arenaBytes(), alignment) ? (this->*command)() : refuse(Refusal::OutsideArena);
+  }
+
+  Activity onDisk(Activity (Step::*command)()) {
+    const uint64_t bytes = diskBytes(argument(2));
+    if (argument(1) == 0) length_ = bytes - offset_;
+    return bytes > 0 && fitsIn(bytes, kPageBytes) ? (this->*command)() : refuse(Refusal::OutsideDisk, bytes);
+  }
+
+  uint64_t diskBytes(uint64_t disk) {
+    return disk < kMaxDisks ? machine_.diskBytes(static_cast<uint32_t>(disk)) / kPageBytes * kPageBytes : 0;
+  }
+
+  bool fitsIn(uint64_t bytes, uint64_t alignment) const {
+    return offset_ <= bytes && length_ <= bytes - offset_ && (offset_ | length_) % alignment == 0;
   }
 
   Activity reply(std::initializer_list<uint64_t> numbers) {
@@ -155,11 +216,13 @@ class Step {
     return finish();
   }
 
-  Activity refuse(Refusal refusal) {
+  Activity refuse(Refusal refusal) { return refuse(refusal, machine_.arenaBytes()); }
+
+  Activity refuse(Refusal refusal, uint64_t availableBytes) {
     outbox_.beginReply(request_);
     outbox_.put('!');
     outbox_.putNumber(static_cast<uint64_t>(refusal));
-    outbox_.putNumber(machine_.arenaBytes());
+    outbox_.putNumber(availableBytes);
     return finish();
   }
 

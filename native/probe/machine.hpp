@@ -7,10 +7,13 @@ namespace vmfork::probe {
 
 constexpr uint64_t kPageBytes = 4096;
 constexpr uint32_t kMaxCpus = 32;
+constexpr uint32_t kMaxDisks = 4;
 // Where the arena starts in the memory file. The probe itself lives below.
 constexpr uint64_t kArenaFileOffset = uint64_t{2} << 20;
 // The most that Firecracker's balloon takes in one request.
 constexpr uint64_t kMaxDiscardBytes = 256 * kPageBytes;
+
+enum class Transfer : uint8_t { FromDisk, ToDisk };
 
 // What the command loop runs on: a virtual machine's hardware, or the simulator. Offsets are in the arena.
 class Machine {
@@ -32,6 +35,11 @@ class Machine {
   virtual bool hasBalloon() = 0;
   virtual void discard(uint64_t offset, uint64_t bytes) = 0;
   virtual void reboot() = 0;
+
+  // Disks count from zero, the root drive first. One that is absent has no bytes.
+  virtual uint64_t diskBytes(uint32_t disk) = 0;
+  // The disk must be present. `offset` is on the disk.
+  virtual bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) = 0;
 
  protected:
   ~Machine() = default;

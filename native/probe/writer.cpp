@@ -9,6 +9,15 @@ bool meansWrite(uint32_t order) {
   return order % 2 == 1;
 }
 
+// How often the page at `index` has been written, after `writes` writes that sweep `pages` pages.
+uint64_t lapsOver(uint64_t index, uint64_t writes, uint64_t pages) {
+  return writes / pages + (index < writes % pages ? 1 : 0);
+}
+
+uint32_t addedIn(uint64_t laps) {
+  return static_cast<uint32_t>(laps - 1) * kGolden;
+}
+
 }  // namespace
 
 Activity Writer::step(Machine& machine, uint32_t cpu) {
@@ -31,9 +40,24 @@ Activity Writer::writePage(Machine& machine, Slice& slice) const {
   } else {
     addToPage(machine.writable(offset), kGolden);
   }
+  if (diskPlusOne_ != 0 && &slice == slices_) writeDiskPage(machine, slice.writes);
   ++slice.writes;
   slice.noteGap(machine.nanoseconds());
   return Activity::Busy;
+}
+
+// A transfer that fails leaves a wrong page, which isDiskRight finds.
+[[gnu::noinline]] void Writer::writeDiskPage(Machine& machine, uint64_t writes) const {
+  const uint64_t offset = writes % kDiskPages * kPageBytes;
+  uint32_t page[kPageBytes / 4];
+  if (writes < kDiskPages) {
+    fillWords(page, kPageBytes, offset, seed_);
+  } else if (machine.transferPage(Transfer::FromDisk, diskPlusOne_ - 1, offset, page)) {
+    addToPage(page, kGolden);
+  } else {
+    return;
+  }
+  machine.transferPage(Transfer::ToDisk, diskPlusOne_ - 1, offset, page);
 }
 
 bool Writer::hold(Machine& machine) {
@@ -53,7 +77,8 @@ void Writer::giveOrder(Machine& machine) {
   machine.wakeOtherCpus();
 }
 
-void Writer::start(const Machine& machine, uint64_t offset, uint64_t pages) {
+void Writer::start(const Machine& machine, uint64_t offset, uint64_t pages, uint32_t diskPlusOne) {
+  diskPlusOne_ = diskPlusOne;
   offset_ = offset;
   pages_ = pages;
   seed_ += kGolden;  // so that what an earlier run left behind does not pass
@@ -89,12 +114,22 @@ bool Writer::isPageRight(const Machine& machine, uint64_t page) const {
   for (const Slice& slice : slices_) {
     const uint64_t index = page - slice.firstPage;
     if (index >= slice.pages) continue;
-    const uint64_t laps = slice.writes / slice.pages + (index < slice.writes % slice.pages ? 1 : 0);
+    const uint64_t laps = lapsOver(index, slice.writes, slice.pages);
     const uint64_t offset = offset_ + page * kPageBytes;
-    const uint32_t added = static_cast<uint32_t>(laps - 1) * kGolden;
-    return laps == 0 || isFilledPagePlus(machine.readable(offset), offset, seed_, added);
+    return laps == 0 || isFilledPagePlus(machine.readable(offset), offset, seed_, addedIn(laps));
   }
   return false;
+}
+
+bool Writer::isDiskRight(Machine& machine) const {
+  const uint64_t writes = diskPlusOne_ == 0 ? 0 : slices_[0].writes;
+  for (uint64_t index = 0; index < kDiskPages && index < writes; ++index) {
+    const uint64_t offset = index * kPageBytes;
+    uint32_t page[kPageBytes / 4];
+    if (!machine.transferPage(Transfer::FromDisk, diskPlusOne_ - 1, offset, page)) return false;
+    if (!isFilledPagePlus(page, offset, seed_, addedIn(lapsOver(index, writes, kDiskPages)))) return false;
+  }
+  return true;
 }
 
 void Writer::closeGap(const Machine& machine) {

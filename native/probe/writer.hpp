@@ -11,6 +11,10 @@ namespace vmfork::probe {
 // All zeros is a writer that never ran. Methods without a `cpu` are for the first vCPU.
 class Writer {
  public:
+  // With a disk, the first vCPU also sweeps this many pages at its start: one for each that it writes in
+  // memory.
+  static constexpr uint64_t kDiskPages = 16;
+
   Activity step(Machine& machine, uint32_t cpu);
 
   // Asks the other vCPUs to stand still, and tells whether they do yet.
@@ -18,11 +22,12 @@ class Writer {
   void release(Machine& machine);
 
   // These need the writer held.
-  void start(const Machine& machine, uint64_t offset, uint64_t pages);
+  void start(const Machine& machine, uint64_t offset, uint64_t pages, uint32_t diskPlusOne);
   void stop() { running_ = false; }
   uint64_t writes() const;
   uint64_t takeLongestGap();
   bool isPageRight(const Machine& machine, uint64_t page) const;
+  bool isDiskRight(Machine& machine) const;
 
   uint64_t pages() const { return pages_; }
 
@@ -43,11 +48,13 @@ class Writer {
   };
 
   Activity writePage(Machine& machine, Slice& slice) const;
+  void writeDiskPage(Machine& machine, uint64_t writes) const;
   void giveOrder(Machine& machine);
 
   uint64_t offset_ = 0;
   uint64_t pages_ = 0;
   uint32_t seed_ = 0;
+  uint32_t diskPlusOne_ = 0;
   bool running_ = false;
   std::atomic<uint32_t> order_;  // odd while the other vCPUs should write
   Slice slices_[kMaxCpus]{};

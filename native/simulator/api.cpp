@@ -14,14 +14,14 @@ Response refusalOf(const std::string& message) {
   return {400, R"({"fault_message":)" + quoted(message) + '}'};
 }
 
-Refusal unknownRoute(const Request& request) {
-  return Refusal{"Invalid request method and/or path: " + request.method + ' ' + request.path +
-                 ". It may exist in Firecracker without being simulated."};
-}
-
 // "/drives/root" is in the section "drives".
 std::string sectionOf(const std::string& path) {
   return path.starts_with('/') ? path.substr(1, path.find('/', 1) - 1) : "";
+}
+
+Refusal unknownRoute(const Request& request) {
+  return Refusal{"Invalid request method and/or path: " + request.method + ' ' + sectionOf(request.path) +
+                 ". It may exist in Firecracker without being simulated."};
 }
 
 }  // namespace
@@ -75,10 +75,12 @@ Response Api::put(const Request& request) {
     if (has(logger, "level")) setLogLevel(at(logger, "level").text);
     if (has(logger, "log_path")) setLogFile(at(logger, "log_path").text);
   } else if (std::ranges::count(kSections, section) == 1) {
-    const Value device = readDevice(request, section, section);
+    Value device = readDevice(request, section, section);
     requireStarted(false);
+    const auto dropped =
+        std::erase_if(device.items, [](const Value& item) { return item.key == "vsock_id"; });
     vmm_.configure(section, device);
-    return {.isDeprecated = has(device, "vsock_id")};
+    return {.isDeprecated = dropped > 0};
   } else {
     throw unknownRoute(request);
   }

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <map>
+#include <mutex>
+#include <vector>
 
+#include "probe/machine.hpp"
 #include "simulator/document.hpp"
 #include "simulator/event-loop.hpp"
 
@@ -17,14 +20,24 @@ class Devices {
   void openPmem(const Value& pmem);
   void bindVsock(const Value& vsock);
 
-  const Descriptor& drive(const std::string& id) const { return drives_.at(id); }
   // From now on a connection to the vsock is refused, as by a guest that listens on no port.
   void start();
   void syncDrives() const;
 
+  // These two are for a vCPU, and are as in probe::Machine.
+  uint64_t diskBytes(uint32_t disk);
+  bool transferPage(probe::Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page);
+
  private:
+  struct Drive {
+    std::string id;
+    Descriptor file;
+    uint64_t bytes;
+  };
+
   EventLoop& loop_;
-  std::map<std::string, Descriptor> drives_;
+  std::mutex drivesMutex_;
+  std::vector<Drive> drives_;  // in the guest's order
   std::map<std::string, Descriptor> pmems_;
   Descriptor vsock_;
 };

@@ -46,7 +46,8 @@ GuestMemory::GuestMemory(const Options& options, const Release& release)
       dirty_(options.tracksDirtyPages ? bytes_ / kPageBytes / 64 : 0) {
   Descriptor file;
   if (options.source.kind == MemorySource::Kind::File) {
-    file = inContext("Failed to load guest memory", [&] { return openFile(options.source.path, O_RDONLY); });
+    file = inContext("Error creating guest memory from file",
+                     [&] { return openFile(options.source.path, O_RDONLY); });
     if (sizeOf(file) < bytes_) throw Refusal("The memory file is shorter than the guest's memory");
   }
   const uint64_t lowBytes = std::min(bytes_, uint64_t{release.isAtLeast(13) ? 3072U : 3328U} << 20);

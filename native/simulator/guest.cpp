@@ -20,8 +20,9 @@ uint64_t hostNanoseconds() {
 
 }  // namespace
 
-Guest::Guest(EventLoop& loop, const Options& options, const Release& release)
-    : cpuCount_(options.vcpus),
+Guest::Guest(EventLoop& loop, Devices& devices, const Options& options, const Release& release)
+    : devices_(devices),
+      cpuCount_(options.vcpus),
       hasBalloon_(options.memory.hasBalloon),
       clockOrigin_(hostNanoseconds() - options.clockNanoseconds),
       memory_(options.memory, release),

@@ -18,7 +18,7 @@ class Guest final : public probe::Machine {
     std::string consolePath;
   };
 
-  Guest(EventLoop& loop, const Options& options, const Release& release);
+  Guest(EventLoop& loop, Devices& devices, const Options& options, const Release& release);
 
   // Has the probe print its banner. Only a guest that was booted does.
   void announce() { probe::announce(writableState()); }
@@ -42,10 +42,15 @@ class Guest final : public probe::Machine {
   bool hasBalloon() override { return hasBalloon_; }
   void discard(uint64_t offset, uint64_t bytes) override;
   void reboot() override;
+  uint64_t diskBytes(uint32_t disk) override { return devices_.diskBytes(disk); }
+  bool transferPage(probe::Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) override {
+    return devices_.transferPage(transfer, disk, offset, page);
+  }
 
  private:
   probe::State& writableState();
 
+  Devices& devices_;
   uint32_t cpuCount_;
   bool hasBalloon_;
   uint64_t clockOrigin_;

@@ -79,6 +79,7 @@ constexpr Field kFields[] = {
     {"pmem", "path_on_host", "text", kRequired},
     {"pmem", "root_device", "flag", "false"},
     {"pmem", "read_only", "flag", "false"},
+    {"pmem", "rate_limiter", "limiter", "null", 16},
 
     {"serial", "serial_out_path", "text"},
     {"serial", "rate_limiter", "bucket", "null", 16},

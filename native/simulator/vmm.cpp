@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::string_view kFirstConfig = R"({
   "balloon": null, "drives": [], "entropy": null, "network-interfaces": [], "pmem": [], "vsock": null,
+  "cpu-config": null, "logger": null, "memory-hotplug": null, "metrics": null, "mmds-config": null,
   "boot-source": {"kernel_image_path": "", "initrd_path": null, "boot_args": null},
   "machine-config":
     {"vcpu_count": 1, "mem_size_mib": 128, "smt": false, "track_dirty_pages": false, "huge_pages": "None"}
@@ -75,15 +76,13 @@ void Vmm::configure(const std::string& section, const Value& body) {
   } else if (Value* earlier = findItem(config_, section, body)) {
     *earlier = body;
   } else {
-    std::vector<Value>& items = slot(config_, section).items;
-    items.insert(flagAt(body, "is_root_device") ? items.begin() : items.end(), body);
+    slot(config_, section).items.push_back(body);
   }
 }
 
 void Vmm::checkSection(const std::string& section, const Value& body) {
   if (section == "boot-source") checkBootSource(body);
   if (section == "machine-config") checkMachine(body);
-  if (section == "pmem") inContext("Pmem device error", [&] { devices_.openPmem(body); });
   if (section == "vsock") inContext("Vsock config error", [&] { devices_.bindVsock(body); });
   if (section != "drives") return;
   if (has(body, "socket")) throw Refusal("Drives over vhost-user are not simulated.");
@@ -93,7 +92,8 @@ void Vmm::checkSection(const std::string& section, const Value& body) {
   if (flagAt(body, "is_root_device") && std::ranges::any_of(at(config_, "drives").items, isOtherRoot)) {
     throw Refusal("Drive config error: A root block device already exists!");
   }
-  inContext("Drive config error", [&] { devices_.openDrive(body); });
+  inContext("Drive config error: Unable to create the virtio block device",
+            [&] { devices_.openDrive(body); });
 }
 
 void Vmm::boot() {
@@ -106,7 +106,9 @@ void Vmm::boot() {
           "Cannot load kernel due to invalid memory configuration or invalid kernel image: "
           "Invalid Elf magic number");
     }
-    startGuest({}, 0);
+    openPmems();
+    createGuest({}, 0);
+    startDevices();
     guest().announce();
     guest().resume();
   });
@@ -125,15 +127,16 @@ void Vmm::load(const Value& body) {
   const Value& backend = at(body, "mem_backend");
   const bool isUffd = at(backend, "backend_type").text == "Uffd";
   const Value& path = has(body, "mem_backend") ? at(backend, "backend_path") : at(body, "mem_file_path");
-  inContext("Failed to restore devices", [&] {
+  inContext("Failed to load guest memory", [&] {
+    createGuest({isUffd ? MemorySource::Kind::Uffd : MemorySource::Kind::File, path.text},
+                state.clockNanoseconds);
+  });
+  inContext("Failed to build microVM from snapshot: Failed to restore devices", [&] {
     for (const Value& drive : at(config_, "drives").items) devices_.openDrive(drive);
-    for (const Value& pmem : at(config_, "pmem").items) devices_.openPmem(pmem);
+    openPmems();
     if (has(config_, "vsock")) devices_.bindVsock(at(config_, "vsock"));
   });
-  inContext("Failed to load guest memory", [&] {
-    startGuest({isUffd ? MemorySource::Kind::Uffd : MemorySource::Kind::File, path.text},
-               state.clockNanoseconds);
-  });
+  startDevices();
   if (flagAt(body, "resume_vm")) guest().resume();
 }
 
@@ -150,7 +153,7 @@ void Vmm::applyOverrides(const Value& body) {
   put(slot(config_, "vsock"), "uds_path", at(at(body, "vsock_override"), "uds_path"));
 }
 
-void Vmm::startGuest(const MemorySource& source, uint64_t clockNanoseconds) {
+void Vmm::createGuest(const MemorySource& source, uint64_t clockNanoseconds) {
   const Value& machine = at(config_, "machine-config");
   const Guest::Options options{
       .memory = {.bytes = numberAt(machine, "mem_size_mib") << 20,
@@ -163,7 +166,14 @@ void Vmm::startGuest(const MemorySource& source, uint64_t clockNanoseconds) {
   };
   if (options.memory.bytes < probe::kArenaFileOffset)
     throw Refusal("The kernel does not fit in guest memory.");
-  guest_.emplace(loop_, options, release_);
+  guest_.emplace(loop_, devices_, options, release_);
+}
+
+void Vmm::openPmems() {
+  for (const Value& pmem : at(config_, "pmem").items) devices_.openPmem(pmem);
+}
+
+void Vmm::startDevices() {
   if (release_.isAtLeast(8)) guest().writeGenerationId();
   devices_.start();
 }

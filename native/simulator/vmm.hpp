@@ -35,7 +35,9 @@ class Vmm {
  private:
   void checkSection(const std::string& section, const Value& body);
   void applyOverrides(const Value& body);
-  void startGuest(const MemorySource& source, uint64_t clockNanoseconds);
+  void createGuest(const MemorySource& source, uint64_t clockNanoseconds);
+  void openPmems();
+  void startDevices();
   Guest& guest();
 
   EventLoop& loop_;

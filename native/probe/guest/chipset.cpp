@@ -5,7 +5,7 @@
 namespace vmfork::probe {
 namespace {
 
-constexpr uint64_t kMappedGiB = 192;
+constexpr uint64_t kMappedGiB = 180;
 constexpr uint64_t kTableEntry = 0x27;
 constexpr uint64_t kLargePageEntry = 0xE7;
 
@@ -34,7 +34,7 @@ struct alignas(32) KvmClock {
   int8_t shift;
 };
 
-alignas(4096) uint64_t directories[kMappedGiB][512];
+[[gnu::section(".directories")]] alignas(4096) uint64_t directories[kMappedGiB][512];
 volatile KvmClock kvmClock;
 
 void writeApic(uint64_t offset, uint32_t value) {

@@ -8,8 +8,9 @@
 #define USER_CODE 0x33
 #define FIRST_TSS 0x40
 
-// Each vCPU has 8 KiB of low memory: its user stack, then its kernel stack, then its TSS.
-#define CPU_AREAS 0x40000
+// Each vCPU has 8 KiB: its user stack, then its kernel stack, then its TSS. They follow the program
+// closely, so that all that a reply touches lies in one 64 KiB block. link.ld keeps them clear.
+#define CPU_AREAS 0x10c000
 #define CPU_AREA_SHIFT 13
 #define USER_STACK_TOP 0x1e00
 #define TSS_OFFSET 0x1f80

@@ -12,6 +12,8 @@ SECTIONS {
   . = ALIGN(4096);
   .data : { *(.tables) *(.data .data.*) *(.got .got.*) } :data
   .bss : { *(.bss .bss.*) } :data
+  ASSERT(. <= 0x10c000, "The probe must end below CPU_AREAS of entry.S.")
+  .directories 0x14c000 (NOLOAD) : { *(.directories) } :NONE
   ASSERT(. <= 0x200000, "The probe must end below its arena.")
   /DISCARD/ : { *(.eh_frame .note.* .comment) }
 }

@@ -1,5 +1,5 @@
-#include "probe/guest/balloon.hpp"
 #include "probe/guest/chipset.hpp"
+#include "probe/guest/devices.hpp"
 #include "probe/guest/entry.hpp"
 #include "probe/loop.hpp"
 
@@ -54,6 +54,14 @@ class VirtualMachine final : public Machine {
   void discard(uint64_t offset, uint64_t bytes) override { balloon_.inflate(addressAt(offset), bytes); }
   void reboot() override { resetMachine(); }
 
+  uint64_t diskBytes(uint32_t disk) override {
+    return disks_[disk].attach(commandLine_, disk) ? disks_[disk].bytes() : 0;
+  }
+
+  bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) override {
+    return disks_[disk].transferPage(transfer, offset, page);
+  }
+
  private:
   uint64_t addressAt(uint64_t offset) const {
     const uint64_t fileOffset = kArenaFileOffset + offset;
@@ -66,6 +74,7 @@ class VirtualMachine final : public Machine {
   std::atomic<uint32_t> joinedCpus_;
   Clock clock_;
   Balloon balloon_;
+  Disk disks_[kMaxDisks];
 };
 
 // Nothing runs constructors here.

@@ -1,7 +1,6 @@
-#include "probe/guest/balloon.hpp"
+#include "probe/guest/virtio.hpp"
 
 #include "probe/guest/entry.hpp"
-#include "probe/machine.hpp"
 
 namespace vmfork::probe {
 namespace {
@@ -19,34 +18,16 @@ constexpr uint64_t kStatus = 0x70;
 constexpr uint64_t kQueueDescriptors = 0x80;
 constexpr uint64_t kQueueAvailable = 0x90;
 constexpr uint64_t kQueueUsed = 0xA0;
+constexpr uint64_t kConfig = 0x100;
 
 constexpr uint32_t kAcknowledged = 1;
 constexpr uint32_t kHasDriver = kAcknowledged | 2;
 constexpr uint32_t kFeaturesAgreed = kHasDriver | 8;
 constexpr uint32_t kDriverReady = kFeaturesAgreed | 4;
 
-constexpr uint32_t kBalloonId = 5;
-constexpr uint32_t kInflateQueue = 0;
+constexpr uint16_t kHasNext = 1;
+constexpr uint16_t kDeviceWrites = 2;
 constexpr uint32_t kMaxQueues = 5;
-
-// A virtqueue with room for one request.
-struct alignas(16) Queue {
-  struct {
-    uint64_t address;
-    uint32_t length;
-    uint16_t flags, next;
-  } descriptor;
-  struct {
-    uint16_t flags, index, ring, event;
-  } available;
-  struct {
-    uint16_t flags, index;
-    uint32_t id, length, event;
-  } used;
-};
-
-Queue queues[kMaxQueues];
-uint32_t pageNumbers[kMaxDiscardBytes / kPageBytes];
 
 // Finds the next "@0x<address>", as in virtio_mmio.device=4K@0xc0001000:5. Gives zero at the end.
 uint64_t nextDeviceAddress(const char*& text) {
@@ -61,16 +42,16 @@ uint64_t nextDeviceAddress(const char*& text) {
 
 }  // namespace
 
-bool Balloon::attach(const char* commandLine) {
+bool VirtioDevice::attach(const char* commandLine, uint32_t type, uint32_t nth) {
   if (base_ != 0) return true;
   do {
     base_ = nextDeviceAddress(commandLine);
-  } while (base_ != 0 && reg(kDeviceId) != kBalloonId);
+  } while (base_ != 0 && (reg(kDeviceId) != type || nth-- > 0));
   if (base_ != 0) start();
   return base_ != 0;
 }
 
-void Balloon::start() const {
+void VirtioDevice::start() {
   reg(kStatus) = kAcknowledged;
   reg(kStatus) = kHasDriver;
   reg(kDriverFeaturesPage) = 1;
@@ -80,27 +61,34 @@ void Balloon::start() const {
   for (uint32_t index = 0; index < kMaxQueues; ++index) {
     reg(kQueueSelect) = index;
     if (reg(kQueueMaxSize) == 0) break;
-    reg(kQueueSize) = 1;
-    reg(kQueueDescriptors) = static_cast<uint32_t>(addressOf(&queues[index].descriptor));
-    reg(kQueueAvailable) = static_cast<uint32_t>(addressOf(&queues[index].available));
-    reg(kQueueUsed) = static_cast<uint32_t>(addressOf(&queues[index].used));
+    const Queue& queue = index == 0 ? queue_ : spare_;
+    reg(kQueueSize) = kQueueLength;
+    reg(kQueueDescriptors) = static_cast<uint32_t>(addressOf(&queue.descriptors));
+    reg(kQueueAvailable) = static_cast<uint32_t>(addressOf(&queue.available));
+    reg(kQueueUsed) = static_cast<uint32_t>(addressOf(&queue.used));
     reg(kQueueReady) = 1;
   }
   reg(kStatus) = kDriverReady;
 }
 
-void Balloon::inflate(uint64_t address, uint64_t bytes) const {
-  const auto count = static_cast<uint32_t>(bytes / kPageBytes);
-  for (uint32_t index = 0; index < count; ++index)
-    pageNumbers[index] = static_cast<uint32_t>(address / kPageBytes) + index;
-  Queue& queue = queues[kInflateQueue];
-  queue.descriptor = {addressOf(pageNumbers), count * 4, 0, 0};
-  const uint16_t submitted = __atomic_add_fetch(&queue.available.index, 1, __ATOMIC_SEQ_CST);
-  reg(kQueueNotify) = kInflateQueue;
-  while (__atomic_load_n(&queue.used.index, __ATOMIC_ACQUIRE) != submitted) __builtin_ia32_pause();
+void VirtioDevice::request(std::initializer_list<Buffer> buffers) {
+  uint16_t next = 0;
+  for (const Buffer& buffer : buffers) {
+    auto& descriptor = queue_.descriptors[next++];
+    const int flags =
+        (next < buffers.size() ? kHasNext : 0) | (buffer.isForDeviceToWrite ? kDeviceWrites : 0);
+    descriptor = {addressOf(buffer.start), buffer.bytes, static_cast<uint16_t>(flags), next};
+  }
+  const uint16_t submitted = __atomic_add_fetch(&queue_.available.index, 1, __ATOMIC_SEQ_CST);
+  reg(kQueueNotify) = 0;
+  while (__atomic_load_n(&queue_.used.index, __ATOMIC_ACQUIRE) != submitted) __builtin_ia32_pause();
 }
 
-volatile uint32_t& Balloon::reg(uint64_t offset) const {
+uint32_t VirtioDevice::readConfig(uint64_t offset) const {
+  return reg(kConfig + offset);
+}
+
+volatile uint32_t& VirtioDevice::reg(uint64_t offset) const {
   return *physical<volatile uint32_t>(base_ + offset);
 }
 
