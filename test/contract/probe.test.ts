@@ -4,7 +4,18 @@ import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
 import { benches, titleOf } from './by-hand.js';
-import { balloon, boot, eventually, mib, page, paused, restore, resumed, snapshot } from './steps.js';
+import {
+  balloon,
+  boot,
+  eventually,
+  mib,
+  newFiles,
+  page,
+  paused,
+  restore,
+  resumed,
+  snapshot,
+} from './steps.js';
 
 for (const bench of benches) {
   const { binary } = bench;
@@ -66,7 +77,8 @@ for (const bench of benches) {
       await expect(vm.probe.read(6 * mib, 1)).rejects.toThrow(RangeError);
       await expect(vm.probe.discard({ mib: 1 })).rejects.toMatchObject({ code: 'UNSUPPORTED' });
       await expect(vm.probe.verifyWriter()).rejects.toMatchObject({ code: 'INVALID_STATE' });
-      vm.console.write('noise\n@abc?\n@abcf1 2 3 4 5 6 7 8\n@unfinished');
+      vm.console.write('noise '.repeat(50));
+      vm.console.write('\n@abc?\n@abcf1 2 3 4 5 6 7 8\n@unfinished');
       expect(await vm.probe.checksum()).toBe(checksumOf(Buffer.alloc(6 * mib), 0));
     });
 
@@ -106,15 +118,21 @@ for (const bench of benches) {
     });
 
     test('finishes in the copy a command that a snapshot interrupted', async () => {
-      const vm = await boot(binary, { memoryMiB: 34 });
-      await vm.probe.fill({ mib: 1, seed: 4 });
-      const filling = vm.probe.fill({ seed: 5 });
-      const copy = await restore(binary, await snapshot(vm, 'Full'));
-      await filling;
-      // The snapshot may also have come before the guest took the command, but never loses half of it.
-      const untouched = Buffer.alloc(32 * mib);
-      fillPattern(untouched.subarray(0, mib), 0, 4);
-      expect([await vm.probe.checksum(), checksumOf(untouched, 0)]).toContain(await copy.probe.checksum());
+      const vm = await boot(binary, { memoryMiB: 34, track: true });
+      const files = newFiles();
+      // Where the pause lands is chance, so try until the snapshot holds the start of a fill but not its end.
+      for (let seed = 1, isPartial = false; !isPartial; seed++) {
+        const filling = vm.probe.fill({ seed });
+        await sleep(seed % 4);
+        await snapshot(vm, 'Diff', files);
+        await filling;
+        const arena = readFileSync(files.mem_file_path).subarray(arenaFileOffset);
+        const isFilledAt = async (offset) =>
+          (await vm.probe.read(offset, 8)).equals(arena.subarray(offset, offset + 8));
+        isPartial = (await isFilledAt(0)) && !(await isFilledAt(arena.length - 8));
+      }
+      const copy = await restore(binary, files);
+      expect(await copy.probe.checksum()).toBe(await vm.probe.checksum());
     });
 
     test('reads zeros from discarded pages, also when restored from a file', async () => {

@@ -1,13 +1,13 @@
 // The steps that contract tests share. Whatever they start ends with the running test.
 import { spawn } from 'node:child_process';
 import { on } from 'node:events';
-import { mkdtempSync, rmSync } from 'node:fs';
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished, vi } from 'vitest';
-import { Probe, probeGuest } from 'vmfork/testing';
+import { arenaFileOffset, Probe, probeGuest } from 'vmfork/testing';
 import { type HandStarted, type StartOptions, startByHand } from './by-hand.js';
 
 export const page = 4096;
@@ -40,6 +40,8 @@ export interface HandlerEvent {
   length: number;
   regions: { base_host_virt_addr: number; size: number; offset: number }[];
   blocking: boolean;
+  /** Whether the handler may use process_vm_readv on the VM. */
+  readable: boolean;
   features: number;
 }
 
@@ -83,6 +85,13 @@ export async function start(binary: string, options?: StartOptions): Promise<Tes
   };
 }
 
+/** Tries a load that must fail and take the process with it, and gives the fault_message. */
+export async function failedLoad(vm: TestVm, body: object): Promise<string> {
+  const message = await vm.refusal('PUT', '/snapshot/load', body);
+  expect(await vm.exited).toEqual({ code: 1, signal: null });
+  return message;
+}
+
 export async function configure(vm: TestVm, options: BootOptions = {}): Promise<void> {
   const { memoryMiB = 8, vcpus = 1, track = false, devices = {} } = options;
   await vm.must('PUT', '/boot-source', {
@@ -124,6 +133,27 @@ export async function snapshot(
   await vm.must('PUT', '/snapshot/create', { snapshot_type: type, ...files });
   await vm.must('PATCH', '/vm', resumed);
   return files;
+}
+
+/** The pages of the arena that a Diff writes, found by having it merge into a file of marked pages. */
+export async function pagesOfDiff(vm: TestVm, memoryMiB = 8): Promise<number[]> {
+  const files = newFiles();
+  const marked = Buffer.alloc(page, 0xee);
+  writeFileSync(files.mem_file_path, Buffer.alloc(memoryMiB * mib, marked));
+  await snapshot(vm, 'Diff', files);
+  const arena = readFileSync(files.mem_file_path).subarray(arenaFileOffset);
+  const pages = Array.from({ length: arena.length / page }, (_, index) => index);
+  return pages.filter((index) => !marked.equals(arena.subarray(index * page, (index + 1) * page)));
+}
+
+export function newDisk(bytes = mib): string {
+  const path = join(scratchDir(), 'disk');
+  writeFileSync(path, Buffer.alloc(bytes));
+  return path;
+}
+
+export function drive(id: string, path: string, more: object = {}): Record<string, object> {
+  return { [`/drives/${id}`]: { drive_id: id, path_on_host: path, is_root_device: false, ...more } };
 }
 
 export function loadBody(files: SnapshotFiles, changes: object = {}): object {

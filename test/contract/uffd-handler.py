@@ -3,6 +3,7 @@
 Node cannot receive a descriptor, and the contract must not depend on vmfork's own handler.
 """
 import ctypes
+import errno
 import fcntl
 import json
 import os
@@ -38,6 +39,15 @@ def fill(address):
     return True
 
 
+def can_read_memory_of(peer):
+    """Reading an unmapped address gives EFAULT to one who may read, and EPERM to others."""
+    pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    byte, one = ctypes.create_string_buffer(1), ctypes.c_ulong(1)
+    local, remote = struct.pack("2Q", ctypes.addressof(byte), 1), struct.pack("2Q", 0, 1)
+    ctypes.CDLL(None, use_errno=True).process_vm_readv(pid, local, one, remote, one, ctypes.c_ulong(0))
+    return ctypes.get_errno() == errno.EFAULT
+
+
 def read_events():
     try:
         messages = os.read(uffd, 32 * 64)
@@ -63,7 +73,7 @@ text, (uffd,), _, _ = socket.recv_fds(peer, 65536, 1)
 regions = json.loads(text)
 with open(f"/proc/self/fdinfo/{uffd}") as info:
     features = next(int(line.split(":")[2], 16) for line in info if line.startswith("API:"))
-report("handshake", regions=regions, blocking=os.get_blocking(uffd), features=features & 0x7FFFFFFF)
+report("handshake", readable=can_read_memory_of(peer), regions=regions, blocking=os.get_blocking(uffd), features=features & 0x7FFFFFFF)
 
 removed, faults, watched = set(), [], [uffd, peer]
 while True:

@@ -17,6 +17,7 @@ for (const usual of benches) {
       expect(await handler.first('handshake')).toEqual({
         event: 'handshake',
         blocking: false,
+        readable: expect.any(Boolean),
         features: eventRemove,
         regions: [
           {
@@ -41,14 +42,14 @@ for (const usual of benches) {
       expect((await handler.first('fault')).offset).toBeLessThan(arenaFileOffset);
     });
 
-    test('needs few pages for the first reply', async () => {
+    test('needs two blocks of 64 KiB for the first reply', async () => {
       const files = await snapshot(await boot(binary), 'Full');
       const handler = await serve(files);
       const vm = await restore(binary, files, { mem_backend: handler.backend });
       await vm.probe.ping();
       await vm.close();
       await handler.first('closed');
-      expect(new Set(handler.seen('fault').map(({ offset }) => offset)).size).toBeLessThanOrEqual(16);
+      expect(new Set(handler.seen('fault').map(({ offset }) => offset >> 16)).size).toBeLessThanOrEqual(2);
     });
 
     test('pulls the whole image through the handler for a Full snapshot', async () => {
