@@ -3,12 +3,12 @@ import { createReadStream } from 'node:fs';
 import { access, chmod, constants, mkdir, mkdtemp, open, readdir, rename, rm, stat } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { isAbsolute, join, posix } from 'node:path';
-import { pipeline } from 'node:stream';
+import type { Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
 import { extract } from 'tar-stream';
 import { checkOptions, checkText, outOfRange, wrongType } from '../arguments.js';
 import { hasCode, toVmforkError, VmforkError } from '../errors.js';
-import { ignore, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { abortable, ignore, throwIfAborted, type WaitOptions } from '../waiting.js';
 
 export interface DownloadProgress {
   receivedBytes: number;
@@ -193,7 +193,11 @@ async function* download(
     if (!response.ok) throw new Error(`the server answered ${response.status}`);
     const totalBytes = Number(response.headers.get('content-length')) || undefined;
     let receivedBytes = 0;
-    for await (const chunk of response.body ?? []) {
+    const reader = response.body?.getReader();
+    while (reader) {
+      // After an abort, fetch never settles a read of a body that had already arrived in full.
+      const { value: chunk } = await abortable(reader.read(), request.signal);
+      if (!chunk) return;
       stall.refresh();
       receivedBytes += chunk.length;
       if (Math.max(receivedBytes, totalBytes ?? 0) > maxBytes)
@@ -201,7 +205,7 @@ async function* download(
       yield { chunk, receivedBytes, totalBytes };
     }
   } catch (error) {
-    if (error instanceof VmforkError) throw error;
+    if (hasCode(error, 'NOT_FOUND')) throw error;
     const { message, cause } = error as Error;
     throw downloadFailure(url, (cause as Error | undefined)?.message || message, error);
   } finally {
@@ -229,8 +233,9 @@ async function unpack(
   };
   const wanted = new Map(programs.map((name) => [`release-${suffix}/${name}-${suffix}`, name]));
   const entries = extract();
-  const plain = createGunzip();
-  pipeline(createReadStream(archive, { signal }), plain, (error) => error && entries.destroy(error));
+  const packed = createReadStream(archive, { signal });
+  const plain = packed.pipe(createGunzip());
+  for (const stream of [packed, plain] as Readable[]) stream.on('error', (error) => entries.destroy(error));
   let unpackedBytes = 0;
   plain.pipe(entries as unknown as NodeJS.WritableStream);
   plain.on('data', (chunk: Buffer) => {
@@ -253,6 +258,7 @@ async function unpack(
     if (error instanceof VmforkError || (error as NodeJS.ErrnoException).syscall) throw error;
     throw unusable('it is not a complete tar compressed with gzip', error);
   } finally {
+    packed.destroy();
     plain.destroy();
   }
   if (wanted.size > 0) throw unusable(`it lacks ${[...wanted.keys()].join(' and ')}`);
