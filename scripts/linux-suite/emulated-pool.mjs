@@ -1,5 +1,5 @@
 // Vitest stays on the outer machine, where it compiles and reports at full speed. Only its worker is emulated.
-import { EventEmitter } from 'node:events';
+import { EventEmitter, once } from 'node:events';
 import { fileURLToPath } from 'node:url';
 import { startEmulated } from './emulated-host.mjs';
 import { receiveMessages, sendMessage } from './messages.mjs';
@@ -27,6 +27,8 @@ class EmulatedWorker extends EventEmitter {
     const command = await startEmulated([process.execPath, ...execArgv, workerPath], env);
     this.#command = command;
     receiveMessages(command.channel, this);
+    // Vitest allows more time for this call than for the worker's first reply.
+    await Promise.race([once(this, 'message'), command.status.then(failedToStart)]);
     command.status.then(
       () => this.emit('exit'),
       (error) => this.#command && this.emit('error', error),
@@ -48,4 +50,9 @@ class EmulatedWorker extends EventEmitter {
   deserialize(message) {
     return message;
   }
+}
+
+/** @param {number} status */
+function failedToStart(status) {
+  throw new Error(`Vitest's worker ended with status ${status} before it was ready.`);
 }

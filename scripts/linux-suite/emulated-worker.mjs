@@ -16,3 +16,4 @@ init({
   collectTests: (state, traces) => runBaseTests('collect', state, traces),
   setup: setupEnvironment,
 });
+sendMessage(output, 'ready');

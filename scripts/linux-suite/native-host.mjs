@@ -32,7 +32,7 @@ export async function kvmBootsLinux(firecracker, files, signal) {
 }
 
 /**
- * Boots the kernel with no root, so that the answer does not depend on the agent.
+ * Stops at the kernel's own announcement, so that the answer does not depend on the agent.
  * @param {string} firecracker
  * @param {import('#lib/sandbox/images/index.js').BootFiles} files
  * @param {string} dir

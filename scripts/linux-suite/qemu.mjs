@@ -1,7 +1,7 @@
 // The emulated host's QEMU process. It writes to no named file, so a run that is killed leaves none behind.
 import { spawn } from 'node:child_process';
 import { mkdtemp, open, rm } from 'node:fs/promises';
-import { availableParallelism, tmpdir } from 'node:os';
+import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { findTool } from '#lib/run-tool.js';
@@ -24,9 +24,11 @@ const maxLogCharacters = 8192;
  * @returns {string[]}
  */
 export function hardwareArgs() {
-  const cpus = process.env.VMFORK_LINUX_CPUS || String(Math.min(availableParallelism(), 4));
+  const cpus = process.env.VMFORK_LINUX_CPUS || '1';
   return [
-    ['-machine', 'q35,sata=off,smbus=off', '-accel', 'tcg', '-cpu', 'max'],
+    // With a thread per processor, QEMU 7.2 can run stale code while the kernel patches itself, as KVM has it do
+    // for each first and last VM. The kernel then dies with "Oops: int3".
+    ['-machine', 'q35,sata=off,smbus=off', '-accel', 'tcg,thread=single', '-cpu', 'max'],
     ['-smp', cpus, '-m', process.env.VMFORK_LINUX_MIB || '4096'],
     ['-nodefaults', '-nic', 'none', '-display', 'none', '-no-reboot', '-serial', 'stdio'],
     ['-chardev', `socket,id=monitor,fd=${monitorFd}`, '-mon', 'chardev=monitor,mode=control'],

@@ -105,8 +105,8 @@ async function bootAndSave(dir, signal) {
       ({ status } = await qemu.ask('query-migrate'));
       if (status === 'failed') throw await qemu.failure('could not be saved');
     }
-    // QEMU's console closes only when the cat, which shares it, has finished too.
   } finally {
+    // This also waits for the cat, which holds QEMU's output open until it has written everything.
     await qemu.close();
   }
 }

@@ -55,7 +55,7 @@ const commonBootArgs: readonly string[] = [
   // Firecracker exits when its guest reboots through the keyboard controller.
   'reboot=k panic=-1',
   // Probes, self-tests and buffers for hardware that a microVM lacks.
-  'i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd no_timer_check cryptomgr.notests swiotlb=noforce',
+  'i8042.noaux i8042.nokbd no_timer_check cryptomgr.notests swiotlb=noforce',
 ];
 
 const rootBootArgs: Readonly<Record<RootKind, string>> = {

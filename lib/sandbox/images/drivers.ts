@@ -1,7 +1,7 @@
 import { readFile } from 'node:fs/promises';
 import { basename } from 'node:path';
-import { setImmediate } from 'node:timers/promises';
 import { VmforkError } from '../../errors.js';
+import { findText } from './kernel-image.js';
 import { type KernelModule, moduleName, readModule } from './kernel-module.js';
 import type { Kernel } from './kernel-source.js';
 
@@ -69,7 +69,7 @@ export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefi
   const ext4 = modules.find(({ name }) => name === 'ext4') ?? kernel;
   return {
     modules,
-    supportsDax: !absent.some(({ need }) => need === 'dax') && !ext4.elf.includes(noDaxMarker),
+    supportsDax: !absent.some(({ need }) => need === 'dax') && (await findText(ext4.elf, noDaxMarker)) === -1,
   };
 }
 
@@ -79,8 +79,7 @@ async function builtInDrivers({ elf, moduleFiles }: Kernel): Promise<Set<string>
     return new Set((await readFile(list, 'utf8')).split('\n').map((path) => moduleName(basename(path))));
   const found = new Set<string>();
   for (const { name, marker } of drivers) {
-    await setImmediate();
-    if (marker && elf.includes(marker)) found.add(name);
+    if (marker && (await findText(elf, marker)) !== -1) found.add(name);
   }
   return found;
 }

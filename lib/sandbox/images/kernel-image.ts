@@ -1,3 +1,4 @@
+import { setImmediate } from 'node:timers/promises';
 import { VmforkError } from '../../errors.js';
 import { compressionOf, type Input, readHead, readWhole } from './compression.js';
 
@@ -11,11 +12,22 @@ export interface KernelImage {
 /** Offsets in a bzImage, from the x86 boot protocol. */
 const setupHeader = { sectors: 0x1f1, magic: 0x202, payloadOffset: 0x248, payloadLength: 0x24c, end: 0x250 };
 const sectorBytes = 512;
+const searchSliceBytes = 2 ** 20;
 const elfMachineOffset = 18;
 const elfMachineX86_64 = 62;
 
 export function isElf(bytes: Buffer): boolean {
   return bytes.length >= 64 && bytes.toString('latin1', 0, 4) === '\x7fELF';
+}
+
+/** As indexOf, in slices: one search through a whole kernel would hold up the event loop. */
+export async function findText(elf: Buffer, text: string, from = 0): Promise<number> {
+  for (let start = from; start < elf.length; start += searchSliceBytes) {
+    const offset = elf.subarray(start, start + searchSliceBytes + text.length).indexOf(text);
+    await setImmediate();
+    if (offset !== -1) return start + offset;
+  }
+  return -1;
 }
 
 /** Reads a vmlinux, or the one inside a vmlinuz. */
@@ -25,7 +37,7 @@ export async function readKernelImage(file: Input, signal: AbortSignal | undefin
     head.length === setupHeader.end && head.toString('latin1', setupHeader.magic).startsWith('HdrS');
   if (!isBzImage && !isElf(head) && !compressionOf(head)) throw notAKernel(file);
   const elf = await readWhole(isBzImage ? await payloadOf(file, head) : file, signal);
-  const release = isElf(elf) ? releaseOf(elf) : undefined;
+  const release = isElf(elf) ? await releaseOf(elf) : undefined;
   if (!release) throw notAKernel(file);
   if (elf.readUInt16LE(elfMachineOffset) !== elfMachineX86_64) {
     throw new VmforkError(
@@ -50,9 +62,9 @@ async function payloadOf(file: Input, head: Buffer): Promise<Input> {
   return { ...file, part: { start, end, compression } };
 }
 
-function releaseOf(elf: Buffer): string | undefined {
+async function releaseOf(elf: Buffer): Promise<string | undefined> {
   const banner = 'Linux version ';
-  for (let at = elf.indexOf(banner); at !== -1; at = elf.indexOf(banner, at + 1)) {
+  for (let at = await findText(elf, banner); at !== -1; at = await findText(elf, banner, at + 1)) {
     const release = /^(\d[\w.+~-]*) /.exec(elf.toString('latin1', at + banner.length, at + 100))?.[1];
     if (release) return release;
   }

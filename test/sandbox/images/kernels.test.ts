@@ -120,6 +120,11 @@ describe.skipIf(kernels.skip)(kernels.title, async () => {
     );
   });
 
+  test('has a driver found whose name spans two of the slices that are searched', async () => {
+    const padding = 'x'.repeat(2 ** 20 - vmlinux().length - 5);
+    await expect(buildWith({ kernel: saved(vmlinux([padding, ...builtIn.boot])) })).resolves.toBeDefined();
+  });
+
   test('gets a root on pmem only if it supports DAX', async () => {
     const kernel = saved(vmlinux([...builtIn.boot, ...builtIn.dax]));
     const onPmem = { rootKind: 'pmem', bootArgs: expect.stringMatching(/root=\/dev\/pmem0 .*rootflags=dax/) };
