@@ -25,16 +25,6 @@ void mountAt(const std::string& target, const std::string& type, unsigned long f
   }
 }
 
-// For what a kernel may lack, or an image may be in the way of, without stopping commands from running.
-template <typename Step>
-void attempt(Step step) {
-  try {
-    step();
-  } catch (const Error& error) {
-    say(std::string("warning: ") + error.what());
-  }
-}
-
 BootArguments readBootArguments() {
   BootArguments arguments;
   const std::string line = split(readText("/proc/cmdline").value_or(""), '\n').front();

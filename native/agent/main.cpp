@@ -1,26 +1,66 @@
-#include <sys/wait.h>
+// The guest's init and the host's agent in it. With --listen it is an ordinary process, for tests.
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
+#include <csignal>
 
 #include "agent/boot.hpp"
 #include "agent/network.hpp"
 #include "agent/self-test.hpp"
-#include "agent/system.hpp"
+#include "agent/server.hpp"
 
-int main() {
-  using namespace vmfork::agent;
-  if (getpid() != 1) return 2;
-  try {
-    const BootArguments arguments = boot();
-    bringUpLoopback();
+namespace vmfork::agent {
+namespace {
+
+void runAsInit() {
+  const BootArguments arguments = boot();
+  // The kernel's default of 1024 is too few for the agent's pipes, and for many servers.
+  const rlimit descriptors{.rlim_cur = 1 << 16, .rlim_max = 1 << 20};
+  attempt([&] { check(setrlimit(RLIMIT_NOFILE, &descriptors), "setrlimit"); });
+  attempt(bringUpLoopback);
+  Guest guest("");
+  attempt([&] { guest.setHostname("sandbox"); });
+  if (arguments.contains("vmfork.selftest")) {
     say("ready");
-    if (arguments.contains("vmfork.selftest")) {
-      runSelfTest();
-      endMachine();
-    }
-    while (true) {
-      if (wait(nullptr) < 0) sleep(1);
-    }
+    return runSelfTest();
+  }
+  Server server(guest, listenOnVsock());
+  say("ready");
+  server.run();
+}
+
+void runAsProcess(const std::string& socketPath, const std::string& root) {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  Guest guest(root);
+  Server server(guest, listenOnPath(socketPath));
+  say("ready");
+  server.run();
+  unlink(socketPath.c_str());
+}
+
+int run(const std::vector<std::string>& arguments) {
+  const bool listens = !arguments.empty() && arguments[0] == "--listen";
+  const bool isInit = getpid() == 1 && !listens;
+  const bool hasRoot = arguments.size() == 4 && arguments[2] == "--root" && arguments[3].starts_with('/');
+  if (!isInit && !(listens && hasRoot)) {
+    say("is a guest's init. Elsewhere, run: vmfork-agent --listen <socket> --root <absolute directory>");
+    return 2;
+  }
+  int status = 0;
+  try {
+    isInit ? runAsInit() : runAsProcess(arguments[1], arguments[3]);
   } catch (const std::exception& error) {
     say(std::string("failed: ") + error.what());
+    status = 1;
   }
-  endMachine();
+  if (isInit) endMachine();
+  return status;
+}
+
+}  // namespace
+}  // namespace vmfork::agent
+
+int main(int argc, char** argv) {
+  return vmfork::agent::run({argv + 1, argv + argc});
 }

@@ -33,6 +33,13 @@ std::optional<std::string> readText(const std::string& path) {
   throw systemError("read", path, EFBIG);
 }
 
+std::optional<std::string_view> readSome(int fd, size_t maxBytes, const std::string& name) {
+  static std::array<char, size_t{256} << 10> scratch;
+  const ssize_t count = read(fd, scratch.data(), std::min(maxBytes, scratch.size()));
+  if (count < 0 && errno == EAGAIN) return std::nullopt;
+  return std::string_view(scratch.data(), check(count, "read", name.c_str()));
+}
+
 void writeAll(int fd, std::string_view bytes, const std::string& name) {
   while (!bytes.empty()) {
     bytes.remove_prefix(check(write(fd, bytes.data(), bytes.size()), "write", name.c_str()));
@@ -45,6 +52,10 @@ void replaceText(const std::string& path, std::string_view text) {
   unlink(draft.c_str());
   writeAll(openFile(draft, O_WRONLY | O_CREAT | O_EXCL, 0644).get(), text, path);
   check(rename(draft.c_str(), path.c_str()), "rename", path.c_str());
+}
+
+std::string joinPath(const std::string& directory, const std::string& name) {
+  return directory + (directory.ends_with('/') ? "" : "/") + name;
 }
 
 bool makeDirectories(const std::string& path) {

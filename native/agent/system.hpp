@@ -19,12 +19,26 @@ using Clock = std::chrono::steady_clock;
 // Writes a line to the console, or to standard error in a host process.
 void say(const std::string& line);
 
+// For a step whose failure must not stop commands from running.
+template <typename Step>
+void attempt(Step step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    say(std::string("warning: ") + error.what());
+  }
+}
+
 Descriptor openFile(const std::string& path, int flags, mode_t mode = 0666);
 std::optional<std::string> readText(const std::string& path);
+// Reads once without blocking. The bytes last until the next call. Nothing means "not yet", and no bytes the
+// end.
+std::optional<std::string_view> readSome(int fd, size_t maxBytes, const std::string& name);
 void writeAll(int fd, std::string_view bytes, const std::string& name);
 // Replaces a symbolic link rather than following it: images point /etc/resolv.conf at files they lack.
 void replaceText(const std::string& path, std::string_view text);
 
+std::string joinPath(const std::string& directory, const std::string& name);
 // Like mkdir -p. Returns whether the last component was made.
 bool makeDirectories(const std::string& path);
 void makeParentDirectories(const std::string& path);

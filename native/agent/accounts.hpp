@@ -1,0 +1,49 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+namespace vmfork::agent {
+
+struct Account {
+  std::string name;
+  uid_t uid = 0;
+  gid_t gid = 0;
+  std::vector<gid_t> groups;
+  std::string home = "/";
+};
+
+// /etc/passwd and /etc/group as they are now. A static executable cannot use the C library's look-ups.
+class Accounts {
+ public:
+  explicit Accounts(const std::string& root);
+
+  // Takes what a container image's USER takes: a name or number, then optionally ":" and a group.
+  // An empty text stands for the agent's own user.
+  Account find(const std::string& user) const;
+  // These give the number if it has no name.
+  std::string userName(uid_t uid) const;
+  std::string groupName(gid_t gid) const;
+
+ private:
+  using Table = std::vector<std::vector<std::string>>;
+
+  Table users_;
+  Table groups_;
+};
+
+// While it lives, new files belong to the account. The agent keeps its own access rights.
+class CreatingAs {
+ public:
+  explicit CreatingAs(const Account& account);
+  CreatingAs(const CreatingAs&) = delete;
+  CreatingAs& operator=(const CreatingAs&) = delete;
+  ~CreatingAs();
+
+ private:
+  bool switched_;
+};
+
+}  // namespace vmfork::agent

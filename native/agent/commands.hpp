@@ -1,0 +1,53 @@
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "agent/command.hpp"
+#include "agent/guest.hpp"
+
+namespace vmfork::agent {
+
+// Every command that runs or is remembered, and the requests about them.
+class Commands {
+ public:
+  explicit Commands(Guest& guest) : guest_(guest) {}
+
+  // Drops the previous session's readers, and what they had been handed before the capture.
+  void beginSession(const Request& hello);
+
+  Reply start(const Request& request);
+  Reply attach(const Request& request);
+  Answer output(const Request& request);
+  Reply detach(const Request& request);
+  Answer input(Request& request);
+  Reply signal(const Request& request);
+  Reply resize(const Request& request);
+  // A line of JSON for each.
+  std::string list(const Request& request) const;
+  Answer afterFork(Request& request);
+
+  void watch(Waits& waits);
+  void advance(const Waits& waits);
+  void reapChildren();
+  void killAll();
+
+ private:
+  template <typename Predicate>
+  Command* newest(Predicate matches);
+  Command* withId(uint64_t id);
+  Command* withPid(const Request& request);
+  Command& requirePid(const Request& request);
+  Command* withReader(uint64_t reader);
+  Command& add(const Launch& plan, const Request& request);
+  void forgetOld(Waits& waits);
+
+  Guest& guest_;
+  std::list<Command> commands_;
+  std::vector<Descriptor> leftovers_;
+  uint64_t lastId_ = 0;
+  Milliseconds grace_{0};
+  Milliseconds retention_{0};
+};
+
+}  // namespace vmfork::agent

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "agent/wire.hpp"
+#include "os/descriptor.hpp"
+
+namespace vmfork::agent {
+
+// The files and sockets that a session has open, under numbers that the host chose.
+class Handles {
+ public:
+  // Each of these three opens the request's handle, and is followed by a read or write of it.
+  void addFile(const Request& request, Descriptor file, const std::string& name);
+  void addText(const Request& request, std::string_view text);
+  // Connects to a port of the guest's own.
+  Answer connect(Request& request);
+
+  // A file closes when it is read to its end, or written with `end`. A socket closes only on request.
+  Answer read(Request& request);
+  Answer write(Request& request);
+  Reply close(const Request& request);
+  void closeAll() { open_.clear(); }
+
+ private:
+  struct Handle {
+    Descriptor descriptor;
+    std::string name;
+    bool isSocket = false;
+  };
+
+  Handle& find(const Request& request);
+
+  std::map<uint64_t, Handle> open_;
+};
+
+}  // namespace vmfork::agent
