@@ -1,0 +1,171 @@
+import { constants } from 'node:os';
+import { hasCode, VmforkError } from '../../errors.js';
+import { abortError, deferred } from '../../waiting.js';
+import { protocolError, type Reply } from './frames.js';
+import { nameOf } from './guest-error.js';
+import type { Dependent, Session } from './session.js';
+import type { RequestOptions, StreamPositions } from './settings.js';
+
+export interface CommandExit {
+  /** After a signal, 128 plus its number, as in a shell. */
+  exitCode: number;
+  /** The signal that ended the command, such as `SIGKILL`. */
+  signal?: string;
+}
+
+/** Where one of a command's streams goes. */
+export interface Sink {
+  /** How many bytes its user has been given. Only these are acknowledged. */
+  readonly handedOver: number;
+  /** The next bytes are fetched once this has settled. */
+  write(bytes: Buffer, isLast: boolean): Promise<void> | void;
+}
+
+/** `start` has the fields of a new command, and `attach` the pid of an existing one. */
+export interface Opening extends RequestOptions {
+  op: 'start' | 'attach';
+  fields: object;
+  timeoutMs: number;
+}
+
+interface Stream {
+  readonly start: number;
+  received: number;
+  sink?: Sink;
+}
+
+/** Follows the output of one command to its exit. */
+export class CommandReader implements Dependent {
+  readonly session: Session;
+  readonly pid: number;
+  readonly skippedBytes: number;
+  /** Whether it started the command, and so kills it when it gives up. */
+  readonly isOwner: boolean;
+  readonly #opening: Opening;
+  readonly #reader: number;
+  readonly #command: number;
+  readonly #streams: readonly [Stream, Stream];
+  readonly #outcome = deferred<CommandExit>();
+  readonly #stopping = new AbortController();
+  #finalPosition: StreamPositions[number] | undefined;
+  #detached: Promise<void> | undefined;
+  #timer: NodeJS.Timeout | undefined;
+
+  static async open(session: Session, opening: Opening): Promise<CommandReader> {
+    const { op, fields, timeoutMs, signal, requestTimeoutMs } = opening;
+    const reader = session.newNumber();
+    try {
+      const reply = await session.request(op, { ...fields, reader, timeoutMs }, { signal, requestTimeoutMs });
+      return new CommandReader(session, opening, reader, reply);
+    } catch (error) {
+      const mayHaveRun = hasCode(error, 'ABORTED', 'TIMEOUT', 'GUEST_PROTOCOL');
+      if (mayHaveRun) void session.notify('detach', { reader, stdout: 0, stderr: 0, kill: op === 'start' });
+      throw error;
+    }
+  }
+
+  private constructor(session: Session, opening: Opening, reader: number, reply: Reply) {
+    this.session = session;
+    this.pid = reply.integer('pid', 1, 2 ** 31 - 1);
+    this.skippedBytes = reply.integer('dropped');
+    this.isOwner = opening.op === 'start';
+    this.#opening = opening;
+    this.#reader = reader;
+    this.#command = reply.integer('command');
+    const stream = (name: string): Stream => ({ start: reply.integer(name, 0, 2 ** 52), received: 0 });
+    this.#streams = [stream('stdout'), stream('stderr')];
+  }
+
+  /** Settles once both sinks have had their last bytes, or the reader is stopped. */
+  follow(stdout: Sink, stderr: Sink): Promise<CommandExit> {
+    const { signal, timeoutMs } = this.#opening;
+    this.#streams[0].sink = stdout;
+    this.#streams[1].sink = stderr;
+    if (timeoutMs > 0) this.#timer = setTimeout(() => this.fail(this.#timeoutError(true)), timeoutMs);
+    signal?.addEventListener('abort', this.#abort);
+    this.session.adopt(this);
+    if (signal?.aborted) this.#abort();
+    Promise.all([this.#pump(0, stdout), this.#pump(1, stderr)])
+      .then(([last]) => this.#finish(last))
+      .catch((error: Error) => this.fail(error));
+    return this.#outcome.promise;
+  }
+
+  position(): StreamPositions[number] {
+    return this.#finalPosition ?? this.#positionAfter(({ sink }) => sink?.handedOver ?? 0);
+  }
+
+  fail(error: Error): void {
+    void this.stop(error, this.isOwner);
+  }
+
+  /** Resolves once the guest knows, or cannot be told. */
+  stop(error: Error, kill: boolean): Promise<void> {
+    this.#outcome.reject(error);
+    return this.#detach(this.position(), kill);
+  }
+
+  readonly #abort = (): void => this.fail(abortError(this.#opening.signal as AbortSignal));
+
+  #positionAfter(count: (stream: Stream) => number): StreamPositions[number] {
+    const [stdout, stderr] = this.#streams;
+    return [this.#command, stdout.start + count(stdout), stderr.start + count(stderr)];
+  }
+
+  async #pump(index: 0 | 1, sink: Sink): Promise<Reply> {
+    const stream = this.#streams[index];
+    const { signal } = this.#stopping;
+    for (;;) {
+      const [from, ack] = [stream.start + stream.received, stream.start + sink.handedOver];
+      const fields = { reader: this.#reader, stream: index, from, ack };
+      const reply = await this.session.request('output', fields, { signal, requestTimeoutMs: 0 });
+      const isLast = reply.flag('end');
+      if (!isLast && reply.body.length === 0) throw protocolError('it sent empty output');
+      signal.throwIfAborted();
+      stream.received += reply.body.length;
+      await sink.write(reply.body, isLast);
+      if (isLast) return reply;
+    }
+  }
+
+  #finish(last: Reply): void {
+    const exit = exitOf(last);
+    if (last.flag('timedOut')) this.#outcome.reject(this.#timeoutError(false));
+    else this.#outcome.resolve(exit);
+    const end = this.#positionAfter(({ received }) => received);
+    void this.#detach(end, false);
+  }
+
+  /** Its position counts for captures until the guest has it. */
+  #detach(position: StreamPositions[number], kill: boolean): Promise<void> {
+    if (this.#detached) return this.#detached;
+    clearTimeout(this.#timer);
+    this.#opening.signal?.removeEventListener('abort', this.#abort);
+    this.#stopping.abort();
+    this.#finalPosition = position;
+    const [, stdout, stderr] = position;
+    this.#detached = this.session
+      .notify('detach', { reader: this.#reader, stdout, stderr, kill })
+      .then(() => void this.session.dependents.delete(this));
+    return this.#detached;
+  }
+
+  #timeoutError(isOwnLimit: boolean): VmforkError {
+    const { pid, isOwner } = this;
+    if (!isOwner && !isOwnLimit) {
+      const message = `Command ${pid} was killed at the end of the timeoutMs that it was started with.`;
+      return new VmforkError('TIMEOUT', message, { pid });
+    }
+    const { timeoutMs } = this.#opening;
+    const message = `Command ${pid} did not finish within ${timeoutMs} ms, and ${isOwner ? 'was killed' : 'runs on'}. Raise timeoutMs, or set it to 0 for no limit.`;
+    return new VmforkError('TIMEOUT', message, { pid, timeoutMs });
+  }
+}
+
+export function exitOf(reply: Reply): CommandExit {
+  const exitCode = reply.integer('exitCode', 0, 255);
+  const number = reply.integer('signal', 0, 127);
+  return number === 0
+    ? { exitCode }
+    : { exitCode, signal: nameOf(constants.signals, number) ?? `SIG${number}` };
+}

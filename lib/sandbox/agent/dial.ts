@@ -1,0 +1,78 @@
+import { once } from 'node:events';
+import { connect, type Socket } from 'node:net';
+import { setTimeout } from 'node:timers/promises';
+import { checkInteger, checkText, outOfRange } from '../../arguments.js';
+import { hasCode } from '../../errors.js';
+import { ignore } from '../../waiting.js';
+import { protocolError } from './frames.js';
+
+/** Opens a connection to the agent. It gives up when the signal fires. */
+export type Dial = (signal: AbortSignal) => Promise<Socket>;
+
+/** A function is asked at each attempt, since a rollback moves the socket. */
+export type SocketPath = string | (() => string);
+
+export const agentPort = 1024;
+const maxPathBytes = 107;
+const maxGreetingBytes = 32;
+const maxRetryDelayMs = 50;
+
+/** For an agent that runs as a host process. */
+export function dialUnixSocket(path: SocketPath): Dial {
+  return (signal) => open(path, signal, ignore);
+}
+
+/** For Firecracker's vsock socket. It tries until the guest listens, as after a boot or a restore. */
+export function dialVsock(path: SocketPath, port: number = agentPort): Dial {
+  checkInteger('port', port, 1, 2 ** 32 - 2);
+  return async (signal) => {
+    for (let delayMs = 1; ; delayMs = Math.min(2 * delayMs, maxRetryDelayMs)) {
+      try {
+        return await open(path, signal, (socket) => requestPort(socket, port));
+      } catch (error) {
+        if (!hasCode(error, 'ENOENT', 'ECONNREFUSED', 'ECONNRESET', 'EPIPE', 'EAGAIN')) throw error;
+      }
+      await setTimeout(delayMs, undefined, { signal });
+    }
+  };
+}
+
+async function open(
+  where: SocketPath,
+  signal: AbortSignal,
+  prepare: (socket: Socket) => Promise<void> | void,
+): Promise<Socket> {
+  const path = checkText('path', typeof where === 'function' ? where() : where);
+  // Node would connect to whatever the first bytes name.
+  if (Buffer.byteLength(path) > maxPathBytes) throw outOfRange('path', `at most ${maxPathBytes} bytes`, path);
+  signal.throwIfAborted();
+  const socket = connect({ path }).on('error', ignore);
+  const abort = (): void => void socket.destroy(signal.reason);
+  signal.addEventListener('abort', abort);
+  try {
+    await once(socket, 'connect');
+    await prepare(socket);
+    return socket;
+  } catch (error) {
+    socket.destroy();
+    throw error;
+  } finally {
+    signal.removeEventListener('abort', abort);
+  }
+}
+
+/** The agent never speaks first, so nothing may follow Firecracker's line. */
+function requestPort(socket: Socket, port: number): Promise<void> {
+  return new Promise((resolve, reject) => {
+    let greeting = '';
+    const refused = (): void => reject(Object.assign(new Error('refused'), { code: 'ECONNREFUSED' }));
+    const receive = (chunk: Buffer): void => {
+      greeting += chunk.toString('latin1');
+      if (!greeting.includes('\n') && greeting.length < maxGreetingBytes) return;
+      socket.off('data', receive).off('close', refused).pause();
+      if (/^OK \d+\n$/.test(greeting)) resolve();
+      else reject(protocolError('its vsock did not answer CONNECT with OK alone'));
+    };
+    socket.on('data', receive).on('close', refused).write(`CONNECT ${port}\n`);
+  });
+}

@@ -1,0 +1,12 @@
+export * from '../command-handle.js';
+export * from '../command-process.js';
+export * from '../commands.js';
+export * from '../files.js';
+export * from '../port-forward.js';
+export * from '../pty.js';
+export * from './client.js';
+export type { CommandExit } from './command-reader.js';
+export type { CommandLine, FollowOptions, KillOptions, LaunchOptions } from './command-requests.js';
+export * from './dial.js';
+export type { FileData } from './file-data.js';
+export type { AgentLimits, RequestOptions, StreamPositions } from './settings.js';

@@ -1,0 +1,74 @@
+import type { Socket } from 'node:net';
+import { setTimeout } from 'node:timers/promises';
+import { toVmforkError } from '../../errors.js';
+import type { Dial } from './dial.js';
+import { encodeFrame, FrameReader, protocolError, type Reply } from './frames.js';
+
+export interface LinkEvents {
+  opened(): void;
+  replied(id: number, reply: Reply): void;
+  /** With an error if dialling again would be of no use. */
+  lost(error?: Error): void;
+}
+
+/** One connection to the agent, from dialling on. It allows exactly one reply to each frame sent. */
+export class Link {
+  readonly #events: LinkEvents;
+  readonly #closing = new AbortController();
+  readonly #unanswered = new Set<number>();
+  #socket: Socket | undefined;
+
+  constructor(dial: Dial, delayMs: number, events: LinkEvents) {
+    this.#events = events;
+    this.#open(dial, delayMs).catch((error: unknown) => this.#lose(toVmforkError(error)));
+  }
+
+  get isOpen(): boolean {
+    return this.#socket !== undefined;
+  }
+
+  send(id: number, fields: object, body?: Uint8Array): void {
+    this.#unanswered.add(id);
+    this.#socket?.write(encodeFrame({ ...fields, id }, body));
+  }
+
+  /** Nothing is sent or reported afterwards. */
+  close(): void {
+    this.#closing.abort();
+    this.#socket?.destroy();
+    this.#socket = undefined;
+  }
+
+  async #open(dial: Dial, delayMs: number): Promise<void> {
+    const { signal } = this.#closing;
+    if (delayMs > 0) await setTimeout(delayMs, undefined, { signal });
+    const socket = await dial(signal);
+    if (signal.aborted) return void socket.destroy();
+    if (socket.destroyed) return this.#lose();
+    const frames = new FrameReader();
+    socket.on('data', (chunk: Buffer) => this.#receive(frames, chunk));
+    for (const event of ['error', 'end', 'close']) socket.on(event, () => this.#lose());
+    // The session's timers hold the process for as long as a reply is due.
+    this.#socket = socket.unref().resume();
+    this.#events.opened();
+  }
+
+  #receive(frames: FrameReader, chunk: Buffer): void {
+    try {
+      for (const reply of frames.push(chunk)) {
+        if (!this.isOpen) return;
+        const id = reply.integer('id');
+        if (!this.#unanswered.delete(id)) throw protocolError('it sent a reply to no request');
+        this.#events.replied(id, reply);
+      }
+    } catch (error) {
+      this.#lose(toVmforkError(error));
+    }
+  }
+
+  #lose(error?: Error): void {
+    if (this.#closing.signal.aborted) return;
+    this.close();
+    this.#events.lost(error);
+  }
+}

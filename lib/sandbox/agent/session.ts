@@ -1,0 +1,249 @@
+import { randomUUID } from 'node:crypto';
+import { VmforkError } from '../../errors.js';
+import { abortError, type Deferred, deferred, ignore, throwIfAborted } from '../../waiting.js';
+import type { Dial } from './dial.js';
+import { checkRequestSize, protocolVersion, type Reply } from './frames.js';
+import { guestError } from './guest-error.js';
+import { Link } from './link.js';
+import type { AgentLimits, RequestOptions, StreamPositions } from './settings.js';
+
+export interface SendOptions extends RequestOptions {
+  /** It must not change until the request settles. */
+  body?: Uint8Array;
+  /** Takes its turn among the file transfers, whose replies the guest has to hold. */
+  bulk?: boolean;
+}
+
+/** Anything that has to fail with the session even while it has no request open. */
+export interface Dependent {
+  fail(error: Error): void;
+  position?(): StreamPositions[number];
+}
+
+interface Request extends SendOptions, Deferred<Reply> {
+  id: number;
+  op: string;
+  fields: object;
+  timeoutMs: number;
+  timer?: NodeJS.Timeout;
+}
+
+const helloId = 0;
+const maxBulkRequests = 16;
+const maxRedialDelayMs = 100;
+/** The request timeout is cut into this many beats, each with its own remedy for silence. */
+const beats = 4;
+
+/** Requests that each run once in the guest, however often the connection breaks. */
+export class Session {
+  readonly limits: AgentLimits;
+  readonly dependents = new Set<Dependent>();
+  /** The latest write to each command's stdin, which the next one follows. */
+  readonly inputs = new Map<number, Promise<unknown>>();
+  readonly #name = randomUUID();
+  readonly #dial: Dial;
+  readonly #inherited: StreamPositions;
+  readonly #pending = new Map<number, Request>();
+  readonly #queuedBulk = new Set<Request>();
+  readonly #activeBulk = new Set<Request>();
+  #done: number[] = [];
+  #lastNumber = 0;
+  #link: Link | undefined;
+  #fruitlessLinks = 0;
+  #greeted = false;
+  #held = false;
+  #ended: Error | undefined;
+  #heartbeat: NodeJS.Timeout | undefined;
+  #silentBeats = 0;
+
+  constructor(dial: Dial, limits: AgentLimits, inherited: StreamPositions) {
+    this.#dial = dial;
+    this.limits = limits;
+    this.#inherited = inherited;
+  }
+
+  /** For requests, handles and readers. The host names them, so it can clean up after a lost reply. */
+  newNumber(): number {
+    return ++this.#lastNumber;
+  }
+
+  /** `fields` is encoded again each time that it is sent. */
+  async request(op: string, fields: object = {}, options: SendOptions = {}): Promise<Reply> {
+    const { signal, requestTimeoutMs: timeoutMs = this.limits.requestTimeoutMs } = options;
+    if (this.#ended) throw this.#ended;
+    throwIfAborted(signal);
+    checkRequestSize(fields);
+    const request: Request = {
+      ...options,
+      ...deferred<Reply>(),
+      id: this.newNumber(),
+      op,
+      fields,
+      timeoutMs,
+    };
+    this.#pending.set(request.id, request);
+    this.#startTimer(request);
+    if (request.bulk) this.#queuedBulk.add(request);
+    else this.#send(request);
+    this.#proceed();
+
+    const abort = (): void => this.#settle(request, abortError(signal as AbortSignal));
+    signal?.addEventListener('abort', abort);
+    return request.promise.finally(() => signal?.removeEventListener('abort', abort));
+  }
+
+  /** For cleaning up, where nobody could act on a failure. */
+  notify(op: string, fields: object): Promise<void> {
+    return this.request(op, fields).then(ignore, ignore);
+  }
+
+  /** Makes `dependent` fail with the session, at once if that has ended. */
+  adopt(dependent: Dependent): void {
+    if (this.#ended) dependent.fail(this.#ended);
+    else this.dependents.add(dependent);
+  }
+
+  /** A command with several readers is as far as its slowest. */
+  positions(): StreamPositions {
+    if (!this.#greeted) return this.#inherited;
+    const slowest = new Map<number, StreamPositions[number]>();
+    for (const dependent of this.dependents) {
+      if (!dependent.position) continue;
+      const [command, stdout, stderr] = dependent.position();
+      const [, otherOut, otherErr] = slowest.get(command) ?? [command, stdout, stderr];
+      slowest.set(command, [command, Math.min(stdout, otherOut), Math.min(stderr, otherErr)]);
+    }
+    return [...slowest.values()];
+  }
+
+  /** While held, nothing reaches the guest and no request times out. */
+  setHeld(held: boolean): void {
+    if (held === this.#held) return;
+    this.#held = held;
+    this.#dropLink();
+    for (const request of this.#pending.values()) this.#startTimer(request);
+    this.#proceed();
+  }
+
+  end(error: Error): void {
+    this.#ended ??= error;
+    this.#dropLink();
+    for (const dependent of this.dependents) dependent.fail(error);
+    this.dependents.clear();
+    this.#failAll(error);
+  }
+
+  #startTimer(request: Request): void {
+    clearTimeout(request.timer);
+    const { op, timeoutMs } = request;
+    if (this.#held || timeoutMs === 0) return;
+    request.timer = setTimeout(() => this.#settle(request, silence(op, timeoutMs)), timeoutMs);
+  }
+
+  #send({ id, op, fields, body }: Request): void {
+    if (!this.#link?.isOpen) return;
+    this.#link.send(id, { ...fields, op, done: this.#done.splice(0) }, body);
+  }
+
+  #settle(request: Request, outcome: Reply | Error): void {
+    this.#remove(request, outcome);
+    this.#proceed();
+  }
+
+  #failAll(error: Error, matches: (request: Request) => boolean = () => true): void {
+    for (const request of this.#pending.values()) if (matches(request)) this.#remove(request, error);
+    this.#proceed();
+  }
+
+  #remove(request: Request, outcome: Reply | Error): void {
+    if (!this.#pending.delete(request.id)) return;
+    clearTimeout(request.timer);
+    this.#activeBulk.delete(request);
+    if (!this.#queuedBulk.delete(request) && this.#link?.isOpen) this.#done.push(request.id);
+    if (outcome instanceof Error) request.reject(outcome);
+    else request.resolve(outcome);
+  }
+
+  /** Brings the connection, the heartbeat and the transfers into line with what is pending. */
+  #proceed(): void {
+    if (this.#held || this.#pending.size === 0) {
+      clearInterval(this.#heartbeat);
+      this.#heartbeat = undefined;
+      this.#silentBeats = 0;
+      if (!this.#link?.isOpen) this.#dropLink();
+      return;
+    }
+    for (const request of this.#queuedBulk) {
+      if (this.#activeBulk.size >= maxBulkRequests) break;
+      this.#queuedBulk.delete(request);
+      this.#activeBulk.add(request);
+      this.#send(request);
+    }
+    this.#heartbeat ??= setInterval(() => this.#onSilentBeat(), this.limits.requestTimeoutMs / beats);
+    this.#link ??= new Link(this.#dial, Math.min(this.#fruitlessLinks ** 2, maxRedialDelayMs), {
+      opened: () => this.#greet(),
+      replied: (id, reply) => this.#onReply(id, reply),
+      lost: (error) => this.#onLost(error),
+    });
+  }
+
+  #dropLink(): void {
+    this.#link?.close();
+    this.#link = undefined;
+    this.#done = [];
+  }
+
+  /** The requests follow without waiting, so a new connection costs no round trip. */
+  #greet(): void {
+    const requests = [...this.#pending.values()].filter((request) => !this.#queuedBulk.has(request));
+    this.#link?.send(helloId, {
+      version: protocolVersion,
+      session: this.#name,
+      resume: this.#greeted,
+      pending: requests.map(({ id }) => id),
+      positions: this.#greeted ? [] : this.#inherited.flat(),
+      graceMs: this.limits.unreadGraceMs,
+      retentionMs: this.limits.retentionMs,
+    });
+    for (const request of requests) this.#send(request);
+  }
+
+  #onReply(id: number, reply: Reply): void {
+    const outcome = reply.has('error') ? guestError(reply) : reply;
+    if (id === helloId) {
+      if (outcome instanceof Error) throw outcome;
+      this.#greeted = true;
+      return;
+    }
+    this.#fruitlessLinks = 0;
+    this.#silentBeats = 0;
+    this.#heartbeat?.refresh();
+    const request = this.#pending.get(id);
+    if (request) this.#settle(request, outcome);
+  }
+
+  #onLost(error: Error | undefined): void {
+    this.#dropLink();
+    this.#fruitlessLinks++;
+    if (error) this.#failAll(error);
+    else this.#proceed();
+  }
+
+  #onSilentBeat(): void {
+    const beat = ++this.#silentBeats;
+    if (beat === 1) {
+      this.request('ping', {}, { requestTimeoutMs: 0 }).catch(ignore);
+    } else if (beat === 2) {
+      // A capture kills a connection without closing it.
+      this.#onLost(undefined);
+    } else if (beat === beats) {
+      this.#silentBeats = 0;
+      this.#failAll(silence('ping', this.limits.requestTimeoutMs), ({ timeoutMs }) => timeoutMs === 0);
+    }
+  }
+}
+
+function silence(op: string, timeoutMs: number): VmforkError {
+  const message = `The guest's agent did not answer "${op}" within ${timeoutMs} ms. The guest may be paused, hung or overloaded; if it is only slow, raise requestTimeoutMs.`;
+  return new VmforkError('TIMEOUT', message, { timeoutMs });
+}

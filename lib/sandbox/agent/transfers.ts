@@ -1,0 +1,136 @@
+import { setImmediate } from 'node:timers/promises';
+import { VmforkError } from '../../errors.js';
+import { abortable, ignore } from '../../waiting.js';
+import { bodiesOf, maxBodyBytes, noBytes, protocolError, Reply } from './frames.js';
+import type { Session } from './session.js';
+import type { RequestOptions } from './settings.js';
+
+const maxListBytes = 32 * 2 ** 20;
+const maxLineBytes = 4 * 2 ** 20;
+
+/** Opens something with `op`, and reads it a body at a time. The last reply has the flag `end`. */
+export async function* download(
+  session: Session,
+  op: string,
+  fields: object,
+  options: RequestOptions,
+): AsyncGenerator<Reply, void> {
+  const handle = session.newNumber();
+  const bulk = { ...options, bulk: true };
+  let isOpen = true;
+  try {
+    let reply = await session.request(op, { ...fields, handle }, bulk);
+    while (!reply.flag('end')) {
+      if (reply.body.length === 0) throw protocolError('it sent an empty part of a file');
+      yield reply;
+      reply = await session.request('read', { handle }, bulk);
+    }
+    isOpen = false;
+    yield reply;
+  } finally {
+    if (isOpen) void session.notify('close', { handle });
+  }
+}
+
+/** The result owns its whole ArrayBuffer. */
+export async function collect(
+  replies: AsyncIterable<Reply>,
+  maxBytes: number,
+  describeExcess: string,
+): Promise<Uint8Array<ArrayBuffer>> {
+  const parts: Buffer[] = [];
+  let length = 0;
+  for await (const reply of replies) {
+    // A trickle would take for ever to reach the limit.
+    if (reply.body.length < maxBodyBytes && !reply.flag('end')) throw protocolError('it sent a short part');
+    length += reply.body.length;
+    if (length > maxBytes) throw new VmforkError('RESOURCE_LIMIT', describeExcess, { maxBytes });
+    parts.push(reply.body);
+  }
+  const whole = new Uint8Array(length);
+  for (const [index, part] of parts.entries()) {
+    whole.set(part, index * maxBodyBytes);
+    if (index % 16 === 15) await setImmediate();
+  }
+  return whole;
+}
+
+/** Fetches a list that the guest writes as lines of JSON. */
+export async function downloadList<Item>(
+  session: Session,
+  op: string,
+  fields: object,
+  options: RequestOptions,
+  toItem: (line: Reply) => Item,
+): Promise<Item[]> {
+  const replies = download(session, op, { ...fields, maxBytes: maxListBytes }, options);
+  const excess = `The list takes more than ${maxListBytes} bytes. List less at a time.`;
+  const lines = Buffer.from((await collect(replies, maxListBytes, excess)).buffer);
+  const items: Item[] = [];
+  for (let start = 0; start < lines.length; ) {
+    const end = lines.indexOf('\n', start);
+    if (end < 0 || end - start > maxLineBytes) throw protocolError('a line of a list does not end');
+    if (items.push(toItem(new Reply(lines.subarray(start, end)))) % 500 === 0) await setImmediate();
+    start = end + 1;
+  }
+  return items;
+}
+
+/** Writes a file in full bodies, and returns the last reply. A small file takes one request. */
+export async function upload(
+  session: Session,
+  fields: object,
+  source: AsyncIterable<Uint8Array>,
+  options: RequestOptions,
+): Promise<Reply> {
+  const handle = session.newNumber();
+  const chunks = source[Symbol.asyncIterator]();
+  let isOpen = false;
+  let batch: Buffer = noBytes;
+  let filled = 0;
+
+  const flush = (end: boolean): Promise<Reply> => {
+    const [op, opening] = isOpen ? ['write', {}] : ['create', fields];
+    const body = batch.subarray(0, filled);
+    isOpen = true;
+    filled = 0;
+    return session.request(op, { ...opening, handle, end }, { ...options, body, bulk: true });
+  };
+  try {
+    for (;;) {
+      const next = await abortable(chunks.next(), options.signal);
+      if (next.done) return await flush(true);
+      for (const piece of bodiesOf(next.value)) {
+        if (filled + piece.length > maxBodyBytes) await flush(false);
+        if (filled + piece.length > batch.length) {
+          batch = Buffer.concat([batch], Math.min(2 * filled + piece.length, maxBodyBytes));
+        }
+        batch.set(piece, filled);
+        filled += piece.length;
+      }
+    }
+  } catch (error) {
+    chunks.return?.().catch(ignore);
+    if (isOpen) void session.notify('close', { handle });
+    throw error;
+  }
+}
+
+/** Writes to a command's stdin, or closes it, after all earlier calls. It resolves once the pipe took it. */
+export function sendInput(
+  session: Session,
+  pid: number,
+  input: Uint8Array | 'close',
+  options: RequestOptions,
+): Promise<void> {
+  const earlier = session.inputs.get(pid) ?? Promise.resolve();
+  const sent = abortable(earlier, options.signal).then(async () => {
+    if (input === 'close') return void (await session.request('input', { pid, close: true }, options));
+    for (const body of bodiesOf(input)) await session.request('input', { pid }, { ...options, body });
+  });
+  const latest = Promise.allSettled([earlier, sent]).then(() => {
+    if (session.inputs.get(pid) === latest) session.inputs.delete(pid);
+  });
+  session.inputs.set(pid, latest);
+  return sent;
+}

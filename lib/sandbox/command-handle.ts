@@ -1,0 +1,138 @@
+import { checkOptions } from '../arguments.js';
+import { closedError, VmforkError } from '../errors.js';
+import { abortable, optional, type WaitOptions } from '../waiting.js';
+import type { CommandExit, CommandReader, Sink } from './agent/command-reader.js';
+import { endStdin, type KillOptions, killCommand, writeStdin } from './agent/command-requests.js';
+import { printable } from './agent/guest-error.js';
+import type { RequestOptions } from './agent/settings.js';
+import type { TextSink } from './agent/sinks.js';
+
+export interface CommandResult extends CommandExit {
+  /** How the command failed, if it did. */
+  error?: string;
+  stdout: string;
+  stderr: string;
+  /** Set if `stdout` or `stderr` holds only the last `maxOutputBytes`. */
+  truncated?: true;
+}
+
+const quotedCharacters = 500;
+
+/** A command ran and did not exit with 0. Nothing is wrong with the sandbox. */
+export class CommandExitError extends VmforkError implements CommandResult {
+  override readonly name: string = 'CommandExitError';
+  declare readonly exitCode: number;
+  declare readonly signal?: string;
+  declare readonly error?: string;
+  declare readonly stdout: string;
+  declare readonly stderr: string;
+  declare readonly truncated?: true;
+
+  constructor(result: CommandResult) {
+    const summary = `The command failed with ${result.error ?? `exit status ${result.exitCode}`}.`;
+    const complaint = printable(result.stderr.slice(-quotedCharacters)).trim();
+    super('COMMAND_FAILED', complaint ? `${summary}\n${complaint}` : summary, { ...result });
+  }
+}
+
+/** What every way of following a command offers. */
+export abstract class AttachedCommand implements AsyncDisposable {
+  readonly pid: number;
+  /** How much output was lost before this connection, because nobody read it for `unreadGraceMs`. */
+  readonly skippedBytes: number;
+  readonly #reader: CommandReader;
+
+  /** @internal */
+  constructor(reader: CommandReader) {
+    this.pid = reader.pid;
+    this.skippedBytes = reader.skippedBytes;
+    this.#reader = reader;
+  }
+
+  /** Kills the command and its process group. Resolves to false if it had ended already. */
+  kill(options: KillOptions = {}): Promise<boolean> {
+    return killCommand(this.#reader.session, this.pid, options);
+  }
+
+  /** Resolves once the command's pipe has taken all of `data`. It must have been started with `stdin: true`. */
+  sendStdin(data: string | Uint8Array, options: RequestOptions = {}): Promise<void> {
+    return writeStdin(this.#reader.session, this.pid, data, options);
+  }
+
+  /** Ends the command's input, after all that was sent. */
+  closeStdin(options: RequestOptions = {}): Promise<void> {
+    return endStdin(this.#reader.session, this.pid, options);
+  }
+
+  /** Stops reading, and leaves the command running. `connect` continues from the next byte. */
+  async disconnect(): Promise<void> {
+    const message = `This handle was disconnected from command ${this.pid}. Use connect(${this.pid}) for a new one.`;
+    void this.#reader.stop(new VmforkError('CLOSED', message), false);
+  }
+
+  /** Disconnects, and kills the command if this handle started it and was still connected. */
+  async close(): Promise<void> {
+    await this.#reader.stop(closedError('command handle'), this.#reader.isOwner);
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+}
+
+/** A command in the background, or a terminal. It keeps the process alive until it ends or is disconnected. */
+export class CommandHandle extends AttachedCommand {
+  readonly #stdout: TextSink;
+  readonly #stderr: TextSink;
+  readonly #result: Promise<CommandResult>;
+  #exit: CommandExit | undefined;
+
+  /** @internal */
+  constructor(reader: CommandReader, stdout: TextSink, stderr: TextSink, terminal?: Sink) {
+    super(reader);
+    this.#stdout = stdout;
+    this.#stderr = stderr;
+    this.#result = optional(reader.follow(terminal ?? stdout, stderr).then((exit) => this.#conclude(exit)));
+  }
+
+  /** The output so far. A terminal's goes only to `onData`. */
+  get stdout(): string {
+    return this.#stdout.text;
+  }
+
+  get stderr(): string {
+    return this.#stderr.text;
+  }
+
+  /** Whether `stdout` or `stderr` holds only the last `maxOutputBytes`. */
+  get truncated(): boolean {
+    return this.#stdout.truncated || this.#stderr.truncated;
+  }
+
+  /** Undefined while the command runs. */
+  get exitCode(): number | undefined {
+    return this.#exit?.exitCode;
+  }
+
+  /** How the command failed, if it did. */
+  get error(): string | undefined {
+    if (!this.#exit?.exitCode) return undefined;
+    return this.#exit.signal ? `signal ${this.#exit.signal}` : `exit status ${this.#exit.exitCode}`;
+  }
+
+  /**
+   * Waits for the command's end. The signal stops only the wait.
+   * @throws CommandExitError unless it exits with 0
+   */
+  async wait(options: WaitOptions = {}): Promise<CommandResult> {
+    return abortable(this.#result, checkOptions('options', options, ['signal']).signal);
+  }
+
+  #conclude(exit: CommandExit): CommandResult {
+    this.#exit = exit;
+    const { error, stdout, stderr, truncated } = this;
+    const result = { ...exit, stdout, stderr, ...(error && { error }), ...(truncated && { truncated }) };
+    if (exit.exitCode !== 0) throw new CommandExitError(result);
+    return result;
+  }
+}
