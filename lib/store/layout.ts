@@ -1,0 +1,98 @@
+import { chmod, link, mkdir, readdir, stat, writeFile } from 'node:fs/promises';
+import { homedir } from 'node:os';
+import { dirname, isAbsolute, join } from 'node:path';
+import { hasCode, VmforkError } from '../errors.js';
+import {
+  privateDirectory,
+  privateFile,
+  readSmallFile,
+  syncPath,
+  unlessMissing,
+  withDirectory,
+} from './file-system.js';
+
+export const storeFormat = 1;
+
+const formatFile = 'format';
+const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat', 'scratch'];
+
+/** A kept file's path inside the store, which is also its key in the database. */
+export const layerFile = (id: string): string => `layers/${id}`;
+export const diskFile = (id: string): string => `disks/${id}`;
+
+export function defaultStoreDir(): string {
+  const { VMFORK_DIR, XDG_DATA_HOME = '' } = process.env;
+  const dataHome = isAbsolute(XDG_DATA_HOME) ? XDG_DATA_HOME : join(homedir(), '.local', 'share');
+  return VMFORK_DIR || join(dataHome, 'vmfork');
+}
+
+export function newerFormatError(dir: string, format: number): VmforkError {
+  const message =
+    `The store in ${dir} has format ${format}, and this vmfork reads format ${storeFormat}. ` +
+    'It was left untouched. Upgrade vmfork, or use another directory.';
+  return new VmforkError('UNSUPPORTED_VERSION', message, { path: dir, format });
+}
+
+/** Creates the store's directories, or checks them. Nothing is written before the format is known. */
+export async function prepareDirectory(dir: string): Promise<void> {
+  const created = await mkdir(dir, { recursive: true, mode: privateDirectory }).catch((error: unknown) => {
+    if (!hasCode(error, 'EEXIST')) throw error;
+    throw notAStore(dir, 'it is not a directory');
+  });
+  const entries = await readdir(dir);
+  if (!(await hasFormatFile(dir))) {
+    const taken = entries.find((name) => subdirectories.includes(name));
+    if (taken) throw notAStore(dir, `it holds "${taken}" but no "${formatFile}" file`);
+    await writeFormatFile(dir);
+    await hasFormatFile(dir);
+  }
+
+  const missing = subdirectories.filter((name) => !entries.includes(name));
+  for (const name of missing) await mkdir(join(dir, name), { recursive: true, mode: privateDirectory });
+  // A directory that holds other things too, such as /tmp, is not ours to close.
+  const isOurs = entries.every((name) => name === formatFile || subdirectories.includes(name));
+  await Promise.all(
+    [...(isOurs ? ['.'] : []), ...subdirectories].map((name) => makePrivate(join(dir, name))),
+  );
+  if (missing.length > 0) await syncPath(dir);
+  for (let path = dir; created && path.startsWith(created); path = dirname(path))
+    await syncPath(dirname(path));
+}
+
+async function hasFormatFile(dir: string): Promise<boolean> {
+  const path = join(dir, formatFile);
+  const text = await readSmallFile(path, 4096, "a store's format file").catch(unlessMissing);
+  if (!text) return false;
+  const format = Number(/^vmfork store ([1-9]\d*)\n/.exec(text.toString())?.[1]);
+  if (Number.isNaN(format)) throw notAStore(dir, `its "${formatFile}" file is not vmfork's`);
+  if (format > storeFormat) throw newerFormatError(dir, format);
+  const { uid } = await stat(path);
+  if (uid !== process.geteuid?.()) {
+    const message = `The store in ${dir} belongs to user ${uid}. Run as that user, or use another directory.`;
+    throw new VmforkError('PERMISSION_DENIED', message, { path: dir });
+  }
+  return true;
+}
+
+/** It appears whole or not at all, also when several processes create one store at once. */
+async function writeFormatFile(dir: string): Promise<void> {
+  await withDirectory(dir, async (staging) => {
+    const path = join(staging, formatFile);
+    await writeFile(path, `vmfork store ${storeFormat}\n`, { mode: privateFile });
+    await syncPath(path);
+    await link(path, join(dir, formatFile)).catch((error: unknown) => {
+      if (!hasCode(error, 'EEXIST')) throw error;
+    });
+  });
+  await syncPath(dir);
+}
+
+async function makePrivate(path: string): Promise<void> {
+  const { mode, uid } = await stat(path);
+  if ((mode & 0o077) !== 0 && uid === process.geteuid?.()) await chmod(path, privateDirectory);
+}
+
+function notAStore(dir: string, why: string): VmforkError {
+  const message = `${dir} is not a vmfork store: ${why}. Use a new or empty directory.`;
+  return new VmforkError('INVALID_FILE', message, { path: dir });
+}

@@ -1,0 +1,83 @@
+// Snapshots as the plain files that Firecracker reads and writes.
+import { readdir, rename, writeFile } from 'node:fs/promises';
+import { dirname, join } from 'node:path';
+import { cloneFile } from '../../clone-file.js';
+import { hasCode, VmforkError } from '../../errors.js';
+import { MemoryImage } from '../../memory/index.js';
+import { throwIfAborted } from '../../waiting.js';
+import { privateFile, readSmallFile, syncPath, unlessMissing, withDirectory } from '../file-system.js';
+import type { SavedState } from '../saved-state.js';
+import { toOwnLayer, withImage } from '../stacks.js';
+import { checkVmstate, maxVmstateBytes } from './vmstate.js';
+
+export interface FirecrackerFiles {
+  vmstate: string;
+  memory: string;
+  /** By the relative name under which the vmstate opens each, so start Firecracker in their directory. */
+  drives: Record<string, string>;
+}
+
+/** The path of every drive, the store's own and the user's. */
+export function drivesOf({ files, linked }: SavedState): [name: string, path: string][] {
+  return [
+    ...Object.entries(files).map(([name, { path }]): [string, string] => [name, path]),
+    ...Object.entries(linked),
+  ];
+}
+
+export function destinationTaken(path: string): VmforkError {
+  return new VmforkError('ALREADY_EXISTS', `${path} already exists. Remove it, or use another path.`, {
+    path,
+  });
+}
+
+/** The directory appears complete and flushed, or not at all. */
+export async function writeFirecrackerFiles(
+  state: SavedState,
+  dir: string,
+  signal: AbortSignal,
+): Promise<FirecrackerFiles> {
+  const refuseTaken = (error: unknown): undefined => {
+    if (hasCode(error, 'ENOTEMPTY', 'EEXIST', 'ENOTDIR')) throw destinationTaken(dir);
+    throw error;
+  };
+  if ((await readdir(dir).catch(unlessMissing).catch(refuseTaken))?.length) throw destinationTaken(dir);
+
+  const drives = drivesOf(state);
+  // The drives' names are fixed by the vmstate, so ours give way.
+  const freeName = (name: string): string =>
+    drives.some(([taken]) => taken === name) ? freeName(`_${name}`) : name;
+  const [vmstate, memory] = [freeName('vmstate'), freeName('memory')];
+  await withDirectory(dirname(dir), async (staging) => {
+    await writeFile(join(staging, vmstate), state.vmstate, { mode: privateFile });
+    await state.memory.flatten(join(staging, memory), { signal });
+    for (const [name, path] of drives) {
+      throwIfAborted(signal);
+      await cloneFile(path, join(staging, name));
+    }
+    for (const name of [...(await readdir(staging)), '.']) await syncPath(join(staging, name));
+    throwIfAborted(signal);
+    await rename(staging, dir).catch(refuseTaken);
+  });
+  await syncPath(dirname(dir));
+  return {
+    vmstate: join(dir, vmstate),
+    memory: join(dir, memory),
+    drives: Object.fromEntries(drives.map(([name]) => [name, join(dir, name)])),
+  };
+}
+
+export async function readVmstateFile(path: string): Promise<Uint8Array> {
+  const vmstate = await readSmallFile(path, maxVmstateBytes, 'a vmstate');
+  await checkVmstate(vmstate, path);
+  return vmstate;
+}
+
+/** Copies a Full file and its Diffs into one layer of ours, so the originals are free to go. */
+export function readMemoryFiles(
+  paths: string[],
+  scratchDir: string,
+  signal: AbortSignal,
+): Promise<MemoryImage> {
+  return withImage(MemoryImage.open(paths, { signal }), (image) => toOwnLayer(image, scratchDir, signal));
+}
