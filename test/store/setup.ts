@@ -1,0 +1,56 @@
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { onTestFinished } from 'vitest';
+import { openStore, sha256 } from './states.js';
+
+export function tempDir(): string {
+  const dir = mkdtempSync(join(tmpdir(), 'vmfork-store-'));
+  onTestFinished(() => rmSync(dir, { recursive: true, force: true }));
+  return dir;
+}
+
+/** A store that is closed when the test ends. */
+export async function testStore(dir = tempDir(), options = {}) {
+  const store = await openStore(dir, options);
+  onTestFinished(() => store.close());
+  return store;
+}
+
+/** So that nothing is served from what this process has open. */
+export async function reopen(store) {
+  await store.close();
+  return testStore(store.dir);
+}
+
+/** Every name under a directory, with its mode, time and content. */
+export function fingerprint(dir: string): string[] {
+  return ['.', ...readdirSync(dir, { recursive: true }).sort()].map((name) => {
+    const path = join(dir, String(name));
+    const status = statSync(path);
+    return `${name} ${status.mode} ${status.mtimeMs} ${status.isFile() ? sha256(readFileSync(path)) : ''}`;
+  });
+}
+
+export const helpersUrl = new URL('./states.js', import.meta.url).href;
+
+/** The arguments for a Node process that runs `body`, with the helpers as `t` and its arguments as `args`. */
+export function scriptArguments(body: string, ...args: string[]): string[] {
+  const source = `import * as t from '${helpersUrl}'; const args = process.argv.slice(1); ${body}`;
+  return ['--input-type=module', '-e', source, ...args];
+}
+
+export function startNode(args: string[]) {
+  const child = spawn(process.execPath, args, { stdio: ['pipe', 'pipe', 'inherit'] });
+  const exited = once(child, 'close');
+  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
+  const kill = () => {
+    child.kill('SIGKILL');
+    return exited;
+  };
+  onTestFinished(async () => void (await kill()));
+  return { child, exited, lines, kill, line: async () => (await lines.next()).value };
+}
