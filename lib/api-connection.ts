@@ -57,7 +57,9 @@ export class ApiConnection {
   }
 
   close(): void {
-    this.#fail(this.#failure ?? new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.'));
+    this.#fail(
+      this.#failure ?? new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.'),
+    );
   }
 
   #fail(error: Error): void {
@@ -102,7 +104,11 @@ export function refusal({ method, path }: ApiRequest, { status, body }: ApiReply
     return new VmforkError('DISK_FULL', `${message}. Free some space, or use another directory.`, facts);
   }
   if (/Cannot allocate memory|Too many open files|Resource temporarily unavailable/.test(fault)) {
-    return new VmforkError('RESOURCE_LIMIT', `${message}. Close some VMs, or raise the host's limits.`, facts);
+    return new VmforkError(
+      'RESOURCE_LIMIT',
+      `${message}. Close some VMs, or raise the host's limits.`,
+      facts,
+    );
   }
   return new VmforkError('FIRECRACKER_API', message, facts);
 }

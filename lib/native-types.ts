@@ -125,6 +125,7 @@ export interface Addon {
   /** These two never wait, and give null once the other end has closed. */
   readPipe(pipe: Handle<'pipe'>): Buffer | null;
   writePipe(pipe: Handle<'pipe'>, bytes: Uint8Array): number | null;
+  listenerPid(socketPath: string): number;
   /** Gives nothing if somebody else has the lock. */
   tryLock(path: string, shared: boolean): Promise<Handle<'lock'> | undefined>;
   /** Gives the bytes copied, or nothing for a reflink. */

@@ -33,7 +33,9 @@ function load(): Addon {
     addon.setErrorFactory(makeError);
     return addon;
   } catch (cause) {
-    const reason = String((cause as Error).message).trim().split('\n')[0];
+    const reason = String((cause as Error).message)
+      .trim()
+      .split('\n')[0];
     const message = `vmfork's addon did not load (${reason}). Compile it with "npm rebuild vmfork --build-from-source", which needs python3, make and g++ 12 or newer.`;
     throw new VmforkError('NOT_BUILT', message, { cause });
   }

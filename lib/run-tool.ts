@@ -27,12 +27,18 @@ const maxStderrCharacters = 4096;
 const maxOutputBytes = 64 * 2 ** 20;
 const killDelayMs = 2000;
 
-/** The tool's absolute path, or TOOL_MISSING. */
-export async function findTool({ program, debianPackage }: Tool): Promise<string> {
+export async function findOnPath(program: string): Promise<string | undefined> {
   const directories = [...(process.env.PATH ?? '').split(delimiter).filter(isAbsolute), ...systemDirectories];
   for (const directory of directories) {
     if (await isExecutable(join(directory, program))) return join(directory, program);
   }
+  return undefined;
+}
+
+/** The tool's absolute path, or TOOL_MISSING. */
+export async function findTool({ program, debianPackage }: Tool): Promise<string> {
+  const found = await findOnPath(program);
+  if (found) return found;
   const message = `${program} is not installed. Install it (Debian: apt install ${debianPackage}).`;
   throw new VmforkError('TOOL_MISSING', message, { tool: program, debianPackage });
 }
@@ -120,7 +126,7 @@ function toolFailure({ program }: Tool, child: ChildProcessWithoutNullStreams, s
   return new VmforkError('TOOL_FAILED', message, { tool: program, exitCode, signal: signalCode, stderr });
 }
 
-async function isExecutable(path: string): Promise<boolean> {
+export async function isExecutable(path: string): Promise<boolean> {
   try {
     await access(path, constants.X_OK);
     return (await stat(path)).isFile();

@@ -54,3 +54,62 @@ export function withTimeout<Value>(
     promise.then(resolve, reject).finally(() => clearTimeout(timer));
   });
 }
+
+/** Keeps a promise in a set until it settles. */
+export function tracked<Value>(set: Set<Promise<unknown>>, promise: Promise<Value>): Promise<Value> {
+  set.add(promise);
+  return promise.finally(() => set.delete(promise));
+}
+
+/** Like Promise.all, but after a failure it waits for the rest and undoes those that succeeded. */
+export async function allOrUndo<Value>(
+  promises: readonly Promise<Value>[],
+  undo: (value: Value) => unknown,
+): Promise<Value[]> {
+  const results = await Promise.allSettled(promises);
+  const values = results.flatMap((result) => (result.status === 'fulfilled' ? [result.value] : []));
+  const failure = results.find((result) => result.status === 'rejected');
+  if (!failure) return values;
+  await Promise.allSettled(values.map(undo));
+  throw failure.reason;
+}
+
+/** Lets a bounded number of tasks run at once, in order of arrival. */
+export class Turnstile {
+  #free: number;
+  readonly #waiting = new Set<() => void>();
+
+  constructor(width: number) {
+    this.#free = width;
+  }
+
+  /** The signal ends only the wait for a turn. */
+  async run<Value>(task: () => Promise<Value>, signal?: AbortSignal): Promise<Value> {
+    throwIfAborted(signal);
+    if (this.#free > 0) this.#free--;
+    else await this.#wait(signal);
+    try {
+      return await task();
+    } finally {
+      const [next] = this.#waiting;
+      if (next) next();
+      else this.#free++;
+    }
+  }
+
+  #wait(signal: AbortSignal | undefined): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const leave = (): void => {
+        this.#waiting.delete(leave);
+        signal?.removeEventListener('abort', abort);
+        resolve();
+      };
+      const abort = (): void => {
+        this.#waiting.delete(leave);
+        reject(abortError(signal as AbortSignal));
+      };
+      this.#waiting.add(leave);
+      signal?.addEventListener('abort', abort, { once: true });
+    });
+  }
+}

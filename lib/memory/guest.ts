@@ -93,7 +93,9 @@ export class MemoryGuest implements AsyncDisposable {
 
   get #alive(): Handle<'guest'> {
     if (!this.hasEnded) return this.#handle;
-    throw new VmforkError('PARENT_LOST', `Process ${this.pid} has ended, and its memory with it.`, { pid: this.pid });
+    throw new VmforkError('PARENT_LOST', `Process ${this.pid} has ended, and its memory with it.`, {
+      pid: this.pid,
+    });
   }
 
   #finish(): Promise<void> {

@@ -127,7 +127,11 @@ export class MemoryImage implements AsyncDisposable {
     let done = 0;
     do {
       throwIfAborted(signal);
-      const piece = await native().readImage(this.#open, offset + done, Math.min(readPieceBytes, length - done));
+      const piece = await native().readImage(
+        this.#open,
+        offset + done,
+        Math.min(readPieceBytes, length - done),
+      );
       done += piece.copy(bytes, done);
     } while (done < length);
     return bytes;
@@ -145,7 +149,9 @@ export class MemoryImage implements AsyncDisposable {
     this.#checkPeer('other', other);
     await Promise.all([this.waitUntilDrained(options), other.waitUntilDrained(options)]);
     return toRanges(
-      await cancellable(options, (cancellation) => native().diffImages(this.#open, other.#open, cancellation)),
+      await cancellable(options, (cancellation) =>
+        native().diffImages(this.#open, other.#open, cancellation),
+      ),
     );
   }
 

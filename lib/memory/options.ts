@@ -36,15 +36,19 @@ export function checkTarget({ path, dir }: LayerTarget): NativeTarget {
   return { path: checkPath('path', path) };
 }
 
+export function checkFillOptions({ fillBytes = pageBytes, replay = true }: FillOptions): void {
+  checkInteger('fillBytes', fillBytes, pageBytes, maxFillBytes);
+  if (!Number.isInteger(Math.log2(fillBytes))) throw outOfRange('fillBytes', 'a power of two', fillBytes);
+  checkBoolean('replay', replay);
+}
+
 export function checkFill(
-  { fillBytes, replay = true }: FillOptions,
+  options: FillOptions,
   trail: () => Handle<'trail'>,
 ): Pick<NativeGuestOptions, 'fillPages' | 'trail'> {
-  if (fillBytes !== undefined) {
-    checkInteger('fillBytes', fillBytes, pageBytes, maxFillBytes);
-    if (!Number.isInteger(Math.log2(fillBytes))) throw outOfRange('fillBytes', 'a power of two', fillBytes);
-  }
-  return { fillPages: (fillBytes ?? 0) / pageBytes, trail: checkBoolean('replay', replay) ? trail() : undefined };
+  checkFillOptions(options);
+  const { fillBytes = 0, replay = true } = options;
+  return { fillPages: fillBytes / pageBytes, trail: replay ? trail() : undefined };
 }
 
 export function toRanges(pairs: Float64Array): ByteRange[] {

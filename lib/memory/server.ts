@@ -92,7 +92,9 @@ export class MemoryServer implements AsyncDisposable {
     const giveUp = (): boolean => this.#waiters.delete(waiter);
     this.#waiters.add(waiter);
     signal?.addEventListener('abort', giveUp);
-    return holding(abortable(waiter.promise, signal)).finally(() => signal?.removeEventListener('abort', giveUp));
+    return holding(abortable(waiter.promise, signal)).finally(() =>
+      signal?.removeEventListener('abort', giveUp),
+    );
   }
 
   /** Stops new loads and removes the socket. Its guests are served on. */
@@ -128,6 +130,7 @@ export class MemoryServer implements AsyncDisposable {
     this.#arrivals.push(arrival);
     // Where nobody ever accepts, only live guests and the latest failures are worth their memory.
     const over = this.#arrivals.filter((item) => item instanceof Error || item.hasEnded);
-    if (over.length > maxUnacceptedFailures) this.#arrivals = this.#arrivals.filter((item) => item !== over[0]);
+    if (over.length > maxUnacceptedFailures)
+      this.#arrivals = this.#arrivals.filter((item) => item !== over[0]);
   }
 }

@@ -33,7 +33,8 @@ Napi::Value setGuestListener(const Arguments& arguments, Runtime& runtime) {
 Napi::Value serve(const Arguments& arguments, Runtime& runtime) {
   const auto object = arguments[2].As<Napi::Object>();
   const Server::Options options{
-      .owner = {static_cast<uid_t>(integerOf(object.Get("uid"))), static_cast<gid_t>(integerOf(object.Get("gid")))},
+      .owner = {static_cast<uid_t>(integerOf(object.Get("uid"))),
+                static_cast<gid_t>(integerOf(object.Get("gid")))},
       .handshakeTimeout = std::chrono::milliseconds(integerOf(object.Get("handshakeTimeoutMs"))),
       .guest = guestOptionsOf(object)};
   const auto announce = [&runtime, serverId = integerOf(object.Get("serverId"))](
@@ -126,7 +127,8 @@ Napi::Value exposeView(Napi::Env env, Runtime& runtime, const std::shared_ptr<Vi
     owned->runtime->engine.dispose(std::move(owned->object));
   };
   Napi::Object object = Napi::Object::New(env);
-  object.Set("buffer", Napi::ArrayBuffer::New(env, view->mapping().data(), view->mapping().size(), finalize, owner));
+  object.Set("buffer",
+             Napi::ArrayBuffer::New(env, view->mapping().data(), view->mapping().size(), finalize, owner));
   if (view->guest()) object.Set("guest", describe(env, view->guest()));
   return object;
 }
@@ -138,7 +140,8 @@ Napi::Value mapLazily(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value mapFile(const Arguments& arguments, Runtime& runtime) {
-  return exposeView(arguments.Env(), runtime, std::make_shared<View>(*unwrap<File>(arguments[0]), pagesOf(arguments)));
+  return exposeView(arguments.Env(), runtime,
+                    std::make_shared<View>(*unwrap<File>(arguments[0]), pagesOf(arguments)));
 }
 
 Napi::Value detach(const Arguments& arguments, Runtime&) {

@@ -87,7 +87,8 @@ Napi::Value cancel(const Arguments& arguments, Runtime&) {
 Napi::Value flatten(const Arguments& arguments, Runtime& runtime) {
   const auto work = [map = unwrap<Image>(arguments[0])->requireMap(), path = textOf(arguments[1]),
                      cancelled = unwrap<Cancelled>(arguments[2])] {
-    if (struct stat status{}; ::lstat(path.c_str(), &status) == 0) throw systemError("creation", path, EEXIST);
+    if (struct stat status{}; ::lstat(path.c_str(), &status) == 0)
+      throw systemError("creation", path, EEXIST);
     const File file = File::createUnnamed(directoryOf(path));
     file.resize(bytesIn(map->pages()));
     writeFlat(*map, {0, map->pages()}, file, *cancelled);
@@ -100,20 +101,22 @@ Napi::Value flatten(const Arguments& arguments, Runtime& runtime) {
 Napi::Value flatCopy(const Arguments& arguments, Runtime& runtime) {
   const PageRange pages{static_cast<PageNumber>(integerOf(arguments[1])),
                         static_cast<uint32_t>(integerOf(arguments[2]))};
-  return runtime.run(arguments.Env(), runtime.engine.bulk, [pages, map = unwrap<Image>(arguments[0])->requireMap()] {
-    auto file = std::make_shared<File>(File::createInMemory("vmfork-view"));
-    file->resize(bytesIn(pages.end()));
-    writeFlat(*map, pages, *file, Cancelled(false));
-    return deliverHandle(std::move(file));
-  });
+  return runtime.run(arguments.Env(), runtime.engine.bulk,
+                     [pages, map = unwrap<Image>(arguments[0])->requireMap()] {
+                       auto file = std::make_shared<File>(File::createInMemory("vmfork-view"));
+                       file->resize(bytesIn(pages.end()));
+                       writeFlat(*map, pages, *file, Cancelled(false));
+                       return deliverHandle(std::move(file));
+                     });
 }
 
 Napi::Value diff(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.bulk,
-                     [a = unwrap<Image>(arguments[0])->requireMap(), b = unwrap<Image>(arguments[1])->requireMap(),
-                      cancelled = unwrap<Cancelled>(arguments[2])] {
-                       return deliverRanges(differences(*a, *b, *cancelled));
-                     });
+  return runtime.run(
+      arguments.Env(), runtime.engine.bulk,
+      [a = unwrap<Image>(arguments[0])->requireMap(), b = unwrap<Image>(arguments[1])->requireMap(),
+       cancelled = unwrap<Cancelled>(arguments[2])] {
+        return deliverRanges(differences(*a, *b, *cancelled));
+      });
 }
 
 Napi::Value overlay(const Arguments& arguments, Runtime& runtime) {
@@ -157,8 +160,9 @@ Napi::Value saveLayer(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value findDamage(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.bulk,
-                     [layer = unwrap<const Layer>(arguments[0])] { return deliverRanges(layer->findDamage()); });
+  return runtime.run(arguments.Env(), runtime.engine.bulk, [layer = unwrap<const Layer>(arguments[0])] {
+    return deliverRanges(layer->findDamage());
+  });
 }
 
 }  // namespace

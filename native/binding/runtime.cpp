@@ -30,7 +30,8 @@ void Runtime::shutDown() {
 void Runtime::post(Call call) noexcept {
   std::unique_ptr<Call> letter(new (std::nothrow) Call(std::move(call)));
   const std::lock_guard lock(mailboxMutex_);
-  if (letter && mailbox_ && mailbox_->NonBlockingCall(letter.get()) == napi_ok) std::ignore = letter.release();
+  if (letter && mailbox_ && mailbox_->NonBlockingCall(letter.get()) == napi_ok)
+    std::ignore = letter.release();
 }
 
 void Runtime::deliver(Napi::Env env, Napi::Function, std::nullptr_t*, Call* call) {

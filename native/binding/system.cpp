@@ -4,6 +4,7 @@
 
 #include "binding/exports.hpp"
 #include "os/spawn.hpp"
+#include "os/unix-listener.hpp"
 
 // Pipes are read here and not through net.Socket, which only Node can wrap around a descriptor.
 namespace vmfork::binding {
@@ -15,19 +16,20 @@ std::shared_ptr<Descriptor> takePipe(Descriptor& pipe) {
 }
 
 Napi::Value spawn(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.urgent, [&runtime, command = listOf(arguments[0], textOf)] {
-    const auto child = std::make_shared<Child>(runtime.engine.processes, command);
-    const std::array pipes{takePipe(child->input), takePipe(child->output), takePipe(child->errors)};
-    return Delivery([child, pipes](Napi::Env env) {
-      Napi::Object object = Napi::Object::New(env);
-      object.Set("handle", wrap(env, child));
-      object.Set("pid", child->process()->pid());
-      object.Set("input", wrap(env, pipes[0]));
-      object.Set("output", wrap(env, pipes[1]));
-      object.Set("errors", wrap(env, pipes[2]));
-      return object;
-    });
-  });
+  return runtime.run(
+      arguments.Env(), runtime.engine.urgent, [&runtime, command = listOf(arguments[0], textOf)] {
+        const auto child = std::make_shared<Child>(runtime.engine.processes, command);
+        const std::array pipes{takePipe(child->input), takePipe(child->output), takePipe(child->errors)};
+        return Delivery([child, pipes](Napi::Env env) {
+          Napi::Object object = Napi::Object::New(env);
+          object.Set("handle", wrap(env, child));
+          object.Set("pid", child->process()->pid());
+          object.Set("input", wrap(env, pipes[0]));
+          object.Set("output", wrap(env, pipes[1]));
+          object.Set("errors", wrap(env, pipes[2]));
+          return object;
+        });
+      });
 }
 
 Napi::Value childExited(const Arguments& arguments, Runtime& runtime) {
@@ -75,30 +77,37 @@ Napi::Value writePipe(const Arguments& arguments, Runtime&) {
 }
 
 Napi::Value lock(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.general, [path = textOf(arguments[0]), shared = flagOf(arguments[1])] {
-    Descriptor held = tryLock(path, shared);
-    return held ? deliverHandle(std::make_shared<Descriptor>(std::move(held))) : Delivery();
-  });
+  return runtime.run(
+      arguments.Env(), runtime.engine.general, [path = textOf(arguments[0]), shared = flagOf(arguments[1])] {
+        Descriptor held = tryLock(path, shared);
+        return held ? deliverHandle(std::make_shared<Descriptor>(std::move(held))) : Delivery();
+      });
 }
 
 Napi::Value cloneFile(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.urgent, [from = textOf(arguments[0]), to = textOf(arguments[1])] {
-    const File source = File::openForReading(from);
-    const File target = File::create(to);
-    try {
-      const std::optional<uint64_t> copied = source.cloneInto(target);
-      return copied ? [bytes = *copied](Napi::Env env) { return number(env, bytes); } : Delivery();
-    } catch (...) {
-      ::unlink(to.c_str());
-      throw;
-    }
-  });
+  return runtime.run(
+      arguments.Env(), runtime.engine.urgent, [from = textOf(arguments[0]), to = textOf(arguments[1])] {
+        const File source = File::openForReading(from);
+        const File target = File::create(to);
+        try {
+          const std::optional<uint64_t> copied = source.cloneInto(target);
+          return copied ? [bytes = *copied](Napi::Env env) { return number(env, bytes); } : Delivery();
+        } catch (...) {
+          ::unlink(to.c_str());
+          throw;
+        }
+      });
 }
 
 Napi::Value exactExtents(const Arguments& arguments, Runtime& runtime) {
   return runtime.run(arguments.Env(), runtime.engine.general, [directory = textOf(arguments[0])] {
-    return Delivery([exact = hasExactExtents(directory)](Napi::Env env) { return Napi::Boolean::New(env, exact); });
+    return Delivery(
+        [exact = hasExactExtents(directory)](Napi::Env env) { return Napi::Boolean::New(env, exact); });
   });
+}
+
+Napi::Value listenerPid(const Arguments& arguments, Runtime&) {
+  return number(arguments.Env(), listenerAt(textOf(arguments[0])));
 }
 
 }  // namespace
@@ -110,6 +119,7 @@ void exportSystem(Exports& exports) {
   exports.add("whenReadable", whenReadable);
   exports.add("readPipe", readPipe);
   exports.add("writePipe", writePipe);
+  exports.add("listenerPid", listenerPid);
   exports.add("tryLock", lock);
   exports.add("cloneFile", cloneFile);
   exports.add("hasExactExtents", exactExtents);

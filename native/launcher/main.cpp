@@ -2,9 +2,10 @@
 // address space, so they cannot be made in a vfork child without changing Node too.
 //
 //   vmfork-launch [--chdir DIR] [--files N] [--env NAME=VALUE] [--netns FILE] [--cgroup PROCS_FILE]...
-//                 -- PROGRAM [ARGUMENT]...
+//                 [--bind PATH (--at PATH | --read-only-at PATH)]... -- PROGRAM [ARGUMENT]...
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -14,6 +15,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
+#include <utility>
 
 #include "launcher/report.hpp"
 #include "os/descriptor.hpp"
@@ -39,7 +41,27 @@ bool limitFiles(const char* count) {
   return ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
 }
 
-bool apply(std::string_view option, char* value) {
+// The mounts are private to the process, so none outlives it.
+class Mounts {
+ public:
+  bool choose(const char* source) {
+    if (std::exchange(source_, source) != nullptr) return true;
+    return ::unshare(CLONE_NEWNS) == 0 && ::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) == 0;
+  }
+
+  bool bindAt(const char* target, bool readOnly) const {
+    if (source_ == nullptr || ::mount(source_, target, nullptr, MS_BIND, nullptr) != 0) return false;
+    return !readOnly ||
+           ::mount(nullptr, target, nullptr, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID, nullptr) == 0;
+  }
+
+ private:
+  const char* source_ = nullptr;
+};
+
+bool apply(std::string_view option, char* value, Mounts& mounts) {
+  if (option == "--bind") return mounts.choose(value);
+  if (option == "--at" || option == "--read-only-at") return mounts.bindAt(value, option != "--at");
   if (option == "--chdir") return ::chdir(value) == 0;
   if (option == "--files") return limitFiles(value);
   if (option == "--env") return ::putenv(value) == 0;
@@ -65,9 +87,10 @@ int main(int argc, char** argv) {
   ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   ::prctl(kSetMemoryMerge, 0, 0, 0, 0);
 
+  Mounts mounts;
   int next = 1;
   for (; next + 1 < argc && std::string_view(argv[next]) != "--"; next += 2) {
-    if (!apply(argv[next], argv[next + 1])) return fail(argv[next + 1]);
+    if (!apply(argv[next], argv[next + 1], mounts)) return fail(argv[next + 1]);
   }
   if (next + 1 >= argc) return 126;
   ::execv(argv[next + 1], argv + next + 1);

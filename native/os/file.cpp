@@ -76,12 +76,14 @@ void File::writeAt(uint64_t offset, std::span<const std::byte> bytes) const {
 
 void File::writeAt(uint64_t offset, std::span<const iovec> pieces) const {
   if (pieces.empty()) return;
-  const ssize_t written = ::pwritev(fd(), pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(offset));
+  const ssize_t written =
+      ::pwritev(fd(), pieces.data(), static_cast<int>(pieces.size()), static_cast<off_t>(offset));
   // Whatever that left is written piece by piece, which also reports the error.
   size_t skip = std::max<ssize_t>(written, 0);
   for (const iovec& piece : pieces) {
     const size_t done = std::min(skip, piece.iov_len);
-    writeAt(offset + done, std::span(static_cast<const std::byte*>(piece.iov_base), piece.iov_len).subspan(done));
+    writeAt(offset + done,
+            std::span(static_cast<const std::byte*>(piece.iov_base), piece.iov_len).subspan(done));
     skip -= done;
     offset += piece.iov_len;
   }

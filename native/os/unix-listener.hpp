@@ -28,11 +28,14 @@ class UnixListener {
   void shutDown();
 
  private:
-  void bind() const;
-
   const std::string path_;
   Descriptor socket_;
   std::atomic<bool> open_ = true;
 };
+
+// The process at the other end, or 0 if it is in another pid namespace.
+pid_t peerOf(int connection);
+// The process that listens at a path.
+pid_t listenerAt(const std::string& path);
 
 }  // namespace vmfork

@@ -65,7 +65,8 @@ LayerPtr LayerMerge::copySome(const PageMapPtr& map) {
     }
   };
   const PageRange leaf = PageRange{nextPage_, PageMap::kLeafPages}.within({0, map_->pages()});
-  forEachRunWhere(leaf, [&](PageNumber page) { return isMerged(map_->locate(page)); }, copy);
+  forEachRunWhere(
+      leaf, [&](PageNumber page) { return isMerged(map_->locate(page)); }, copy);
   writer_->flush();
   nextPage_ += PageMap::kLeafPages;
   return nullptr;

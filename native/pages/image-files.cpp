@@ -75,7 +75,8 @@ void writeFlat(const PageMap& map, PageRange range, const File& file, const Canc
     forEachRunWhere(
         leaf, [&](PageNumber page) { return !isZeroPage(buffer.at(page)); },
         [&](PageRange run) {
-          file.writeAt(bytesIn(run.first), std::span<const std::byte>(buffer.at(run.first), bytesIn(run.count)));
+          file.writeAt(bytesIn(run.first),
+                       std::span<const std::byte>(buffer.at(run.first), bytesIn(run.count)));
         });
   });
 }
@@ -88,7 +89,8 @@ std::vector<PageRange> differences(const PageMap& a, const PageMap& b, const Can
   };
   forEachLeaf({0, a.pages()}, cancelled, [&](PageRange leaf) {
     if (a.sharesLeaf(b, leaf.first)) return;
-    forEachRunWhere(leaf, [&](PageNumber page) { return pageDiffers(a, b, page); }, add);
+    forEachRunWhere(
+        leaf, [&](PageNumber page) { return pageDiffers(a, b, page); }, add);
   });
   return changed;
 }

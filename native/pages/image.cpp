@@ -50,7 +50,8 @@ class Image::DrainJob : public Job {
 
 class Image::CompactJob : public Job {
  public:
-  CompactJob(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory, Outcome::Listener done)
+  CompactJob(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory,
+             Outcome::Listener done)
       : image_(image), merge_(std::move(layers), std::move(directory)), done_(std::move(done)) {}
 
   bool step() override {
@@ -70,7 +71,8 @@ class Image::CompactJob : public Job {
   bool merge(Image& image) {
     const PageMapPtr map = image.requireMap();
     const LayerPtr merged = merge_.copySome(map);
-    if (merged) image.replaceState({.map = map->with({&merged, 1}), .pending = {}, .below = {}, .failure = {}});
+    if (merged)
+      image.replaceState({.map = map->with({&merged, 1}), .pending = {}, .below = {}, .failure = {}});
     return merged != nullptr;
   }
 

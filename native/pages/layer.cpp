@@ -59,11 +59,15 @@ std::vector<PageRange> Layer::findDamage() const {
         return true;
       }
     };
-    for (BlockNumber block = run.pages.firstBlock(); !run.isZeros() && block < run.pages.endBlock(); ++block) {
+    for (BlockNumber block = run.pages.firstBlock(); !run.isZeros() && block < run.pages.endBlock();
+         ++block) {
       const PageRange pages = run.pages.within(PageRange::ofBlocks(block));
       if (!isDamaged(pages)) continue;
       forEachRunWhere(
-          pages, [&](PageNumber page) { return isDamaged({page, 1}); },
+          pages,
+          [&](PageNumber page) {
+            return isDamaged({page, 1});
+          },
           [&](PageRange bad) { damaged.push_back(bad); });
     }
   }

@@ -8,10 +8,10 @@ PageMapPtr PageMap::with(std::span<const LayerPtr> layers) const {
   auto result = std::make_shared<PageMap>(*this);
   for (const LayerPtr& layer : layers) {
     if (layer->index().imagePages != pages_) {
-      throw Error("INVALID_FILE", layer->file().name() + " is for " +
-                                      std::to_string(bytesIn(layer->index().imagePages)) +
-                                      " bytes of memory, but the image has " + std::to_string(bytesIn(pages_)) +
-                                      ". Use the files of one VM, and copy them whole.");
+      throw Error("INVALID_FILE",
+                  layer->file().name() + " is for " + std::to_string(bytesIn(layer->index().imagePages)) +
+                      " bytes of memory, but the image has " + std::to_string(bytesIn(pages_)) +
+                      ". Use the files of one VM, and copy them whole.");
     }
     result->push(layer, *this);
   }

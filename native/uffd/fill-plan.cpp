@@ -12,7 +12,8 @@ template <typename Test>
 uint32_t streakBefore(PageNumber page, PageRange region, uint32_t limit, Test test) {
   if (page % kBlockPages != 0) return 0;
   uint32_t count = 0;
-  while (count < limit && blockOf(page) - count > region.firstBlock() && test(blockOf(page) - count - 1)) ++count;
+  while (count < limit && blockOf(page) - count > region.firstBlock() && test(blockOf(page) - count - 1))
+    ++count;
   return count;
 }
 

@@ -53,8 +53,9 @@ bool FrozenMemory::read(BlockNumber block, PageMask pages, PageBuffer out) {
   if (place.released) return false;
   if (place.copy) {
     const PageBuffer copy{place.copy.get(), firstPageOf(block)};
-    forEachRun(block, present,
-               [&](PageRange run) { std::memcpy(out.at(run.first), copy.at(run.first), bytesIn(run.count)); });
+    forEachRun(block, present, [&](PageRange run) {
+      std::memcpy(out.at(run.first), copy.at(run.first), bytesIn(run.count));
+    });
   }
   forEachRun(block, pages & ~present, [&](PageRange run) { out.zero(run); });
   return true;

@@ -69,7 +69,8 @@ ImagePtr Guest::freeze(LayerTarget target) {
     {
       const std::lock_guard lock(mutex_);
       if (closing_ || process_->hasExited()) {
-        throw Error("PARENT_LOST", "Process " + std::to_string(pid()) + " has ended, and its memory with it.");
+        throw Error("PARENT_LOST",
+                    "Process " + std::to_string(pid()) + " has ended, and its memory with it.");
       }
       ImagePtr below = captures_.top(pages_.dirty());
       if (pages_.protectAll()) return capture(std::move(below), std::move(target));

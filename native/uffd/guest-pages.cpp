@@ -68,7 +68,8 @@ bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
       return copied.result;
     });
     if (result != Result::Done && result != Result::Present) return false;
-    const PageRange done{run.first, result == Result::Done ? static_cast<uint32_t>(copied.bytes / kPageBytes) : 1};
+    const PageRange done{run.first,
+                         result == Result::Done ? static_cast<uint32_t>(copied.bytes / kPageBytes) : 1};
     if (result == Result::Done) {
       counters_.filledPages += done.count;
     } else {

@@ -6,6 +6,7 @@
 
 #include "json/json.hpp"
 #include "os/error.hpp"
+#include "os/unix-listener.hpp"
 
 namespace vmfork {
 namespace {
@@ -31,7 +32,8 @@ Layout::Region parseRegion(const json::Value& object) {
   // Both keys hold bytes, whatever the older one's name says.
   const auto pageSize = numberIn(object, object.find("page_size") != nullptr ? "page_size" : "page_size_kib");
   if (pageSize.value_or(kPageBytes) != kPageBytes) {
-    throw Error("UNSUPPORTED", "The guest uses huge pages, and vmfork serves 4 KiB ones. Boot it without them.");
+    throw Error("UNSUPPORTED",
+                "The guest uses huge pages, and vmfork serves 4 KiB ones. Boot it without them.");
   }
   if (*start % kPageBytes != 0 || *size % kPageBytes != 0 || *offset % kBlockBytes != 0 || *size == 0 ||
       *size > kMaxImageBytes || *offset > kMaxImageBytes || *start > kMaxAddress) {
@@ -61,19 +63,15 @@ std::optional<Layout> parseLayout(std::string_view text, uint32_t imagePages) {
   }
   if (pages != imagePages) {
     throw Error("INVALID_FILE", "The vmstate describes " + std::to_string(bytesIn(pages)) +
-                                    " bytes of memory, but the image has " + std::to_string(bytesIn(imagePages)) +
+                                    " bytes of memory, but the image has " +
+                                    std::to_string(bytesIn(imagePages)) +
                                     ". Use the vmstate and memory files of one snapshot.");
   }
   return Layout(std::move(regions));
 }
 
 Handshake::Handshake(Descriptor connection, uint32_t imagePages)
-    : connection_(std::move(connection)), imagePages_(imagePages) {
-  ucred credentials{};
-  socklen_t size = sizeof credentials;
-  check(::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &credentials, &size), "getsockopt");
-  peer_ = credentials.pid;
-}
+    : connection_(std::move(connection)), imagePages_(imagePages), peer_(peerOf(fd())) {}
 
 std::optional<Layout> Handshake::receive() {
   while (receiveSome()) {

@@ -15,8 +15,8 @@ struct Server::Arrival {
   std::atomic<bool> late = false;
 };
 
-std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std::string& path, Options options,
-                                      Listener listener) {
+std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std::string& path,
+                                      Options options, Listener listener) {
   const std::shared_ptr<Server> server(
       new Server(engine, std::move(image), path, std::move(options), std::move(listener)));
   server->watch_ = engine.poller.watch(server->socket_.fd(), [server] {
@@ -53,7 +53,8 @@ void Server::acceptAll() {
 void Server::greet(Descriptor connection) {
   const auto arrival = std::make_shared<Arrival>(std::move(connection), image_->pages());
   if (!advance(*arrival)) return;
-  engine_.poller.watch(arrival->handshake.fd(), [self = shared_from_this(), arrival] { return self->advance(*arrival); });
+  engine_.poller.watch(arrival->handshake.fd(),
+                       [self = shared_from_this(), arrival] { return self->advance(*arrival); });
   engine_.timers.after(options_.handshakeTimeout, [weak = std::weak_ptr(arrival)] {
     const auto overdue = weak.lock();
     if (!overdue) return;

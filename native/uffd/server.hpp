@@ -17,8 +17,8 @@ class Server : public std::enable_shared_from_this<Server> {
     GuestOptions guest;
   };
 
-  static std::shared_ptr<Server> start(Engine& engine, ImagePtr image, const std::string& path, Options options,
-                                       Listener listener);
+  static std::shared_ptr<Server> start(Engine& engine, ImagePtr image, const std::string& path,
+                                       Options options, Listener listener);
   ~Server() { engine_.dispose(std::move(image_)); }
 
   // Stops new loads. Handshakes under way finish, and guests are served on.

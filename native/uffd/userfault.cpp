@@ -55,8 +55,9 @@ Userfault Userfault::create() {
 
 Userfault::Userfault(Descriptor descriptor) : fd_(std::move(descriptor)) {
   if (!isUserfault(fd())) {
-    throw Error("HANDSHAKE_FAILED", "The descriptor in the handshake is not a userfaultfd. Only Firecracker "
-                                    "should connect to this socket.");
+    throw Error("HANDSHAKE_FAILED",
+                "The descriptor in the handshake is not a userfaultfd. Only Firecracker "
+                "should connect to this socket.");
   }
   check(::fcntl(fd(), F_SETFL, O_NONBLOCK), "fcntl");
 }

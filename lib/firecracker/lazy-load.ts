@@ -1,0 +1,30 @@
+import { join } from 'node:path';
+import type { MemoryGuest, MemoryImage, ServeOptions } from '../memory/index.js';
+import { ignore, optional } from '../waiting.js';
+import type { LoadConfig } from './api.js';
+import type { FirecrackerProcess } from './process.js';
+
+const socketName = 'memory.sock';
+
+/** Loads a snapshot into a fresh process, with its memory served from an image. */
+export async function loadLazily(
+  process: FirecrackerProcess,
+  image: MemoryImage,
+  load: Omit<LoadConfig, 'backend'>,
+  options: ServeOptions,
+): Promise<MemoryGuest> {
+  const { dir, owner } = process.quarters;
+  const server = await image.serve(join(dir, socketName), { ...options, ...owner });
+  const accepted = optional(server.accept());
+  try {
+    await process.api.load({ ...load, backend: { type: 'Uffd', path: socketName } });
+    return await accepted;
+  } catch (error) {
+    // If we killed it, for its handshake or for a page that could not be served, that is the real cause.
+    await Promise.all([process.kill(), server.close()]);
+    const cause = await accepted.then((guest) => guest.closed).catch((failure) => failure);
+    throw cause && cause.code !== 'CLOSED' ? cause : error;
+  } finally {
+    server.close().catch(ignore);
+  }
+}

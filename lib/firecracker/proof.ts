@@ -1,0 +1,110 @@
+import { readFile } from 'node:fs/promises';
+import { release } from 'node:os';
+import { hasCode, VmforkError } from '../errors.js';
+import { MemoryImage } from '../memory/index.js';
+import { isAtLeast } from './binary.js';
+import { haltingGuest } from './halting-guest.js';
+import { loadLazily } from './lazy-load.js';
+import type { ProcessPool } from './pool.js';
+import type { FirecrackerProcess } from './process.js';
+
+/** What works with one Firecracker on this host. An absent field means that it does. */
+export interface Abilities {
+  whyNotLazy?: VmforkError;
+  whyNotLive?: string;
+}
+
+/** Earlier kernels can lose a page's write protection. */
+const oldestLiveKernel = '6.1';
+
+/**
+ * Finds out by trying, with a guest that only halts: saving the vmstate alone is behaviour that Firecracker
+ * does not promise. It throws if no VM can run at all, or if the host is short of something just now.
+ */
+export async function proveAbilities(pool: ProcessPool, scratchDir: string): Promise<Abilities> {
+  const processes: FirecrackerProcess[] = [];
+  const take = async (): Promise<FirecrackerProcess> => {
+    const process = await pool.take({ outside: {} });
+    processes.push(process);
+    return process;
+  };
+  try {
+    const { alone, whole, memory } = await snapshotHaltingGuest(await take());
+    await using image = await MemoryImage.open([memory]);
+    const whyNotLive = await tryLiveFork(take, image, alone, scratchDir).catch(describeUnlessPassing);
+    if (whyNotLive === undefined) return {};
+    const whyNotLazy = await tryLazyLoad(await take(), image, whole);
+    return { whyNotLazy, whyNotLive: whyNotLazy?.message ?? whyNotLive };
+  } finally {
+    await Promise.all(processes.map((process) => process.kill()));
+  }
+}
+
+interface Snapshots {
+  alone: Buffer | Error;
+  whole: Buffer;
+  memory: string;
+}
+
+async function snapshotHaltingGuest(process: FirecrackerProcess): Promise<Snapshots> {
+  const kernel = process.quarters.newFile('kernel', false, haltingGuest());
+  await process.api.boot({ kernel: kernel.theirs, memoryMiB: 2, vcpus: 1 });
+  const [first, second, memory] = [
+    process.newFile('alone'),
+    process.newFile('whole'),
+    process.newFile('memory'),
+  ];
+  const alone = await process.api.pauseAndSnapshot({ vmstate: first.theirs }).then(
+    () => readFile(first.ours),
+    (error: Error) => error,
+  );
+  await process.api.pauseAndSnapshot({ vmstate: second.theirs, memory: memory.theirs, type: 'Full' });
+  return { alone, whole: await readFile(second.ours), memory: memory.ours };
+}
+
+async function tryLiveFork(
+  take: () => Promise<FirecrackerProcess>,
+  image: MemoryImage,
+  vmstate: Buffer | Error,
+  dir: string,
+): Promise<string | undefined> {
+  if (!isAtLeast(release(), oldestLiveKernel)) {
+    return `Live forks need Linux ${oldestLiveKernel}, and this host has ${release()}. Upgrade its kernel.`;
+  }
+  if (vmstate instanceof Error) throw vmstate;
+  const process = await take();
+  const guest = await loadLazily(process, image, pausedLoad(process, vmstate), {});
+  await using capture = await guest.freeze({ dir });
+  await capture.image.waitUntilDrained();
+  return undefined;
+}
+
+async function tryLazyLoad(
+  process: FirecrackerProcess,
+  image: MemoryImage,
+  vmstate: Buffer,
+): Promise<VmforkError | undefined> {
+  try {
+    await loadLazily(process, image, pausedLoad(process, vmstate), { track: false });
+    return undefined;
+  } catch (cause) {
+    if (hasCode(cause, 'USERFAULTFD_UNAVAILABLE')) return cause as VmforkError;
+    const message = `Loading through userfaultfd does not work here. Use memory 'mapped'. ${describeUnlessPassing(cause)}`;
+    return new VmforkError('USERFAULTFD_UNAVAILABLE', message, { cause });
+  }
+}
+
+function pausedLoad(process: FirecrackerProcess, vmstate: Buffer): Parameters<typeof loadLazily>[2] {
+  return {
+    vmstate: process.quarters.newFile('vmstate', false, vmstate).theirs,
+    trackDirtyPages: false,
+    resume: false,
+  };
+}
+
+/** A shortage says nothing about the binary, so it must not be remembered as its fault. */
+function describeUnlessPassing(error: unknown): string {
+  if (hasCode(error, 'RESOURCE_LIMIT', 'DISK_FULL', 'TIMEOUT', 'CLOSED')) throw error;
+  if (hasCode(error, 'LIVE_UNAVAILABLE')) return (error as Error).message;
+  return `The trial of a live fork failed with this Firecracker. ${(error as Error).message}`;
+}

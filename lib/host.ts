@@ -1,0 +1,347 @@
+import { EventEmitter, setMaxListeners } from 'node:events';
+import { join } from 'node:path';
+import { checkInteger, checkOptions, checkText } from './arguments.js';
+import { closedError, rethrow } from './errors.js';
+import { type FirecrackerBinary, findFirecracker } from './firecracker/binary.js';
+import { Cgroups } from './firecracker/cgroups.js';
+import { checkJailerOptions, Jailer, type JailerOptions } from './firecracker/jail.js';
+import { Networks } from './firecracker/network/index.js';
+import { ProcessPool } from './firecracker/pool.js';
+import { type Abilities, proveAbilities } from './firecracker/proof.js';
+import type { Grounds } from './firecracker/quarters.js';
+import { openRunDir } from './firecracker/run-dir.js';
+import { newId } from './ids.js';
+import type { Lease } from './lease.js';
+import { native } from './native.js';
+import {
+  currentOrigin,
+  type GcOptions,
+  type GcReport,
+  type Lineage,
+  type Origin,
+  Snapshot,
+  type SnapshotReference,
+  type Snapshots,
+  Store,
+} from './store/index.js';
+import { type AttachOptions, attach } from './vm/attach.js';
+import { type BootOptions, boot } from './vm/boot.js';
+import { VmConsole } from './vm/console.js';
+import { type ChildResult, startAll, startEach } from './vm/fan-out.js';
+import type { Fork } from './vm/fork.js';
+import { checkFreeMemory, Launcher, type LaunchOptions, specOf } from './vm/launch.js';
+import {
+  checkFanOut,
+  checkIdentity,
+  checkLaunchOptions,
+  maxChildren,
+  type RestoreOptions,
+} from './vm/options.js';
+import { Vms } from './vm/registry.js';
+import type { Run } from './vm/run.js';
+import type { HostEvents, Services, VmIdentity } from './vm/services.js';
+import { Vm } from './vm/vm.js';
+import {
+  abortable,
+  ignore,
+  optional,
+  Turnstile,
+  throwIfAborted,
+  tracked,
+  type WaitOptions,
+} from './waiting.js';
+
+export interface HostOptions extends WaitOptions {
+  /** The store. Default: VMFORK_DIR, or else `vmfork` in the XDG data directory. */
+  dir?: string;
+  /** Default: VMFORK_FIRECRACKER, or else `firecracker` on PATH or in the user's cache. */
+  firecracker?: string;
+  /** Idle Firecracker processes to keep ready once a VM runs. Default: 16. */
+  pool?: number;
+  /** How many VMs may be starting at once. Default: 32. */
+  concurrency?: number;
+  /** Runs every VM under Firecracker's jailer. It needs root. */
+  jailer?: boolean | JailerOptions;
+  /** The budget for cached flat memory files. Default: 8 GiB. */
+  cacheBytes?: number;
+  /** No VM starts if the host would have less memory available than this. Default: 128. */
+  minFreeMiB?: number;
+}
+
+export interface WarmOptions extends WaitOptions {
+  /** Default: the size of the pool. */
+  count?: number;
+  /** A VM whose children they are for. That matters when it has a network, limits or a jail. */
+  like?: Vm;
+}
+
+interface Settings {
+  pool: number;
+  concurrency: number;
+  minFreeMiB: number;
+}
+
+const optionNames = [
+  'dir',
+  'firecracker',
+  'pool',
+  'concurrency',
+  'jailer',
+  'cacheBytes',
+  'minFreeMiB',
+  'signal',
+] as const;
+
+/** Proved once in a process for each binary, with and without the jailer. */
+const proofs = [
+  new WeakMap<FirecrackerBinary, Abilities>(),
+  new WeakMap<FirecrackerBinary, Abilities>(),
+] as const;
+
+/** Runs VMs on this machine, over one store. A running VM keeps the process alive, and dies with it. */
+export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
+  /** The store's directory. */
+  readonly dir: string;
+  readonly firecracker: FirecrackerBinary;
+  readonly vms: Vms;
+  readonly snapshots: Snapshots;
+  readonly lineage: Lineage;
+  readonly #services: Services;
+  readonly #runLease: Lease;
+  readonly #poolSize: number;
+  readonly #closing = new AbortController();
+  readonly #calls = new Set<Promise<unknown>>();
+  #proving: Promise<Abilities> | undefined;
+  #closed: Promise<void> | undefined;
+
+  private constructor(grounds: Grounds, store: Store, origin: Origin, runLease: Lease, settings: Settings) {
+    super();
+    this.dir = store.dir;
+    this.firecracker = grounds.binary;
+    this.vms = new Vms(store);
+    this.snapshots = store.snapshots;
+    this.lineage = store.lineage;
+    this.#runLease = runLease;
+    this.#poolSize = settings.pool;
+    setMaxListeners(0, this.#closing.signal);
+    this.#services = {
+      grounds,
+      store,
+      origin,
+      pool: new ProcessPool(grounds, settings.pool),
+      starts: new Turnstile(settings.concurrency),
+      minFreeMiB: settings.minFreeMiB,
+      closing: this.#closing.signal,
+      runs: new Set(),
+      saving: new Set(),
+      abilities: () => this.abilities(),
+      adopt: (run, identity) => this.#adopt(run, identity),
+      emit: (name, ...args) => this.#announce(name, args),
+    };
+  }
+
+  /** Opens the store, and clears away what hosts that died have left behind. */
+  static async open(options: HostOptions = {}): Promise<Host> {
+    checkOptions('options', options, optionNames);
+    const { dir, firecracker, cacheBytes, signal } = options;
+    const settings = {
+      pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
+      concurrency: checkInteger('concurrency', options.concurrency ?? 32, 1, maxChildren),
+      minFreeMiB: checkInteger('minFreeMiB', options.minFreeMiB ?? 128, 0, 2 ** 31),
+    };
+    const jailerOptions = checkJailerOptions(options.jailer ?? false);
+    if (firecracker !== undefined) checkText('firecracker', firecracker);
+    throwIfAborted(signal);
+    native();
+
+    const binary = await findFirecracker(firecracker).catch(rethrow);
+    const origin = await currentOrigin(binary.description.replace('Firecracker v', ''));
+    const store = await Store.open({ dir, origin, cacheBytes });
+    try {
+      const { scratchDir } = store;
+      const jailer =
+        jailerOptions && (await Jailer.open(jailerOptions, binary.path, join(scratchDir, 'jails')));
+      throwIfAborted(signal);
+      const lease = await openRunDir();
+      const grounds = {
+        binary,
+        runDir: lease.dir,
+        scratchDir,
+        jailer,
+        networks: new Networks(),
+        cgroups: new Cgroups(),
+      };
+      return new Host(grounds, store, origin, lease, settings);
+    } catch (error) {
+      await store.close();
+      return rethrow(error);
+    }
+  }
+
+  boot(options: BootOptions): Promise<Vm> {
+    return this.#call(async () => {
+      const console = new VmConsole();
+      const identity = checkIdentity(options ?? {});
+      return this.#adopt(await boot(this.#services, options, console), identity, console);
+    });
+  }
+
+  /** Starts VMs from a snapshot, by name, id or handle: all of them, or none. */
+  restore(from: SnapshotReference, options: RestoreOptions = {}): Promise<Fork> {
+    return this.#call(async () => {
+      const calledAt = performance.now();
+      const identities = checkFanOut(options);
+      checkFreeMemory(this.#services, identities.length);
+      return startAll(
+        this.#services,
+        { snapshot: await this.#load(from, options), calledAt },
+        identities,
+        options,
+      );
+    });
+  }
+
+  /** Gives each VM as it starts or fails, as `vm.forkSettled` does. */
+  async *restoreSettled(
+    from: SnapshotReference,
+    options: RestoreOptions = {},
+  ): AsyncGenerator<ChildResult, void> {
+    const identities = checkFanOut(options);
+    yield* startEach(this.#services, await this.#call(() => this.#load(from, options)), identities, options);
+  }
+
+  /** Goes on with a suspended VM, by id or name. If this host suspended it, the result is the same object. */
+  wake(idOrName: string, options: LaunchOptions = {}): Promise<Vm> {
+    return this.#call(async () => {
+      const { signal } = checkLaunchOptions(options);
+      const claim = await this.#services.store.claimSuspended(idOrName, { signal });
+      let run: Run | undefined;
+      try {
+        await using launcher = await Launcher.open(this.#services, claim.state, options);
+        run = await launcher.launch(signal);
+        await claim.finish();
+      } catch (error) {
+        await Promise.allSettled([run?.end('killed'), claim.giveBack()]);
+        throw error;
+      } finally {
+        await claim.state.release();
+      }
+      const { name } = claim.info as { name: string | null };
+      const known = this.vms.get(claim.vm);
+      known?.begin(run);
+      const vm = known ?? new Vm(this.#services, claim.vm, run, { name: name ?? undefined });
+      this.vms.add(vm);
+      this.#announce('wake', [vm]);
+      return vm;
+    });
+  }
+
+  /** Takes on a Firecracker that somebody else started, so that it can be forked by copy. */
+  attach(options: AttachOptions): Promise<Vm> {
+    return this.#call(async () => {
+      const identity = checkIdentity(options ?? {});
+      const run = await attach(this.#services, options);
+      run.isPaused = (await run.parts.vmm.api.state().catch(ignore)) === 'Paused';
+      return this.#adopt(run, identity);
+    });
+  }
+
+  /** Resolves when that many Firecracker processes stand ready. The pool also fills by itself. */
+  warm(options: WarmOptions = {}): Promise<void> {
+    return this.#call(async () => {
+      const {
+        count = this.#poolSize,
+        like,
+        signal,
+      } = checkOptions('options', options, ['count', 'like', 'signal']);
+      if (like !== undefined && !(like instanceof Vm)) throw new TypeError('like must be a Vm.');
+      const spec = like
+        ? specOf(like.run.parts.machine, like.run.parts.disks, this.#services)
+        : { outside: {} };
+      await abortable(this.#services.pool.warm(spec, checkInteger('count', count, 0, maxChildren)), signal);
+    });
+  }
+
+  /** Removes what dead processes left in the store, and compacts it. */
+  gc(options: GcOptions = {}): Promise<GcReport> {
+    return this.#services.store.gc(options);
+  }
+
+  /** @internal Tries a live fork with a guest that only halts, once. */
+  async abilities(): Promise<Abilities> {
+    const { pool, grounds } = this.#services;
+    const known = proofs[grounds.jailer ? 1 : 0];
+    const proved = known.get(grounds.binary);
+    if (proved) return proved;
+    this.#proving ??= optional(proveAbilities(pool, grounds.scratchDir).catch(rethrow));
+    try {
+      const abilities = await this.#proving;
+      known.set(grounds.binary, abilities);
+      return abilities;
+    } finally {
+      this.#proving = undefined;
+    }
+  }
+
+  /** Finishes pending `keep` calls and kills the VMs. Suspended and attached ones are left alone. */
+  close(): Promise<void> {
+    this.#closed ??= this.#close();
+    return this.#closed;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  async #close(): Promise<void> {
+    const { store, pool, runs, grounds } = this.#services;
+    await Promise.allSettled(this.#services.saving);
+    this.#closing.abort();
+    // A keep may need its VM until the drain has ended.
+    await store.parts.activity.close();
+    const attached = this.vms.list().filter((vm) => vm.run.parts.memory === 'attached');
+    await Promise.all([
+      pool.close(),
+      // An attached VM in the middle of a capture must be resumed before it is left.
+      ...attached.map((vm) => vm.close()),
+      ...[...runs].filter((run) => run.parts.memory !== 'attached').map((run) => run.end('killed')),
+    ]);
+    await Promise.allSettled([...this.#calls, this.#proving]);
+    await Promise.all(
+      [...runs].map((run) => run.end(run.parts.memory === 'attached' ? 'detached' : 'killed')),
+    );
+    await Promise.allSettled([grounds.networks.close(), grounds.cgroups.close()]);
+    await Promise.all([store.close(), this.#runLease.close()]);
+  }
+
+  async #load(from: SnapshotReference, { signal }: WaitOptions): Promise<Snapshot> {
+    const { store } = this.#services;
+    const state = await store.load(from, { signal });
+    const name = typeof from === 'string' ? from : from.name;
+    return new Snapshot(store, state, name === state.id ? undefined : name);
+  }
+
+  #adopt(run: Run, identity: VmIdentity, console?: VmConsole): Vm {
+    const vm = new Vm(this.#services, newId('vm'), run, identity, console);
+    this.vms.add(vm);
+    this.#announce('start', [vm]);
+    return vm;
+  }
+
+  /** A listener that throws must not leave a VM half started, so its error is thrown from elsewhere. */
+  #announce<Name extends keyof HostEvents>(name: Name, args: HostEvents[Name]): void {
+    if (name === 'exit') this.vms.remove(args[0] as Vm);
+    try {
+      (this as EventEmitter).emit(name, ...args);
+    } catch (error) {
+      queueMicrotask(() => {
+        throw error;
+      });
+    }
+  }
+
+  async #call<Value>(work: () => Promise<Value>): Promise<Value> {
+    if (this.#closed) throw closedError('host');
+    return tracked(this.#calls, work()).catch(rethrow);
+  }
+}

@@ -1,0 +1,66 @@
+import { realpath, stat } from 'node:fs/promises';
+import { checkOptions, checkText } from '../arguments.js';
+import { closedError, VmforkError } from '../errors.js';
+import { AttachedProcess } from '../firecracker/attached.js';
+import { MemoryImage } from '../memory/index.js';
+import { ignore, type WaitOptions } from '../waiting.js';
+import { copiedDisk, type Disk, Disks } from './disks.js';
+import { fileNameOf, fromConfig, type MachineDrive } from './machine.js';
+import { Run } from './run.js';
+import type { Services, VmIdentity } from './services.js';
+import { DumpingTracker } from './strategies.js';
+
+export interface AttachOptions extends VmIdentity, WaitOptions {
+  /** The `--api-sock` of a Firecracker whose VM has started. */
+  apiSocket: string;
+}
+
+const whyNotLive = 'It is attached, so its memory is not served by this process.';
+
+export async function attach(services: Services, options: AttachOptions): Promise<Run> {
+  const { apiSocket, signal } = checkOptions('options', options, ['apiSocket', 'name', 'metadata', 'signal']);
+  const vmm = await AttachedProcess.connect(checkText('apiSocket', apiSocket), services.grounds, signal);
+  try {
+    if ((await vmm.api.state()) === 'Not started') {
+      throw new VmforkError(
+        'INVALID_STATE',
+        `The Firecracker at ${apiSocket} runs no VM yet. Start or load one first.`,
+      );
+    }
+    const config = await vmm.api.config();
+    const machine = fromConfig(config);
+    const disks = await Disks.gather(
+      machine.drives.map((drive) => diskOf(vmm, drive, services.grounds.scratchDir)),
+    );
+    if (services.closing.aborted) throw await disks.close().then(() => closedError('host'));
+    // Its owner may take snapshots too, each of which empties the dirty log. Only a Full one is sure to be whole.
+    const base = MemoryImage.zeros(config.memoryMiB * 2 ** 20);
+    const tracker = new DumpingTracker(vmm, machine, services, { whyNotLive, base, hasDirtyLog: false });
+    const vsockPath = config.vsockPath && vmm.resolve(config.vsockPath);
+    const { version } = vmm.api;
+    const origin = version === services.grounds.binary.version ? undefined : { firecracker: version };
+    return new Run(
+      { vmm, machine, disks, tracker, memory: 'attached', vsockPath, origin, timings: {} },
+      services,
+    );
+  } catch (error) {
+    await vmm.detach();
+    throw error;
+  }
+}
+
+/** A read-only file is shared by its real path, unless that leads elsewhere, as it does from inside a jail. */
+async function diskOf(vmm: AttachedProcess, drive: MachineDrive, scratchDir: string): Promise<Disk> {
+  const path = vmm.resolve(drive.recordedAs ?? fileNameOf(drive));
+  const theirs = await stat(path);
+  if (!theirs.isFile()) {
+    const message = `The drive "${drive.id}" is not a regular file, so it cannot be cloned. Give the VM an image file.`;
+    throw new VmforkError(drive.readOnly ? 'UNSUPPORTED' : 'WRITABLE_DRIVE', message, { path });
+  }
+  if (!drive.readOnly) return { drive, path };
+  const real = await realpath(path).catch(ignore);
+  const ours = real ? await stat(real).catch(ignore) : undefined;
+  return real && ours?.ino === theirs.ino && ours.dev === theirs.dev
+    ? { drive, path: real }
+    : copiedDisk(drive, path, scratchDir);
+}

@@ -1,0 +1,238 @@
+import { open } from 'node:fs/promises';
+import { join, resolve } from 'node:path';
+import { checkBoolean, checkChoice, checkInteger, checkOptions, checkText, wrongType } from '../arguments.js';
+import { rethrow, VmforkError } from '../errors.js';
+import type { DriveKind } from '../firecracker/api.js';
+import { isAtLeast } from '../firecracker/binary.js';
+import { checkLimits, type Limits } from '../firecracker/cgroups.js';
+import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../firecracker/network/index.js';
+import type { FirecrackerProcess } from '../firecracker/process.js';
+import { MemoryImage } from '../memory/index.js';
+import type { Metadata } from '../store/index.js';
+import { type WaitOptions, withTimeout } from '../waiting.js';
+import { capture } from './capture.js';
+import type { VmConsole } from './console.js';
+import { copiedDisk, Disks, diskInPlace } from './disks.js';
+import { checkFreeMemory, Launcher, specOf, withProcess } from './launch.js';
+import { checkDriveId, fileNameOf, type Machine, maxMemoryMiB, maxVcpus, vsockName } from './machine.js';
+import { Run } from './run.js';
+import type { Services, VmIdentity } from './services.js';
+import { DumpingTracker } from './strategies.js';
+
+export interface DriveOptions {
+  path: string;
+  /** Letters, digits and underscores. Default: `drive0`, `drive1` and so on. */
+  id?: string;
+  /** Default: false. Children share a read-only drive, and each gets its own clone of a writable one. */
+  readOnly?: boolean;
+  /** Has Firecracker name it as the root on the kernel's command line. */
+  root?: boolean;
+  /** Default: `block`. */
+  kind?: DriveKind;
+  /** Uses a private copy, so that the file is never written and may go away. A jail implies it for writing. */
+  copy?: boolean;
+}
+
+export interface BootOptions extends VmIdentity, WaitOptions {
+  /** An uncompressed ELF kernel. */
+  kernel: string;
+  initrd?: string;
+  /** Default: `console=ttyS0 reboot=k panic=1`. */
+  bootArgs?: string;
+  /** Default: 128. */
+  memoryMiB?: number;
+  /** Default: 1. */
+  vcpus?: number;
+  drives?: readonly DriveOptions[];
+  /** Console text to wait for. The VM then moves into lazy memory, without which it cannot fork live. */
+  ready?: string;
+  /** Default: 60000. */
+  readyTimeoutMs?: number;
+  /** Adds a vsock device, which `vm.vsockPath` reaches. */
+  vsock?: boolean;
+  /** Adds a virtio entropy device. */
+  entropy?: boolean;
+  /** Adds a balloon with free-page reporting. The VM then forks by copy. */
+  balloon?: boolean;
+  network?: boolean | NetworkOptions;
+  limits?: Limits;
+  /** @internal */
+  labels?: Metadata;
+}
+
+const optionNames = [
+  ...['kernel', 'initrd', 'bootArgs', 'memoryMiB', 'vcpus', 'drives', 'ready', 'readyTimeoutMs'],
+  ...['vsock', 'entropy', 'balloon', 'network', 'limits', 'labels', 'name', 'metadata', 'signal'],
+] as (keyof BootOptions)[];
+const bootedReason = 'It was booted without `ready`, so its memory is not served through userfaultfd.';
+
+/** Boots a VM. Its console already holds what the guest printed. */
+export async function boot(services: Services, options: BootOptions, console: VmConsole): Promise<Run> {
+  const start = performance.now();
+  const machine = describe(options);
+  await checkKernel(options.kernel, services.grounds.binary.version);
+  if (options.initrd) await (await open(options.initrd).catch(rethrow)).close();
+  checkFreeMemory(services, 1);
+  const { whyNotLive } =
+    options.ready === undefined ? { whyNotLive: bootedReason } : await services.abilities();
+
+  const disks = await openDisks(services, machine, options.drives ?? []);
+  const first = await startGuest(services, options, { machine, disks, console, whyNotLive }).catch(
+    async (error) => {
+      await disks.close();
+      throw error;
+    },
+  );
+  const run = whyNotLive ? first : await continueLazily(first, services, options.signal);
+  run.parent = null;
+  run.parts.timings = { bootMs: performance.now() - start };
+  return run;
+}
+
+function describe(options: BootOptions): Machine {
+  checkOptions('options', options, optionNames);
+  const { memoryMiB = 128, vcpus = 1, drives = [], network = false, limits, readyTimeoutMs = 1 } = options;
+  checkText('kernel', options.kernel);
+  for (const name of ['initrd', 'ready'] as const)
+    if (options[name] !== undefined) checkText(name, options[name]);
+  if (options.bootArgs !== undefined && options.bootArgs !== '') checkText('bootArgs', options.bootArgs);
+  for (const name of ['vsock', 'entropy', 'balloon'] as const) checkBoolean(name, options[name] ?? false);
+  checkInteger('readyTimeoutMs', readyTimeoutMs, 1, 2 ** 31 - 1);
+  if (!Array.isArray(drives)) throw wrongType('drives', 'an array', drives);
+  const machine = {
+    memoryMiB: checkInteger('memoryMiB', memoryMiB, 1, maxMemoryMiB),
+    vcpus: checkInteger('vcpus', vcpus, 1, maxVcpus),
+    drives: drives.map(describeDrive),
+    vsock: options.vsock ? vsockName : undefined,
+    discards: options.balloon ?? false,
+    network: network === false ? undefined : checkNetworkOptions(network === true ? {} : network),
+    limits: limits === undefined ? undefined : checkLimits(limits),
+    labels: options.labels ?? {},
+  };
+  if (new Set(machine.drives.map(({ id }) => id)).size < drives.length)
+    throw new TypeError('Two drives have one id.');
+  return machine;
+}
+
+function describeDrive(drive: DriveOptions, index: number): Machine['drives'][number] {
+  checkOptions('A drive', drive, ['path', 'id', 'readOnly', 'root', 'kind', 'copy']);
+  checkText("A drive's path", drive.path);
+  for (const name of ['root', 'copy'] as const) checkBoolean(name, drive[name] ?? false);
+  return {
+    id: checkDriveId(drive.id ?? `drive${index}`),
+    kind: checkChoice('kind', drive.kind ?? 'block', ['block', 'pmem']),
+    readOnly: checkBoolean('readOnly', drive.readOnly ?? false),
+  };
+}
+
+async function checkKernel(path: string, version: string): Promise<void> {
+  const file = await open(path).catch(rethrow);
+  const { buffer } = await file
+    .read(Buffer.alloc(4), 0, 4, 0)
+    .catch(rethrow)
+    .finally(() => file.close());
+  if (buffer.toString('latin1') === '\x7fELF' || isAtLeast(version, '1.17.0')) return;
+  const message = `${path} is not an ELF file. Firecracker ${version} boots an uncompressed vmlinux; buildImage extracts one from a vmlinuz.`;
+  throw new VmforkError('INVALID_FILE', message, { path });
+}
+
+function openDisks({ grounds }: Services, machine: Machine, drives: readonly DriveOptions[]): Promise<Disks> {
+  return Disks.gather(
+    machine.drives.map((drive, index) => {
+      const { path, copy } = drives[index] as DriveOptions;
+      const needsCopy = copy || (grounds.jailer && !drive.readOnly);
+      return needsCopy
+        ? copiedDisk(drive, resolve(path), grounds.scratchDir)
+        : diskInPlace(drive, resolve(path));
+    }),
+  );
+}
+
+interface Setting {
+  machine: Machine;
+  disks: Disks;
+  console: VmConsole;
+  whyNotLive: string | undefined;
+}
+
+function startGuest(services: Services, options: BootOptions, setting: Setting): Promise<Run> {
+  const { machine, disks, console, whyNotLive = bootedReason } = setting;
+  const { bootArgs = 'console=ttyS0 reboot=k panic=1', initrd, balloon, entropy, ready } = options;
+  const spec = specOf(machine, disks, services);
+  const outside = {
+    ...spec.outside,
+    kernel: resolve(options.kernel),
+    ...(initrd && { initrd: resolve(initrd) }),
+  };
+  return withProcess(services, { ...spec, outside }, options.signal, async (process) => {
+    disks.shareWith(process.quarters);
+    console.connect(process);
+    const printed = ready === undefined ? undefined : console.printed(ready);
+    await process.api.boot({
+      kernel: 'kernel',
+      initrd: initrd && 'initrd',
+      bootArgs,
+      memoryMiB: machine.memoryMiB,
+      vcpus: machine.vcpus,
+      drives: machine.drives.map((drive, i) => ({
+        ...drive,
+        path: fileNameOf(drive),
+        root: options.drives?.[i]?.root ?? false,
+      })),
+      vsockPath: machine.vsock,
+      nic: machine.network && guestNetwork,
+      balloon,
+      entropy,
+    });
+    if (printed) await waitUntilReady(process, printed, console, options);
+    return () => {
+      const base = MemoryImage.zeros(machine.memoryMiB * 2 ** 20);
+      const tracker = new DumpingTracker(process, machine, services, { whyNotLive, base, hasDirtyLog: true });
+      const vsockPath = machine.vsock && join(process.quarters.dir, machine.vsock);
+      return new Run(
+        { vmm: process, machine, disks, tracker, memory: 'booted', vsockPath, timings: {} },
+        services,
+      );
+    };
+  });
+}
+
+function waitUntilReady(
+  process: FirecrackerProcess,
+  printed: Promise<void>,
+  console: VmConsole,
+  { ready, readyTimeoutMs = 60_000 }: BootOptions,
+): Promise<void> {
+  const awaited = JSON.stringify(ready);
+  const lastWords = (): string =>
+    `The console ends with: ${JSON.stringify(console.recent().subarray(-800).toString())}`;
+  const ended = process.exited.then(async () => {
+    const cause = await process.explainExit();
+    const message = `The guest ended before it printed ${awaited}. ${cause.message} ${lastWords()}`;
+    throw new VmforkError('FIRECRACKER_EXITED', message, { cause, console: console.recent().toString() });
+  });
+  return withTimeout(
+    Promise.race([printed, ended]),
+    readyTimeoutMs,
+    () =>
+      `The guest did not print ${awaited} in ${readyTimeoutMs} ms. Check bootArgs, or raise readyTimeoutMs. ${lastWords()}`,
+  );
+}
+
+/** A booted Firecracker has no userfaultfd, so the VM goes on in another that is loaded with one. */
+async function continueLazily(first: Run, services: Services, signal: AbortSignal | undefined): Promise<Run> {
+  try {
+    const { state } = await capture(first, services, { signal, stayPaused: true, withoutDisks: true });
+    try {
+      await state.memory.waitUntilDrained({ signal });
+      await using launcher = await Launcher.open(services, state, { signal });
+      const run = await launcher.launch(signal, first.parts.disks);
+      first.ownsDisks = false;
+      return run;
+    } finally {
+      await state.release();
+    }
+  } finally {
+    await first.end('replaced');
+  }
+}

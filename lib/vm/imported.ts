@@ -1,0 +1,63 @@
+import { isAbsolute } from 'node:path';
+import { hasCode } from '../errors.js';
+import type { VmConfig } from '../firecracker/api.js';
+import { SavedState } from '../store/index.js';
+import { copiedDisk, Disks, diskInPlace } from './disks.js';
+import { Launcher, type LaunchOptions, withProcess } from './launch.js';
+import { fileNameOf, fromConfig, toJson, vsockName } from './machine.js';
+import type { Services } from './services.js';
+
+/**
+ * Gives a state that can be launched. Imported files come with no description, and only Firecracker can read
+ * a vmstate, so one loads it without running it. Its writable drives are cloned as they are now.
+ */
+export async function describeImported(
+  services: Services,
+  state: SavedState,
+  options: LaunchOptions,
+): Promise<SavedState> {
+  if (state.machine !== null) return state.retain();
+  const config = await inspect(services, state, options);
+  const machine = fromConfig(config);
+  const { scratchDir } = services.store;
+  const disks = await Disks.gather(
+    machine.drives.map((drive) => {
+      const path = drive.recordedAs ?? fileNameOf(drive);
+      const own = isAbsolute(path) ? undefined : (state.files[path]?.path ?? state.linked[path]);
+      return own ? copiedDisk(drive, own, scratchDir) : diskInPlace(drive, path);
+    }),
+  );
+  try {
+    const { files, linked } = await disks.capture(scratchDir);
+    const { id, vmstate, origin } = state;
+    return new SavedState({
+      id,
+      vmstate,
+      origin,
+      memory: state.memory.clone(),
+      machine: toJson(machine),
+      files,
+      linked,
+    });
+  } finally {
+    await disks.close();
+  }
+}
+
+async function inspect(services: Services, state: SavedState, options: LaunchOptions): Promise<VmConfig> {
+  await using launcher = await Launcher.open(services, state, options);
+  const attempt = (movesVsock: boolean): Promise<VmConfig> =>
+    withProcess(services, { outside: state.linked }, options.signal, async (process) => {
+      for (const [name, file] of Object.entries(state.files)) process.quarters.share(name, file.path, 'read');
+      const moves = movesVsock && process.api.canMoveVsock;
+      await launcher.load(process, { resume: false, vsockPath: moves ? vsockName : undefined });
+      const config = await process.api.config();
+      await process.kill();
+      // Any path with a directory makes each launch move the socket.
+      return () => (moves ? { ...config, vsockPath: `./${vsockName}` } : config);
+    });
+  // Its own vsock path may be in use, but asking to move a device that is not there fails the load.
+  return attempt(true).catch((error) =>
+    hasCode(error, 'FIRECRACKER_API') ? attempt(false) : Promise.reject(error),
+  );
+}

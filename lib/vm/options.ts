@@ -1,0 +1,49 @@
+import { checkChoice, checkInteger, checkOptions, wrongType } from '../arguments.js';
+import { checkFillOptions } from '../memory/options.js';
+import { checkMetadata, checkName } from '../store/index.js';
+import type { CaptureOptions } from './capture.js';
+import type { LaunchOptions } from './launch.js';
+import type { VmIdentity } from './services.js';
+
+export interface RestoreOptions extends LaunchOptions {
+  /** From 1 to 1000. Default: 1. */
+  count?: number;
+  /** Names each child, and gives it metadata. It is called for all before anything else happens. */
+  each?: (index: number) => VmIdentity | undefined;
+}
+
+export interface ForkOptions extends RestoreOptions, CaptureOptions {}
+
+export const maxChildren = 1000;
+const launchNames = ['memory', 'fillBytes', 'replay', 'signal'] as const;
+
+export function checkIdentity({ name, metadata }: VmIdentity): VmIdentity {
+  return {
+    name: name === undefined ? undefined : checkName(name),
+    metadata: metadata === undefined ? undefined : checkMetadata(metadata),
+  };
+}
+
+export function checkStrategy({ strategy = 'auto' }: CaptureOptions): void {
+  checkChoice('strategy', strategy, ['auto', 'live', 'copy']);
+}
+
+export function checkLaunchOptions<Options extends LaunchOptions>(
+  options: Options,
+  ...more: (keyof Options & string)[]
+): Options {
+  checkOptions('options', options, [...launchNames, ...more]);
+  checkChoice('memory', options.memory ?? 'auto', ['auto', 'lazy', 'mapped']);
+  checkFillOptions(options);
+  return options;
+}
+
+/** Gives the identity of each child. */
+export function checkFanOut(options: ForkOptions, ...more: 'strategy'[]): VmIdentity[] {
+  const { count = 1, each } = checkLaunchOptions(options, 'count', 'each', ...more);
+  checkStrategy(options);
+  if (each !== undefined && typeof each !== 'function') throw wrongType('each', 'a function', each);
+  return Array.from({ length: checkInteger('count', count, 1, maxChildren) }, (_, index) =>
+    checkIdentity(checkOptions('The result of each', each?.(index) ?? {}, ['name', 'metadata'])),
+  );
+}
