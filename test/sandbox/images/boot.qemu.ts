@@ -66,6 +66,7 @@ describe.skipIf(skip)(title, () => {
     const disk = join(dir, 'disk');
     await makeOverlayDisk(disk, 64);
     expectSuccess(await selfTest(await prepareBootFiles({ ...options, root: 'block' }), signal, disk));
-    expect(await debugfs(disk, 'ls -p /upper')).toContain('/etc/');
+    // The image has no /proc, so the agent had to make it.
+    expect(await debugfs(disk, 'ls -p /upper')).toContain('/proc/');
   });
 });
