@@ -65,15 +65,20 @@ export async function startByHand(
 ): Promise<HandStarted> {
   const dir = mkdtempSync(join(tmpdir(), 'vmfork-by-hand-'));
   const apiSocket = join(dir, 'api.sock');
-  // Node's own pipes are sockets, from which Firecracker takes no serial input.
-  execFileSync('mkfifo', [join(dir, 'stdin')]);
+  // Node's own pipes are sockets, from which Firecracker takes no serial input. As its output, one is full
+  // after a few hundred writes of a byte each, and Firecracker does not wait for room.
+  execFileSync('mkfifo', [join(dir, 'stdin'), join(dir, 'stdout')]);
   const fifo = openSync(join(dir, 'stdin'), constants.O_RDWR);
+  const outputReader = openSync(join(dir, 'stdout'), constants.O_RDONLY | constants.O_NONBLOCK);
+  const outputWriter = openSync(join(dir, 'stdout'), constants.O_WRONLY);
   closeSync(openSync(join(dir, 'log'), 'w'));
   const child = spawn(binary, ['--api-sock', apiSocket, '--log-path', 'log', ...args], {
     cwd: dir,
     env: { ...process.env, ...env },
-    stdio: [fifo, 'pipe', 'ignore'],
+    stdio: [fifo, outputWriter, 'ignore'],
   });
+  closeSync(outputWriter);
+  const output = new Socket({ fd: outputReader, writable: false });
   const input = new Socket({ fd: fifo, readable: false });
   const agent = new Agent({ keepAlive: true, maxSockets: 1 });
   const exited = new Promise<Exit>((resolve, reject) => {
@@ -84,7 +89,7 @@ export async function startByHand(
     await Promise.allSettled([exited]);
     agent.destroy();
     input.destroy();
-    child.stdout?.destroy();
+    output.destroy();
     rmSync(dir, { recursive: true, force: true });
   };
   try {
@@ -97,7 +102,7 @@ export async function startByHand(
     pid: child.pid as number,
     apiSocket,
     dir,
-    console: joinConsole(child.stdout as Readable, input),
+    console: joinConsole(output, input),
     exited,
     request: (method, path, body) => send({ socketPath: apiSocket, agent, method, path }, body),
     close,

@@ -64,6 +64,17 @@ for (const bench of benches) {
       expect(readFileSync(mem_file_path).subarray(arenaFileOffset).equals(model)).toBe(true);
     });
 
+    test('gets its longest reply to a reader that is late', async () => {
+      const vm = await boot(binary);
+      await vm.probe.fill({ mib: 1, seed: 1 });
+      const model = Buffer.alloc(256);
+      fillPattern(model, 0, 1);
+      const bytes = vm.probe.read(0, 256);
+      await sleep(0);
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200);
+      expect(await bytes).toEqual(model);
+    });
+
     test('counts the pages that it touches', async () => {
       const { probe } = await boot(binary);
       expect(await probe.touch({ mib: 1, stride: 3 })).toMatchObject({ pages: 86 });
