@@ -110,6 +110,12 @@ export class Commands {
     return this.#follow(attaching(pid, options, outputOptions), options, false);
   }
 
+  /** Like `connect`, but with the byte streams of `spawn`, and no time limit unless given one. */
+  async attach(pid: number, options: FollowOptions = {}): Promise<CommandProcess> {
+    const opening = { ...attaching(pid, options, []), timeoutMs: options.timeoutMs ?? 0 };
+    return new CommandProcess(await CommandReader.open(this.#client.session, opening));
+  }
+
   /** The running commands and terminals, inherited ones included, oldest first. */
   async list(options: CommandListOptions = {}): Promise<ProcessInfo[]> {
     const request = checkRequestOptions(options, ['includeFinished']);

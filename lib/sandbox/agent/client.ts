@@ -5,6 +5,7 @@ import { checkInteger, checkOptions, checkText, outOfRange, wrongType } from '..
 import { closedError, VmforkError } from '../../errors.js';
 import type { Dial } from './dial.js';
 import { printable } from './guest-error.js';
+import { RunningClock } from './running-clock.js';
 import { Session } from './session.js';
 import {
   type AgentLimits,
@@ -117,6 +118,7 @@ export class AgentClient implements AsyncDisposable {
   /**
    * Makes a restored guest its own, in one round trip: it reseeds the kernel's generator, sets the clock,
    * hostname, machine id and default variables, and then runs /etc/vmfork/after-fork if there is one.
+   * Only after a slow reply does it set the clock again.
    * @throws HOOK_FAILED with the end of the hook's output, if that fails or takes too long
    */
   async afterFork(options: AfterForkOptions): Promise<void> {
@@ -139,26 +141,27 @@ export class AgentClient implements AsyncDisposable {
       ),
       machineId: checkPattern('machineId', machineId, /^[0-9a-f]{32}$/, '32 lower-case hexadecimal digits'),
       envs: checkEnvs(options.envs),
-      timeMs: runningClock(options.time),
+      timeMs: new RunningClock(options.time),
       timeoutMs,
     };
-    const reply = await this.#session.request('afterFork', fields, {
+    const session = this.#session;
+    const reply = await session.request('afterFork', fields, {
       signal,
       body: entropy,
       requestTimeoutMs: requestTimeoutMs && Math.min(requestTimeoutMs + timeoutMs, 2 ** 31 - 1),
     });
     const exitCode = reply.has('exitCode') ? reply.integer('exitCode', 0, 255) : 0;
-    if (exitCode === 0) return;
+    if (exitCode === 0) return fields.timeMs.correct(session, { signal, requestTimeoutMs });
     const output = reply.body.toString();
     const how = reply.flag('timedOut') ? `ran for more than ${timeoutMs} ms` : `exited with ${exitCode}`;
     const message = `The image's /etc/vmfork/after-fork ${how}. Correct or remove it.\n${printable(output)}`;
     throw new VmforkError('HOOK_FAILED', message.trimEnd(), { exitCode, output });
   }
 
-  /** Sets the guest's clock, which falls behind while it is suspended. */
+  /** Sets the guest's clock, which falls behind while it is paused or suspended. */
   async setTime(options: TimeOptions = {}): Promise<void> {
     const request = checkRequestOptions(options, ['time']);
-    await this.#session.request('setTime', { timeMs: runningClock(options.time) }, request);
+    await new RunningClock(options.time).correct(this.#session, request);
   }
 
   /** Brings up eth0 with an IPv4 address and a default route, in place of any earlier ones. */
@@ -192,13 +195,6 @@ export class AgentClient implements AsyncDisposable {
   async [Symbol.asyncDispose](): Promise<void> {
     this.close();
   }
-}
-
-/** Reads the clock when the request is encoded, which may be seconds after the call. */
-function runningClock(time: number | Date | undefined): { toJSON(): number } {
-  const given = time instanceof Date ? time.getTime() : time;
-  const offsetMs = given === undefined ? 0 : checkInteger('time', given, 0, 2 ** 42) - Date.now();
-  return { toJSON: () => Math.max(Date.now() + offsetMs, 0) };
 }
 
 function checkPattern(name: string, value: string, pattern: RegExp, expected: string): string {

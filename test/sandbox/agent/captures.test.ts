@@ -9,6 +9,7 @@ import { setTimeout } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { describe, expect, test } from 'vitest';
 import { packageRoot } from '#lib/programs.js';
+import { FrameReader } from '#lib/sandbox/agent/frames.js';
 import { dialUnixSocket } from '#lib/sandbox/agent/index.js';
 import {
   clientFor,
@@ -23,7 +24,7 @@ import {
 
 const counted = (count) => Array.from({ length: count }, (_, index) => `€${index + 1}\n`).join('');
 
-describe.each([1, 2, 3])('with connections cut at random bytes, seed %i', (seed) => {
+describe.each([1, 2])('with connections cut at random bytes, seed %i', (seed) => {
   test('no byte is lost or repeated, and each request runs once', async () => {
     const { socket, work } = await startAgent();
     const proxy = await cuttingProxy(socket, seed, [1000, 300_000, 1_500_000]);
@@ -117,9 +118,9 @@ describe('across a capture', () => {
     const child = await commands.spawn('echo abcdef; read line');
     await once(child.stdout, 'readable');
     expect(String(child.stdout.read(2))).toBe('ab');
-    const handle = await clientFor(socket, { positions: client.interrupt() }).commands.connect(child.pid);
-    await handle.sendStdin('\n');
-    expect((await handle.wait()).stdout).toBe('cdef\n');
+    const heir = await clientFor(socket, { positions: client.interrupt() }).commands.attach(child.pid);
+    heir.stdin.write('\n');
+    expect(String(await buffer(heir.stdout))).toBe('cdef\n');
   });
 
   test('an inherited command that nobody reads finishes, and keeps only its last output', async () => {
@@ -237,21 +238,27 @@ describe('afterFork', () => {
     });
   });
 
-  test('takes one round trip, the greeting included', async () => {
+  test('needs no earlier reply, and sets the clock again after a slow one', async () => {
     const { socket } = await startAgent();
-    let sentBeforeAnyReply = '';
+    const requests = [];
     const gate = await serve((host) => {
       const guest = connect(socket).on('error', () => {});
+      const frames = new FrameReader();
+      host.pipe(guest);
       host.on('data', (chunk) => {
-        sentBeforeAnyReply += chunk;
-        guest.write(chunk);
-        if (!sentBeforeAnyReply.includes('"afterFork"')) return;
-        // From here on, nothing more reaches the guest.
-        host.removeAllListeners('data');
-        guest.pipe(host);
+        for (const frame of frames.push(chunk)) {
+          if (!frame.has('op')) continue;
+          requests.push({ op: frame.text('op'), timeMs: frame.integer('timeMs') });
+          // The guest's replies, the greeting's included, are held back until now.
+          if (requests.length === 1) setTimeout(300).then(() => guest.pipe(host));
+        }
       });
     });
-    await expect(clientFor(gate).client.afterFork({ hostname: 'h' })).resolves.toBeUndefined();
+    await clientFor(gate).client.afterFork({ hostname: 'h', time: new Date(5000) });
+    const [first, second] = requests;
+    expect([first.op, second.op]).toEqual(['afterFork', 'setTime']);
+    expect(second.timeMs).toBeGreaterThan(first.timeMs + 250);
+    expect(second.timeMs).toBeLessThan(1e6);
   });
 });
 

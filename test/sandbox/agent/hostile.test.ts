@@ -75,7 +75,10 @@ describe('a hostile guest', () => {
       await expect(attempt()).rejects.toMatchObject({ code: 'RESOURCE_LIMIT' });
     }
     let streamed = 0;
-    const onStdout = (text) => (streamed += text.length) > 2 ** 23 && Promise.reject(new Error('enough'));
+    const onStdout = (text) => {
+      streamed += text.length;
+      if (streamed > 2 ** 23) throw new Error('enough');
+    };
     const handle = await commands.run('x', { background: true, onStdout });
     await expect(handle.wait()).rejects.toThrow('enough');
     expect(handle.stdout.length).toBe(2 ** 20);
@@ -106,7 +109,7 @@ describe('a hostile guest', () => {
 });
 
 test('a connection that dies without closing is replaced', async () => {
-  let dead;
+  let dead: unknown;
   const answer = (_, socket) => {
     dead ??= socket;
     return socket !== dead && [{}];
