@@ -3,7 +3,7 @@ import type { Writable } from 'node:stream';
 import { checkChoice, checkOptions, checkText, wrongType } from '../arguments.js';
 import { VmforkError } from '../errors.js';
 import type { ByteRange } from '../memory/index.js';
-import { abortable, type WaitOptions } from '../waiting.js';
+import { abortable, ignore, type WaitOptions } from '../waiting.js';
 import type { SnapshotInfo } from './database/names.js';
 import { checkLinkedDrives } from './linked-drives.js';
 import { noSuchSnapshot } from './open-states.js';
@@ -115,6 +115,8 @@ export class Snapshots {
     if (format === 'firecracker' && !isPath)
       throw wrongType('destination', "a path for Firecracker's files", target);
 
+    // A stream that fails before the writing starts must fail this call, and not the process.
+    if (!isPath) target.on('error', ignore);
     return this.#parts.activity.run(options.signal, (signal) =>
       this.#using(snapshot, signal, async (state): Promise<Exported> => {
         await checkLinkedDrives(state.linkedAsKept);

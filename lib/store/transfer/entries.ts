@@ -2,6 +2,7 @@
 import { createHash, type Hash } from 'node:crypto';
 import { Readable, type Writable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
+import { ReadableStream } from 'node:stream/web';
 import { createGunzip, createGzip } from 'node:zlib';
 import { extract, pack } from 'tar-stream';
 import { ignore, throwIfAborted } from '../../waiting.js';
@@ -82,7 +83,7 @@ export async function readEntries(
   }
   // Only what the source itself reports is a failure to read. The rest is a fault of the archive.
   let sourceError: unknown;
-  const input = Readable.from(source, { objectMode: false }).on('error', (error) => {
+  const input = toReadable(source).on('error', (error) => {
     if (!gunzip.destroyed) sourceError = error;
   });
   const gunzip = createGunzip({ chunkSize: chunkBytes });
@@ -119,6 +120,14 @@ export async function readEntries(
     tar.destroy();
     input.destroy();
   }
+}
+
+/** Destroying a wrapper of a stream's iterator would not reach a stream that has stalled. */
+function toReadable(source: AsyncIterable<Uint8Array>): Readable {
+  if (source instanceof Readable) return source;
+  return source instanceof ReadableStream
+    ? Readable.fromWeb(source)
+    : Readable.from(source, { objectMode: false });
 }
 
 async function collect(chunks: AsyncIterable<Uint8Array>, size: number): Promise<Buffer> {
