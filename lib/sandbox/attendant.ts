@@ -1,0 +1,194 @@
+import { createHash } from 'node:crypto';
+import { VmforkError } from '../errors.js';
+import type { Run } from '../vm/run.js';
+import type { Vm } from '../vm/vm.js';
+import { abortable, ignore } from '../waiting.js';
+import { AgentClient } from './agent/client.js';
+import { dialVsock } from './agent/dial.js';
+import { Session } from './agent/session.js';
+import { checkLimits } from './agent/settings.js';
+import { hasLabel, type Label, readLabel, toLabels } from './label.js';
+import { defaultSettings, type Grant, type SandboxSettings } from './options.js';
+
+/** What a guest needs before it is used: nothing, the time, or all that follows a fork. */
+type Need = 'nothing' | 'time' | 'renewal';
+
+const departures = {
+  'rolled-back': 'was rolled back, which ended all that was open. Run it again, or use commands.connect.',
+  suspended: 'is suspended. Wake it with Sandbox.wake, and use commands.connect for what was running.',
+  exited: 'has ended; its `exited` says why. Create another sandbox.',
+  expired: 'was killed at the end of its lifetime. Create another, with a longer lifetimeMs.',
+  paused: 'is paused. Call resume() first.',
+  foreign: "was rolled back to a snapshot that is not a sandbox's. Roll it back to one that is.",
+} as const;
+
+/**
+ * An agent client that follows its VM through captures, pauses, rollbacks and suspensions. It looks at the VM
+ * before each request, so it also keeps up with calls that are made on the Vm directly.
+ */
+export class Attendant extends AgentClient {
+  readonly #vm: Vm;
+  readonly #label: Label;
+  #run: Run;
+  #need: Need;
+  /** What was tried and failed. Only `settle` tries it again, so that a failing hook can be repaired. */
+  #unmet: Need = 'nothing';
+  #caughtUp: Promise<void> = Promise.resolve();
+  #holdsForPause = false;
+  #lifetime: NodeJS.Timeout | undefined;
+  #expiresAt: Date | undefined;
+  #hasExpired = false;
+
+  constructor(vm: Vm) {
+    const label = readLabel(vm.labels, vm.id);
+    super({ dial: dialVsock(() => vm.vsockPath as string), positions: label.positions });
+    this.#vm = vm;
+    this.#label = label;
+    this.#run = vm.run;
+    // Only a wake brings back a guest under the id that it had.
+    this.#need = label.owner === vm.id ? 'time' : 'renewal';
+    this.#restartLifetime();
+    vm.observer = {
+      interrupting: () => this.#beforeCapture(),
+      interrupted: () => this.resume(),
+      leaving: (reason) => this.#onLeaving(reason),
+    };
+  }
+
+  get settings(): SandboxSettings {
+    return { ...defaultSettings, ...this.#label.settings };
+  }
+
+  get expiresAt(): Date | undefined {
+    return this.#expiresAt;
+  }
+
+  /** @internal A new request fails at once if the guest cannot answer it. */
+  override get session(): Session {
+    this.#catchUp();
+    const { state, labels } = this.#vm;
+    if (state === 'running' && hasLabel(labels)) return super.session;
+    const refusing = new Session(dialVsock('none'), this.limits, []);
+    refusing.end(this.#stateError(state === 'running' ? 'foreign' : state));
+    return refusing;
+  }
+
+  grant({ envs, settings }: Grant): void {
+    Object.assign(this.#label.envs, envs);
+    Object.assign(this.#label.settings, settings);
+    Object.assign(this.limits, checkLimits(this.#label.settings));
+    if (Object.keys(envs).length > 0) this.#need = 'renewal';
+    if (settings.lifetimeMs !== undefined) this.#restartLifetime();
+  }
+
+  /** Sets the lifetime that descendants get, without starting one here. */
+  bequeathLifetime(lifetimeMs: number): void {
+    this.#label.settings.lifetimeMs = lifetimeMs;
+  }
+
+  /** Resolves when a running guest has had all that it needs. After a failure, the next call tries again. */
+  async settle(signal: AbortSignal | undefined): Promise<void> {
+    if (this.#vm.state === 'exited') throw this.#stateError('exited');
+    if (!hasLabel(this.#vm.labels)) throw this.#stateError('foreign');
+    if (this.#need === 'nothing') this.#need = this.#unmet;
+    this.#catchUp();
+    if (this.#vm.state !== 'running') return;
+    await abortable(this.#caughtUp, signal);
+  }
+
+  /** Open requests wait, with their time limits stopped, during `work` and any pause that it leaves. */
+  async holding(work: () => Promise<void>): Promise<void> {
+    this.interrupt();
+    try {
+      await work();
+    } finally {
+      if (this.#vm.state === 'paused' && !this.#holdsForPause) this.#holdsForPause = true;
+      else this.resume();
+    }
+  }
+
+  #beforeCapture(): void {
+    this.#followRun();
+    this.#label.positions = this.interrupt();
+    if (hasLabel(this.#vm.labels)) Object.assign(this.#vm.labels, structuredClone(toLabels(this.#label)));
+  }
+
+  #onLeaving(reason: 'rolled-back' | 'suspended' | 'exited'): void {
+    this.reset(this.#stateError(reason));
+    this.#releasePause();
+    // A guest that goes back in time would otherwise draw the same random numbers again.
+    if (reason === 'rolled-back') this.#need = 'renewal';
+    else this.#stopLifetime();
+  }
+
+  #followRun(): void {
+    const { run, labels, id } = this.#vm;
+    if (run === this.#run || !hasLabel(labels)) return;
+    const { positions, owner } = readLabel(labels, id);
+    this.reset(this.#stateError('rolled-back'), positions);
+    this.#run = run;
+    if (this.#need !== 'renewal') this.#need = owner === id ? 'time' : 'renewal';
+    if (!this.#lifetime) this.#restartLifetime();
+  }
+
+  /** The agent serves requests in order, so whatever is sent after this finds the guest up to date. */
+  #catchUp(): void {
+    this.#followRun();
+    if (this.#vm.state !== 'running' || !hasLabel(this.#vm.labels)) return;
+    this.#releasePause();
+    const need = this.#need;
+    if (need === 'nothing') return;
+    this.#need = this.#unmet = 'nothing';
+    const attempt = need === 'time' ? this.setTime() : this.#renew();
+    this.#caughtUp = attempt;
+    attempt.catch(() => {
+      if (this.#caughtUp === attempt) this.#unmet = need;
+    });
+  }
+
+  async #renew(): Promise<void> {
+    const { id } = this.#vm;
+    this.#label.owner = undefined;
+    await this.afterFork({
+      hostname: id,
+      machineId: createHash('sha256').update(id).digest('hex').slice(0, 32),
+      envs: this.#label.envs,
+      hookTimeoutMs: this.settings.hookTimeoutMs,
+    });
+    this.#label.owner = id;
+  }
+
+  #releasePause(): void {
+    if (!this.#holdsForPause) return;
+    this.#holdsForPause = false;
+    if (this.#need === 'nothing') this.#need = 'time';
+    this.resume();
+  }
+
+  #stopLifetime(): void {
+    clearTimeout(this.#lifetime);
+    this.#lifetime = this.#expiresAt = undefined;
+  }
+
+  #restartLifetime(): void {
+    this.#stopLifetime();
+    const { lifetimeMs } = this.settings;
+    if (lifetimeMs === 0 || this.#vm.state === 'suspended' || this.#vm.state === 'exited') return;
+    this.#expiresAt = new Date(Date.now() + lifetimeMs);
+    this.#hasExpired = false;
+    this.#lifetime = setTimeout(() => {
+      this.#hasExpired = true;
+      // Unlike kill(), close() spares a VM whose suspension is under way.
+      this.#vm.close().catch(ignore);
+    }, lifetimeMs).unref();
+  }
+
+  #stateError(reason: keyof typeof departures): VmforkError {
+    const { id } = this.#vm;
+    const cause = reason === 'exited' && this.#hasExpired ? 'expired' : reason;
+    return new VmforkError('INVALID_STATE', `The sandbox ${id} ${departures[cause]}`, {
+      vm: id,
+      reason: cause,
+    });
+  }
+}

@@ -1,0 +1,50 @@
+import { VmforkError } from '../errors.js';
+import type { Json, Metadata, Snapshot } from '../store/index.js';
+import { checkEnvs, checkPositions, optionalText, type StreamPositions } from './agent/settings.js';
+import { checkSettings, type SandboxSettings } from './options.js';
+
+/** What a sandbox's snapshots carry for whoever takes the guest on next. */
+export interface Label {
+  /** The VM whose hostname and machine id the guest has. */
+  owner?: string;
+  envs: Record<string, string>;
+  /** Only those that were chosen, so that the rest follow the defaults. */
+  settings: Partial<SandboxSettings>;
+  positions: StreamPositions;
+}
+
+const format = 1;
+
+export function hasLabel(labels: Metadata | undefined): boolean {
+  return labels?.sandbox !== undefined;
+}
+
+export function toLabels(label: Label): Metadata {
+  return { sandbox: { format, ...label } as unknown as Json };
+}
+
+/** `subject` names the VM or snapshot in an error. An archive can hold anything here. */
+export function readLabel(labels: Metadata | undefined, subject: string): Label {
+  if (!hasLabel(labels)) {
+    const message = `${subject} is not a sandbox. Make an image with buildImage, or use it through Host and Vm.`;
+    throw new VmforkError('INCOMPATIBLE', message);
+  }
+  try {
+    const stored = labels?.sandbox as unknown as Label & { format: unknown };
+    if (stored.format !== format) throw new RangeError(`Its format is not ${format}.`);
+    return {
+      owner: optionalText('owner', stored.owner),
+      envs: checkEnvs(stored.envs),
+      settings: checkSettings(stored.settings),
+      positions: checkPositions(stored.positions),
+    };
+  } catch (cause) {
+    const message = `${subject} is a sandbox that this vmfork cannot read. Upgrade vmfork, or build the image again. ${(cause as Error).message}`;
+    throw new VmforkError('INCOMPATIBLE', message, { cause });
+  }
+}
+
+export function checkIsSandbox(snapshot: Snapshot): void {
+  const machine = snapshot.state.machine as { labels?: Metadata } | null;
+  readLabel(machine?.labels, `The snapshot ${JSON.stringify(snapshot.name ?? snapshot.id)}`);
+}
