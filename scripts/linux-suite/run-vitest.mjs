@@ -1,7 +1,8 @@
 // Runs the suite, and ends with one plain line of totals.
 import { join } from 'node:path';
-import { createVitest, parseCLI, startVitest } from 'vitest/node';
+import { createVitest, parseCLI } from 'vitest/node';
 import { packageRoot } from '#lib/programs.js';
+import { report, runAndCount } from '../totals.mjs';
 
 const config = join(packageRoot, 'vitest.linux.config.ts');
 
@@ -13,27 +14,15 @@ const config = join(packageRoot, 'vitest.linux.config.ts');
 export async function runVitest(args, skipReason) {
   const { filter, options } = parseCLI(['vitest', 'run', ...args]);
   const settings = { ...options, config, run: true };
-  const totals = { passed: 0, failed: 0, skipped: 0 };
+  let unrun = 0;
   if (skipReason) {
-    totals.skipped = await countTests(filter, { ...settings, project: 'linux' });
-    Object.assign(settings, { project: 'qemu', passWithNoTests: totals.skipped > 0 });
+    unrun = await countTests(filter, { ...settings, project: 'linux' });
+    Object.assign(settings, { project: 'qemu', passWithNoTests: unrun > 0 });
   }
 
-  const vitest = await startVitest('test', filter, settings);
-  await vitest.close();
-  totals.failed += vitest.state.getUnhandledErrors().length;
-  for (const module of vitest.state.getTestModules()) {
-    // A file that does not load, or a hook that throws, fails no single test.
-    const suites = [module, ...module.children.allSuites()];
-    totals.failed += suites.filter((suite) => suite.errors().length > 0).length;
-    for (const test of module.children.allTests()) {
-      const { state } = test.result();
-      totals[state === 'pending' ? 'skipped' : state]++;
-    }
-  }
+  const totals = await runAndCount(filter, settings);
   if (skipReason) console.log(`Skipped the tests in test/linux. ${skipReason}`);
-  console.log(`${totals.passed} passed, ${totals.failed} failed, ${totals.skipped} skipped`);
-  return totals.failed > 0 ? 1 : Number(process.exitCode ?? 0);
+  return report({ ...totals, skipped: totals.skipped + unrun });
 }
 
 /**
