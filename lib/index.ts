@@ -1,3 +1,4 @@
+export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './check-host.js';
 export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './errors.js';
 export type { DriveKind } from './firecracker/api.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';

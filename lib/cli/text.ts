@@ -1,0 +1,93 @@
+import type { Metadata } from '../index.js';
+
+/** What a terminal would act on: controls, line separators, and marks that reorder text. */
+const unsafe = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}\p{Surrogate}]/gu;
+const wide = /[\p{Emoji_Presentation}\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff01-\uff60]/gu;
+const invisible = /[\p{Mn}\p{Me}\p{Cf}]/gu;
+const byteUnits = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
+const maxValueLength = 40;
+const maxKeys = 6;
+
+let collator: Intl.Collator | undefined;
+
+function escapeCharacter(character: string): string {
+  return `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
+}
+
+/** One line that a terminal only displays. */
+export function plain(text: string): string {
+  return text.replace(unsafe, escapeCharacter);
+}
+
+export function plainLines(text: string): string {
+  return text.split(/\r?\n/).map(plain).join('\n');
+}
+
+/** JSON.stringify leaves some controls as they are. Escaped, they mean the same. */
+export function toJson(value: unknown, indent?: number): string {
+  return plainLines(JSON.stringify(value, undefined, indent));
+}
+
+export function shorten(text: string, length: number): string {
+  const characters = [...text];
+  return characters.length <= length ? text : `${characters.slice(0, length - 1).join('')}…`;
+}
+
+/** Such as `vm-3fa85f64`, which commands accept as a prefix. */
+export function shortId(id: string): string {
+  return id.replace(/^(\w+-[0-9a-f]{8})[0-9a-f]{8}$/, '$1');
+}
+
+/** Puts `try-2` before `try-10`. */
+export function byName(a: { name: string | null }, b: { name: string | null }): number {
+  collator ??= new Intl.Collator('en', { numeric: true });
+  return collator.compare(a.name ?? '', b.name ?? '');
+}
+
+export function counted(count: number, one: string, many = `${one}s`): string {
+  return `${count} ${count === 1 ? one : many}`;
+}
+
+export function formatBytes(bytes: number): string {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), byteUnits.length - 1);
+  const amount = bytes / 1024 ** power;
+  return `${Number(amount.toFixed(amount < 100 ? 1 : 0))} ${byteUnits[power]}`;
+}
+
+export function formatMs(ms: number): string {
+  return ms >= 1000 ? `${(ms / 1000).toFixed(1)} s` : `${ms.toFixed(ms < 10 ? 1 : 0)} ms`;
+}
+
+export function formatAge(time: string | null): string {
+  if (time === null) return '-';
+  const seconds = Math.max(0, (Date.now() - Date.parse(time)) / 1000);
+  const units = Object.entries({ d: 86_400, h: 3600, m: 60 });
+  const [unit, length] = units.find(([, length]) => seconds >= length) ?? ['s', 1];
+  return `${Math.floor(seconds / length)}${unit}`;
+}
+
+export function formatMetadata(metadata: Metadata): string {
+  const entries = Object.entries(metadata);
+  const pairs = entries.slice(0, maxKeys).map(([key, value]) => {
+    const text = typeof value === 'string' && /^\S+$/.test(value) ? value : JSON.stringify(value);
+    return `${shorten(key, maxValueLength)}=${shorten(text, maxValueLength)}`;
+  });
+  if (entries.length > maxKeys) pairs.push(`+${entries.length - maxKeys} more`);
+  return plain(pairs.join(' '));
+}
+
+/** Aligns the cells, and makes each safe for a terminal. */
+export function table(rows: readonly (readonly string[])[]): string[] {
+  const cells = rows.map((row) => row.map(plain));
+  const widths: number[] = [];
+  for (const row of cells) {
+    for (const [column, cell] of row.entries()) widths[column] = Math.max(widths[column] ?? 0, widthOf(cell));
+  }
+  const pad = (cell: string, column: number): string =>
+    cell + ' '.repeat((widths[column] ?? 0) - widthOf(cell));
+  return cells.map((row) => row.map(pad).join('  ').trimEnd());
+}
+
+function widthOf(text: string): number {
+  return [...text.replace(invisible, '').replace(wide, '..')].length;
+}
