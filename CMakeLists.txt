@@ -26,8 +26,41 @@ endif()
 # Everything lands in one directory, which VMFORK_NATIVE_DIR can then name.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+find_package(Threads REQUIRED)
+read_sources(core_sources native/sources.txt)
+set(binding_sources ${core_sources})
+list(FILTER core_sources EXCLUDE REGEX "/native/binding/[^/]+$")
+list(REMOVE_ITEM binding_sources ${core_sources})
+
+# The addon without Node.
+add_library(vmfork-core STATIC ${core_sources})
+set_target_properties(vmfork-core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(vmfork-core PUBLIC sanitizers Threads::Threads)
+
+# cmake-js sets this to the headers of Node and node-addon-api.
+if(CMAKE_JS_INC)
+  add_library(vmfork MODULE ${binding_sources})
+  set_target_properties(vmfork PROPERTIES
+    PREFIX "" SUFFIX .node CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  target_include_directories(vmfork SYSTEM PRIVATE ${CMAKE_JS_INC})
+  target_compile_definitions(vmfork PRIVATE
+    NAPI_VERSION=8 NODE_ADDON_API_CPP_EXCEPTIONS NODE_ADDON_API_CPP_EXCEPTIONS_ALL
+    NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
+  # A worker that ends would otherwise unload the code from under thread-local destructors.
+  target_link_options(vmfork PRIVATE LINKER:-z,nodelete)
+  target_link_libraries(vmfork PRIVATE vmfork-core)
+endif()
+
 add_executable(vmfork-launch native/launcher/main.cpp)
+target_link_options(vmfork-launch PRIVATE -static)
 
 add_subdirectory(native/probe)
 add_subdirectory(native/simulator)
 add_subdirectory(native/agent)
+
+# The published package has no tests.
+find_package(GTest QUIET)
+if(GTest_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/test/native/CMakeLists.txt)
+  enable_testing()
+  add_subdirectory(test/native)
+endif()
