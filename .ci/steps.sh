@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# The steps of .ci/run. It runs the one that is named, from the checkout's root.
+set -euo pipefail
+
+# Programs that only CI needs, and that package.json should not bring to every contributor.
+tools=$PWD/build-ci/tools
+export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH
+
+step_system() {
+  local packages=(
+    build-essential python3 git cmake libgtest-dev clang-format clang-tidy shellcheck
+    qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
+    kmod iproute2 nftables xfsprogs strace graphviz procps ca-certificates
+  )
+  export DEBIAN_FRONTEND=noninteractive
+  apt-get -q -o Acquire::Retries=3 update
+  apt-get -qq -y -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 \
+    install --no-install-recommends "${packages[@]}"
+
+  local version
+  version=$(node --version 2>/dev/null || echo v0)
+  if ! printf 'v20.17.0\n%s\n' "$version" | sort --version-sort --check=quiet; then
+    echo "Node.js 20.17 or newer must be on PATH, with npm. Debian 12's own package is too old." >&2
+    return 1
+  fi
+  echo "Node.js $version, Linux $(uname -r), Firecracker: $(command -v firecracker || echo none)"
+}
+
+step_build() { npm run build; }
+
+step_test() { npm test; }
+
+step_biome() { npm run lint; }
+
+step_imports() { node scripts/check-imports.mjs; }
+
+step_api() { npm run api -- --check; }
+
+step_clang-format() {
+  git ls-files -z '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
+}
+
+step_workflow() {
+  shellcheck .ci/run .ci/steps.sh
+  if ! command -v actionlint >/dev/null && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge actionlint || true
+  fi
+  if command -v actionlint >/dev/null; then
+    actionlint .github/workflows/*.yml
+  else
+    echo 'Skipped actionlint: it is not on PATH, and micromamba is missing or could not install it.'
+  fi
+}
+
+step_examples() {
+  for example in examples/*.js; do
+    echo "-- $example"
+    node "$example"
+  done
+}
+
+step_bench() {
+  if [[ -f bench/tsconfig.json ]]; then npm run bench -- --quick; else echo 'Skipped: there is no bench/.'; fi
+}
+
+step_package() {
+  npm install --prefix "$tools" --no-save --no-audit --no-fund bun@1.5.0 deno@2.9.6
+  echo "Bun $(bun --version), $(deno --version | sed -n 1p)"
+  # The checks skip a runtime that they cannot find, which must not go unnoticed here.
+  command -v bun deno
+  npm run test:package
+}
+
+step_cmake() {
+  CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) npm run build:cmake
+  VMFORK_NATIVE_DIR=$PWD/build-cmake node examples/best-of-n.js
+}
+
+step_sanitize() { bash scripts/sanitize.sh; }
+
+step_linux() { npm run test:linux; }
+
+step_clang-tidy() {
+  local flags=(
+    -std=c++20 -Inative -Itest/native
+    -isystem node_modules/node-addon-api -isystem node_modules/node-api-headers/include
+    -DNAPI_VERSION=8 -DNODE_ADDON_API_CPP_EXCEPTIONS -DNODE_ADDON_API_CPP_EXCEPTIONS_ALL
+  )
+  git ls-files -z '*.cpp' | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 |
+    sed -E '/^[0-9]+ warnings? generated\.$/d'
+}
+
+"step_$1"

@@ -1,0 +1,64 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+defaults:
+  run:
+    shell: bash
+
+# Both jobs run on Debian 12, like .ci/run. Without --privileged, Docker withholds KVM, userfaultfd and namespaces.
+jobs:
+  checks:
+    name: Every check, on the simulator
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    container:
+      image: node:20-bookworm
+      options: --privileged --init
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - run: git config --global --add safe.directory '*'
+      - run: bash .ci/run
+
+  firecracker:
+    name: Official Firecracker on KVM, Node ${{ matrix.node }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        node: ['20.17', '24']
+    container:
+      image: node:${{ matrix.node }}-bookworm
+      options: --privileged --init
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: git config --global --add safe.directory '*'
+      - run: bash .ci/run system build
+      - name: Install Firecracker
+        run: |
+          node dist/cli/main.js setup --json >"$RUNNER_TEMP/setup.json"
+          dirname "$(node -p "require('$RUNNER_TEMP/setup.json').firecracker")" >>"$GITHUB_PATH"
+      - name: Make sure that no test is skipped for want of Firecracker or KVM
+        run: |
+          firecracker --version
+          test -w /dev/kvm
+          node dist/cli/main.js doctor
+      - run: bash .ci/run test examples bench linux
+        env:
+          VMFORK_LINUX_HOST: native

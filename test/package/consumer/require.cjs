@@ -1,0 +1,3 @@
+require('vmfork/memory');
+require('vmfork/sandbox');
+require('./fork.cjs')(require('vmfork'), require('vmfork/testing'));
