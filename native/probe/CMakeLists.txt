@@ -16,3 +16,8 @@ set_target_properties(vmfork-probe PROPERTIES
   LINK_DEPENDS ${script}
   POSITION_INDEPENDENT_CODE OFF
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+read_sources(linux_sources native/probe/linux/sources.txt)
+add_executable(vmfork-probe-linux ${linux_sources})
+target_compile_options(vmfork-probe-linux PRIVATE -O2 -ftree-vectorize -msse4.1)
+target_link_options(vmfork-probe-linux PRIVATE -static)

@@ -18,6 +18,14 @@
             "-nostdlib", "-static", "-no-pie", "-Wl,--build-id=none", "-Wl,-z,max-page-size=4096",
             "-Wl,-T,../native/probe/guest/link.ld"
           ]
+        },
+        {
+          "target_name": "vmfork-probe-linux",
+          "type": "executable",
+          "sources": ["<!@(cat native/probe/linux/sources.txt)"],
+          "cflags": ["-ftree-vectorize", "-msse4.1"],
+          "ldflags!": ["-rdynamic"],
+          "ldflags": ["-static"]
         }
       ]
     }]

@@ -1,0 +1,143 @@
+import { join } from 'node:path';
+import { Duplex } from 'node:stream';
+import type { Probe } from 'vmfork/testing';
+import { ApiConnection, type ApiRequest, refusal } from '#lib/api-connection.js';
+import { findFirecracker } from '#lib/firecracker/binary.js';
+import { Cgroups } from '#lib/firecracker/cgroups.js';
+import { Networks } from '#lib/firecracker/network/index.js';
+import { FirecrackerProcess } from '#lib/firecracker/process.js';
+import { type Grounds, Quarters } from '#lib/firecracker/quarters.js';
+import { type Guest, printed, probeOf, startGuestProbe } from '../guest.js';
+import { type Lab, scratch } from '../lab.js';
+
+export const put = (path: string, body: object): ApiRequest => ({ method: 'PUT', path, body });
+export const setState = (state: string): ApiRequest => ({ method: 'PATCH', path: '/vm', body: { state } });
+
+/** A Firecracker that is driven through its API directly. It is started as vmfork's are, to be fair to both. */
+export class BareVm implements AsyncDisposable {
+  readonly pid: number;
+  readonly dir: string;
+  readonly probe: Probe;
+  readonly #console: Duplex;
+  readonly #process: FirecrackerProcess;
+  readonly #api: ApiConnection;
+
+  constructor(process: FirecrackerProcess, api: ApiConnection) {
+    this.pid = process.pid;
+    this.dir = process.quarters.dir;
+    this.#process = process;
+    this.#api = api;
+    this.#console = new Duplex({
+      read() {},
+      write: (chunk, _encoding, done) => process.writeInput(chunk).then(() => done()),
+    });
+    process.onOutput((chunk) => this.#console.push(chunk));
+    this.probe = probeOf({ console: this.#console, exited: process.exited });
+  }
+
+  /** Pipelined, as vmfork's own calls are. */
+  async call(...requests: ApiRequest[]): Promise<void> {
+    for (const [index, reply] of (await Promise.all(this.#api.sendAll(requests))).entries()) {
+      if (reply.status >= 300) throw refusal(requests[index] as ApiRequest, reply);
+    }
+  }
+
+  async boot(guest: Guest, memoryMiB: number, tracksDirtyPages: boolean): Promise<void> {
+    const { kernel, initrd, bootArgs, root, startProbe } = guest;
+    const machine = {
+      vcpu_count: 1,
+      mem_size_mib: memoryMiB + guest.reservedMiB,
+      track_dirty_pages: tracksDirtyPages,
+    };
+    await this.call(
+      put('/machine-config', machine),
+      put('/boot-source', { kernel_image_path: kernel, initrd_path: initrd, boot_args: bootArgs }),
+    );
+    if (root?.kind === 'pmem')
+      await this.call(put('/pmem/root', { id: 'root', path_on_host: root.path, read_only: true }));
+    if (root?.kind === 'block') {
+      await this.call(
+        put('/drives/root', {
+          drive_id: 'root',
+          path_on_host: root.path,
+          is_root_device: false,
+          is_read_only: true,
+        }),
+      );
+    }
+    if (startProbe) await this.call(put('/vsock', { guest_cid: 3, uds_path: 'v.sock' }));
+    const ready = printed(this.#console, guest.ready);
+    await this.call(put('/actions', { action_type: 'InstanceStart' }));
+    await ready;
+    await startGuestProbe(guest, { console: this.#console, vsockPath: join(this.dir, 'v.sock') }, memoryMiB);
+  }
+
+  load(vmstate: string, type: 'File' | 'Uffd', path: string, tracksDirtyPages = false): Promise<void> {
+    const backend = { backend_type: type, backend_path: path };
+    const body = {
+      snapshot_path: vmstate,
+      mem_backend: backend,
+      enable_diff_snapshots: tracksDirtyPages,
+      resume_vm: true,
+    };
+    return this.call(put('/snapshot/load', body));
+  }
+
+  /** Gives the length of the pause. */
+  async snapshot(type: 'Full' | 'Diff', vmstate: string, memory: string): Promise<number> {
+    const create = put('/snapshot/create', {
+      snapshot_type: type,
+      snapshot_path: vmstate,
+      mem_file_path: memory,
+    });
+    const start = performance.now();
+    await this.call(setState('Paused'), create, setState('Resumed'));
+    return performance.now() - start;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.#process.kill();
+  }
+}
+
+/** Starts bare Firecrackers, and kills all that are left when it closes. */
+export class BareHost implements AsyncDisposable {
+  readonly dir: string;
+  readonly #grounds: Grounds;
+  readonly #removeDir: AsyncDisposable;
+  readonly #processes = new Set<FirecrackerProcess>();
+  readonly #idle: BareVm[] = [];
+
+  private constructor(grounds: Grounds, removeDir: AsyncDisposable) {
+    this.dir = grounds.runDir;
+    this.#grounds = grounds;
+    this.#removeDir = removeDir;
+  }
+
+  static async open(lab: Lab, parent: string = lab.dir): Promise<BareHost> {
+    const [binary, dir] = await Promise.all([findFirecracker(lab.firecracker), scratch(parent)]);
+    const unused = { networks: new Networks(), cgroups: new Cgroups(), jailer: undefined };
+    return new BareHost({ binary, runDir: dir.path, scratchDir: dir.path, ...unused }, dir);
+  }
+
+  async warm(count: number): Promise<void> {
+    while (this.#idle.length < count) this.#idle.push(await this.#start());
+  }
+
+  async take(): Promise<BareVm> {
+    return this.#idle.shift() ?? this.#start();
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    await Promise.all([...this.#processes].map((process) => process.kill()));
+    await this.#removeDir[Symbol.asyncDispose]();
+  }
+
+  async #start(): Promise<BareVm> {
+    const quarters = await Quarters.prepare(this.#grounds, { outside: {} });
+    const process = await FirecrackerProcess.start(quarters, this.#grounds.binary.version);
+    this.#processes.add(process);
+    process.exited.then(() => this.#processes.delete(process));
+    return new BareVm(process, await ApiConnection.open(join(quarters.dir, 'api.sock')));
+  }
+}

@@ -1,0 +1,17 @@
+import type { Lab } from '../lab.js';
+import type { Method } from './method.js';
+import { stockMethod } from './stock.js';
+import { vmforkMethod } from './vmfork.js';
+
+export const methods = {
+  'Full snapshot': (lab) => stockMethod(lab, 'full'),
+  'stock Diff': (lab) => stockMethod(lab, 'diff'),
+  'best stock': (lab) => stockMethod(lab, 'best'),
+  'AgentENV, our model': (lab) => stockMethod(lab, 'agentenv'),
+  'vmfork copy': (lab) => vmforkMethod(lab, { strategy: 'copy' }),
+  'vmfork live': (lab) => vmforkMethod(lab, { strategy: 'live' }),
+} as const satisfies Record<string, (lab: Lab) => Promise<Method>>;
+
+export type MethodName = keyof typeof methods;
+
+export const methodNames = Object.keys(methods) as MethodName[];

@@ -1,0 +1,72 @@
+import { Bench } from 'tinybench';
+
+export interface Summary {
+  p50: number;
+  p99: number;
+  n: number;
+}
+
+export type Figures<Name extends string = string> = Record<Name, Summary>;
+
+export interface Effort {
+  /** Samples to take however long they last. */
+  atLeast: number;
+  /** More are taken while this time lasts. */
+  forMs?: number;
+}
+
+/** With fewer than 100 samples, p99 is the largest. */
+export function summarise(samples: readonly number[]): Summary {
+  const sorted = samples.toSorted((a, b) => a - b);
+  const at = (index: number): number => sorted[index] ?? Number.NaN;
+  const middle = (sorted.length - 1) / 2;
+  return {
+    p50: (at(Math.floor(middle)) + at(Math.ceil(middle))) / 2,
+    p99: at(Math.ceil(0.99 * sorted.length) - 1),
+    n: sorted.length,
+  };
+}
+
+/** Runs a trial again and again, and summarises each of the figures that it gives. */
+export async function sample<Name extends string>(
+  { atLeast, forMs = 0 }: Effort,
+  trial: (index: number) => Promise<Record<Name, number>>,
+): Promise<Figures<Name>> {
+  const samples: Record<Name, number>[] = [];
+  const bench = new Bench({ iterations: atLeast, time: forMs, warmup: false, throws: true });
+  bench.add('trial', async () => void samples.push(await trial(samples.length)), { async: true });
+  await bench.run();
+  const names = Object.keys(samples[0] ?? {}) as Name[];
+  return Object.fromEntries(
+    names.map((name) => [name, summarise(samples.map((each) => each[name]))]),
+  ) as Figures<Name>;
+}
+
+/** Times a call that needs no set-up, in milliseconds, after warming it up. */
+export async function time({ atLeast, forMs = 0 }: Effort, call: () => Promise<unknown>): Promise<Summary> {
+  const bench = new Bench({
+    iterations: atLeast,
+    time: forMs,
+    warmupIterations: 3,
+    warmupTime: 0,
+    throws: true,
+  });
+  const [task] = await bench.add('call', call, { async: true }).run();
+  if (task?.result.state !== 'completed') throw new Error('The benchmark did not complete.');
+  const { p50, p99, samplesCount } = task.result.latency;
+  return { p50, p99, n: samplesCount };
+}
+
+export function single(value: number): Summary {
+  return { p50: value, p99: value, n: 1 };
+}
+
+export async function elapsedMs(work: () => Promise<unknown>): Promise<number> {
+  const start = performance.now();
+  await work();
+  return performance.now() - start;
+}
+
+export function times<Value>(count: number, make: (index: number) => Value): Value[] {
+  return Array.from({ length: count }, (_, index) => make(index));
+}

@@ -1,0 +1,78 @@
+import { readdir, readFile, statfs } from 'node:fs/promises';
+import { cpus, release, totalmem } from 'node:os';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { mib } from './guest.js';
+
+const fileSystems: Readonly<Record<number, string>> = {
+  16914836: 'tmpfs',
+  61267: 'ext4',
+  1481003842: 'XFS',
+  2435016766: 'Btrfs',
+};
+
+export async function describeHost(firecracker: string, dir: string): Promise<Record<string, unknown>> {
+  const read = (path: string): Promise<string> => readFile(path, 'utf8').catch(() => '');
+  const { type } = await statfs(dir);
+  const modules = await readdir('/sys/module').catch(() => []);
+  return {
+    firecracker,
+    cpu: cpus()[0]?.model,
+    cores: cpus().length,
+    memoryGiB: Math.round(totalmem() / 2 ** 30),
+    kernel: release(),
+    kvm: modules.filter((name) => /^(kvm_|pvm)/.test(name)).join(', ') || 'none',
+    insideVm: /\bhypervisor\b/.test(await read('/proc/cpuinfo')),
+    transparentHugePages: /\[(\w+)\]/.exec(await read('/sys/kernel/mm/transparent_hugepage/enabled'))?.[1],
+    files: fileSystems[type] ?? `file system ${type}`,
+    node: process.version,
+    root: process.geteuid?.() === 0,
+  };
+}
+
+export interface MemoryUse {
+  /** Its share of every page that it maps. */
+  pssMiB: number;
+  /** Pages that nobody else has. */
+  privateMiB: number;
+  anonymousMiB: number;
+}
+
+export async function memoryOf(pids: readonly (number | undefined)[]): Promise<MemoryUse> {
+  const use = { pssMiB: 0, privateMiB: 0, anonymousMiB: 0 };
+  for (const pid of pids) {
+    const text = await readFile(`/proc/${pid}/smaps_rollup`, 'utf8');
+    const field = (name: string): number =>
+      Number(new RegExp(`^${name}: +(\\d+)`, 'm').exec(text)?.[1]) / 1024;
+    use.pssMiB += field('Pss');
+    use.privateMiB += field('Private_Clean') + field('Private_Dirty');
+    use.anonymousMiB += field('Anonymous');
+  }
+  return use;
+}
+
+/** The room that is taken on a directory's file system. Unlike du, it sees files that have no name. */
+export async function usedMiB(dir: string): Promise<number> {
+  const { blocks, bfree, bsize } = await statfs(dir);
+  return ((blocks - bfree) * bsize) / mib;
+}
+
+export interface Footprint {
+  descriptors: number;
+  threads: number;
+  memoryMiB: number;
+  diskMiB: number;
+}
+
+/** What this process holds, after garbage collection and with frees that are under way finished. */
+export async function footprint(dir: string): Promise<Footprint> {
+  for (let i = 0; i < 2; i++) {
+    globalThis.gc?.();
+    await sleep(150);
+  }
+  return {
+    descriptors: (await readdir('/proc/self/fd')).length,
+    threads: (await readdir('/proc/self/task')).length,
+    memoryMiB: (await memoryOf([process.pid])).anonymousMiB,
+    diskMiB: await usedMiB(dir),
+  };
+}
