@@ -165,3 +165,21 @@ test.runIf(canMount)(
     expect(execFileSync('unshare', args, { encoding: 'utf8' })).toBe('done\n');
   },
 );
+
+test.runIf(canMount)(
+  `a Diff is refused where holes are not exact${unless(canMount, 'mounting a ramfs needs root')}`,
+  () => {
+    const script = `import { writeFileSync } from 'node:fs';
+      const [dir, ramfs] = args;
+      const store = await t.openStore(dir);
+      const vmstate = ramfs + '/vmstate';
+      writeFileSync(vmstate, t.vmstateOf('a machine'));
+      const memory = [t.fill(0, 8, 1), t.fill(0, 4, 2, 2)].map((writes, n) => t.writeSparse(ramfs + '/' + n, 8, writes));
+      await store.snapshots.import({ vmstate, memory: memory[0] });
+      await store.snapshots.import({ vmstate, memory }).catch((error) => console.log(error.code, error.message));`;
+    const ramfs = tempDir();
+    const command = ['sh', '-c', 'mount -t ramfs none "$0" && exec "$@"', ramfs, process.execPath];
+    const args = ['--mount', ...command, ...scriptArguments(script, tempDir(), ramfs)];
+    expect(execFileSync('unshare', args, { encoding: 'utf8' })).toMatch(/^INVALID_FILE .* holes/);
+  },
+);

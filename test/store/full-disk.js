@@ -34,6 +34,8 @@ const files = {
 };
 writeFileSync(files.vmstate, vmstateOf('imported'));
 const unkept = await capture(store, 64, fill(0, 64, 4));
+// A drain lets go of its source just after it ends. One more drain makes sure that no space comes free later.
+await capture(store, 1, []);
 const before = keptFiles(dir);
 
 fillDisk();

@@ -1,4 +1,4 @@
-import { execFileSync } from 'node:child_process';
+import { execFileSync, spawnSync } from 'node:child_process';
 import {
   chmodSync,
   cpSync,
@@ -149,6 +149,40 @@ test.each([
   const store = await testStore(dir);
   expect(await memoryOf(store, 'a')).toBe(sha256(bytesOf(4, fill(0, 4, 1))));
   expect(await store.lineage.get('last')).toMatchObject({ kind: 'snapshot' });
+});
+
+const keepDatabaseBusy = `const store = await t.openStore(dir);
+  for (let index = 0; index < 3000; index++) store.record({ id: 'n' + index, kind: 'snapshot', parent: null });
+  await store.lineage.get('n0');
+  for (let index = 0; index < 10; index++) store.lineage.find();
+  store.record({ id: 'last', kind: 'snapshot', parent: null });`;
+
+function runToEnd(script, dir) {
+  const { status, signal, stderr } = spawnSync(process.execPath, scriptArguments(script, dir), {
+    encoding: 'utf8',
+  });
+  return { status, signal, stderr };
+}
+
+test('process.exit() in the middle of a query is clean, and saves the lineage', async () => {
+  const dir = tempDir();
+  expect(runToEnd(`const [dir] = args; ${keepDatabaseBusy} process.exit(7);`, dir)).toEqual({
+    status: 7,
+    signal: null,
+    stderr: '',
+  });
+  expect((await (await testStore(dir)).lineage.get('last')).id).toBe('last');
+});
+
+test('a worker can close a store, or be terminated in the middle of a query', () => {
+  const body = JSON.stringify(`import('${helpersUrl}').then(async (t) => {
+    const { workerData: dir, parentPort } = require('node:worker_threads');
+    await (await t.openStore(dir)).close();
+    ${keepDatabaseBusy} parentPort.postMessage('busy'); })`);
+  const script = `import { Worker } from 'node:worker_threads';
+    const worker = new Worker(${body}, { eval: true, execArgv: [], workerData: args[0] });
+    worker.on('message', () => worker.terminate().then(() => { process.exitCode = 7; }));`;
+  expect(runToEnd(script, tempDir())).toEqual({ status: 7, signal: null, stderr: '' });
 });
 
 // Every release must pass this with the fixture as it is: never write it anew.

@@ -193,7 +193,7 @@ test('a layer with a mutated index is refused, or serves only pages that it hold
     // Most get a matching checksum, or the checks behind it would never be reached.
     if (round % 5 !== 0) layer.writeUInt32LE(crc32c(layer.subarray(indexStart, checksumAt)), checksumAt);
     writeFileSync(join(dir, `${round}`), layer);
-    let image;
+    let image: MemoryImage | undefined;
     try {
       image = await MemoryImage.open([join(store.dir, baseFile), join(dir, `${round}`)], {
         layersOnly: true,

@@ -1,6 +1,6 @@
-import { Worker } from 'node:worker_threads';
 import { closedError, VmforkError } from '../../errors.js';
 import { type Deferred, deferred, ignore } from '../../waiting.js';
+import { type Channel, openChannel } from './channel.js';
 import type { Connection } from './connection.js';
 import type { HistoryEntry } from './history.js';
 import { fromFailure, type Reply, type Request } from './messages.js';
@@ -20,7 +20,7 @@ const maxHistoryBatch = 500;
 
 /** The calling thread's side of the database. Requests are served in order. */
 export class Database {
-  readonly #worker: Worker;
+  readonly #channel: Channel;
   readonly #waiting = new Map<number, Deferred<unknown>>();
   #lastId = 0;
   #failure: Error | undefined;
@@ -28,11 +28,11 @@ export class Database {
   #historyTimer: NodeJS.Timeout | undefined;
 
   private constructor() {
-    // The process's own flags, such as --input-type or a loader, may not suit this script.
-    this.#worker = new Worker(new URL('./worker.js', import.meta.url), { execArgv: [] });
-    this.#worker.on('message', (reply: Reply) => this.#receive(reply));
-    this.#worker.on('error', (cause) => this.#fail(workerFailure(cause)));
-    this.#worker.on('exit', (code) => this.#fail(workerFailure(new Error(`it exited with code ${code}`))));
+    this.#channel = openChannel({
+      reply: (reply) => this.#receive(reply),
+      ended: (cause) => this.#fail(workerFailure(cause)),
+      exiting: () => void this.#sendClose(),
+    });
   }
 
   static async open(dir: string): Promise<Database> {
@@ -41,7 +41,7 @@ export class Database {
       await database.#send('open', [dir]);
       return database;
     } catch (error) {
-      await database.#worker.terminate();
+      await database.#channel.stop();
       throw error;
     }
   }
@@ -71,12 +71,15 @@ export class Database {
   }
 
   async close(): Promise<void> {
+    await this.#sendClose();
+    await this.#channel.stop();
+  }
+
+  #sendClose(): Promise<unknown> {
     this.#flushHistory();
     const closed = this.#send('close', []);
     this.#failure ??= closedError('store');
-    await closed.catch(ignore);
-    this.#worker.ref();
-    await this.#worker.terminate();
+    return closed.catch(ignore);
   }
 
   #flushHistory(): void {
@@ -89,17 +92,17 @@ export class Database {
   async #send(operation: string, args: unknown[]): Promise<unknown> {
     if (this.#failure) throw this.#failure;
     const request: Request = { id: ++this.#lastId, operation, args };
-    this.#worker.postMessage(request);
+    this.#channel.send(request);
     const reply = deferred<unknown>();
     this.#waiting.set(request.id, reply);
-    this.#worker.ref();
+    this.#channel.hold(true);
     return reply.promise;
   }
 
   #receive({ id, result, failure }: Reply): void {
     const reply = this.#waiting.get(id);
     this.#waiting.delete(id);
-    if (this.#waiting.size === 0) this.#worker.unref();
+    if (this.#waiting.size === 0) this.#channel.hold(false);
     if (failure) reply?.reject(fromFailure(failure));
     else reply?.resolve(result);
   }
@@ -113,7 +116,7 @@ export class Database {
 
 function workerFailure(cause: Error): VmforkError {
   const message =
-    `The store's database thread stopped: ${cause.message}. ` +
+    `The store's database worker stopped: ${cause.message}. ` +
     'Check that libsql is installed with its optional dependencies, and that vmfork is not bundled.';
   return new VmforkError('SYSTEM_ERROR', message, { cause });
 }

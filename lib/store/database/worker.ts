@@ -1,5 +1,6 @@
-// The thread that owns the database, so that no query, lock or fsync holds up the caller's event loop.
-import { type MessagePort, parentPort } from 'node:worker_threads';
+// Owns the database, in a thread or a process of its own, so that no query, lock or fsync holds up the caller.
+import { parentPort, workerData } from 'node:worker_threads';
+import { ignore } from '../../waiting.js';
 import { type Connection, diagnose } from './connection.js';
 import { hasBacklog, writeHistory } from './history.js';
 import { type Reply, type Request, toFailure } from './messages.js';
@@ -9,7 +10,6 @@ import { openDatabase } from './schema.js';
 type Operation = (db: Connection, ...args: unknown[]) => unknown;
 
 const operations = new Map(Object.entries(operationTable));
-const port = parentPort as MessagePort;
 let dir = '';
 let db: Connection;
 
@@ -30,12 +30,21 @@ function perform({ operation, args }: Request): unknown {
   return (operations.get(operation) as Operation)(db, ...args);
 }
 
-port.on('message', (request: Request) => {
-  const reply: Reply = { id: request.id };
+function serve(request: Request): Reply {
   try {
-    reply.result = perform(request);
+    return { id: request.id, result: perform(request) };
   } catch (error) {
-    reply.failure = toFailure(diagnose(error, dir));
+    return { id: request.id, failure: toFailure(diagnose(error, dir)) };
   }
-  port.postMessage(reply);
-});
+}
+
+if (parentPort) {
+  parentPort.on('message', (request: Request) => {
+    parentPort?.postMessage(serve(request));
+    if (request.operation !== 'close') return;
+    Atomics.store(workerData as Int32Array, 0, 1);
+    Atomics.notify(workerData as Int32Array, 0);
+  });
+} else {
+  process.on('message', (request: Request) => process.send?.(serve(request), ignore));
+}
