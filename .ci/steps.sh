@@ -81,12 +81,9 @@ step_sanitize() { bash scripts/sanitize.sh; }
 step_linux() { npm run test:linux; }
 
 step_clang-tidy() {
-  local flags=(
-    -std=c++20 -Inative -Itest/native
-    -isystem node_modules/node-addon-api -isystem node_modules/node-api-headers/include
-    -DNAPI_VERSION=8 -DNODE_ADDON_API_CPP_EXCEPTIONS -DNODE_ADDON_API_CPP_EXCEPTIONS_ALL
-  )
-  git ls-files -z '*.cpp' | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 |
+  cmake-js configure -O build-cmake --log-level error >/dev/null
+  # The flags are written for g++, whose warnings the builds have checked.
+  git ls-files -z '*.cpp' | xargs -0 -P "$(nproc)" -n 1 clang-tidy --quiet -p build-cmake --extra-arg=-w 2>&1 |
     sed -E '/^[0-9]+ warnings? generated\.$/d'
 }
 
