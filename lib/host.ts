@@ -1,13 +1,13 @@
 import { EventEmitter, setMaxListeners } from 'node:events';
 import { join } from 'node:path';
 import { checkInteger, checkOptions, checkText } from './arguments.js';
-import { closedError, rethrow } from './errors.js';
+import { closedError, hasCode, rethrow, toVmforkError, VmforkError } from './errors.js';
 import { type FirecrackerBinary, findFirecracker } from './firecracker/binary.js';
 import { Cgroups } from './firecracker/cgroups.js';
 import { checkJailerOptions, Jailer, type JailerOptions } from './firecracker/jail.js';
 import { Networks } from './firecracker/network/index.js';
 import { ProcessPool } from './firecracker/pool.js';
-import { type Abilities, proveAbilities } from './firecracker/proof.js';
+import { type Abilities, abilitiesOf } from './firecracker/proof.js';
 import type { Grounds } from './firecracker/quarters.js';
 import { openRunDir } from './firecracker/run-dir.js';
 import { newId } from './ids.js';
@@ -29,7 +29,7 @@ import { type BootOptions, boot } from './vm/boot.js';
 import { VmConsole } from './vm/console.js';
 import { type ChildResult, startAll, startEach } from './vm/fan-out.js';
 import type { Fork } from './vm/fork.js';
-import { checkFreeMemory, Launcher, type LaunchOptions, specOf } from './vm/launch.js';
+import { checkFreeMemory, type LaunchOptions, specOf } from './vm/launch.js';
 import {
   checkFanOut,
   checkIdentity,
@@ -41,9 +41,10 @@ import { Vms } from './vm/registry.js';
 import type { Run } from './vm/run.js';
 import type { HostEvents, Services, VmIdentity } from './vm/services.js';
 import { Vm } from './vm/vm.js';
+import { wake } from './vm/wake.js';
 import {
   abortable,
-  ignore,
+  isolated,
   optional,
   Turnstile,
   throwIfAborted,
@@ -92,12 +93,6 @@ const optionNames = [
   'signal',
 ] as const;
 
-/** Proved once in a process for each binary, with and without the jailer. */
-const proofs = [
-  new WeakMap<FirecrackerBinary, Abilities>(),
-  new WeakMap<FirecrackerBinary, Abilities>(),
-] as const;
-
 /** Runs VMs on this machine, over one store. A running VM keeps the process alive, and dies with it. */
 export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** The store's directory. */
@@ -111,7 +106,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   readonly #poolSize: number;
   readonly #closing = new AbortController();
   readonly #calls = new Set<Promise<unknown>>();
-  #proving: Promise<Abilities> | undefined;
+  readonly #saving = new Set<Promise<unknown>>();
+  #abilities: Promise<Abilities> | undefined;
   #closed: Promise<void> | undefined;
 
   private constructor(grounds: Grounds, store: Store, origin: Origin, runLease: Lease, settings: Settings) {
@@ -133,7 +129,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       minFreeMiB: settings.minFreeMiB,
       closing: this.#closing.signal,
       runs: new Set(),
-      saving: new Set(),
+      track: (work) => this.#track(work),
+      save: (work) => tracked(this.#saving, this.#call(work)),
       abilities: () => this.abilities(),
       adopt: (run, identity) => this.#adopt(run, identity),
       emit: (name, ...args) => this.#announce(name, args),
@@ -187,17 +184,13 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   }
 
   /** Starts VMs from a snapshot, by name, id or handle: all of them, or none. */
-  restore(from: SnapshotReference, options: RestoreOptions = {}): Promise<Fork> {
+  async restore(from: SnapshotReference, options: RestoreOptions = {}): Promise<Fork> {
+    const calledAt = performance.now();
+    const identities = checkFanOut(options);
     return this.#call(async () => {
-      const calledAt = performance.now();
-      const identities = checkFanOut(options);
       checkFreeMemory(this.#services, identities.length);
-      return startAll(
-        this.#services,
-        { snapshot: await this.#load(from, options), calledAt },
-        identities,
-        options,
-      );
+      const snapshot = await this.#load(from, options);
+      return startAll(this.#services, { snapshot, calledAt }, identities, options);
     });
   }
 
@@ -212,37 +205,14 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
 
   /** Goes on with a suspended VM, by id or name. If this host suspended it, the result is the same object. */
   wake(idOrName: string, options: LaunchOptions = {}): Promise<Vm> {
-    return this.#call(async () => {
-      const { signal } = checkLaunchOptions(options);
-      const claim = await this.#services.store.claimSuspended(idOrName, { signal });
-      let run: Run | undefined;
-      try {
-        await using launcher = await Launcher.open(this.#services, claim.state, options);
-        run = await launcher.launch(signal);
-        await claim.finish();
-      } catch (error) {
-        await Promise.allSettled([run?.end('killed'), claim.giveBack()]);
-        throw error;
-      } finally {
-        await claim.state.release();
-      }
-      const { name } = claim.info as { name: string | null };
-      const known = this.vms.get(claim.vm);
-      known?.begin(run);
-      const vm = known ?? new Vm(this.#services, claim.vm, run, { name: name ?? undefined });
-      this.vms.add(vm);
-      this.#announce('wake', [vm]);
-      return vm;
-    });
+    return this.#call(() => wake(this.#services, this.vms, idOrName, checkLaunchOptions(options)));
   }
 
   /** Takes on a Firecracker that somebody else started, so that it can be forked by copy. */
   attach(options: AttachOptions): Promise<Vm> {
     return this.#call(async () => {
       const identity = checkIdentity(options ?? {});
-      const run = await attach(this.#services, options);
-      run.isPaused = (await run.parts.vmm.api.state().catch(ignore)) === 'Paused';
-      return this.#adopt(run, identity);
+      return this.#adopt(await attach(this.#services, options), identity);
     });
   }
 
@@ -268,19 +238,15 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   }
 
   /** @internal Tries a live fork with a guest that only halts, once. */
-  async abilities(): Promise<Abilities> {
-    const { pool, grounds } = this.#services;
-    const known = proofs[grounds.jailer ? 1 : 0];
-    const proved = known.get(grounds.binary);
-    if (proved) return proved;
-    this.#proving ??= optional(proveAbilities(pool, grounds.scratchDir).catch(rethrow));
-    try {
-      const abilities = await this.#proving;
-      known.set(grounds.binary, abilities);
-      return abilities;
-    } finally {
-      this.#proving = undefined;
-    }
+  abilities(): Promise<Abilities> {
+    const { pool, grounds, closing } = this.#services;
+    this.#abilities ??= optional(
+      this.#track(abilitiesOf(pool, grounds, closing)).catch((error) => {
+        this.#abilities = undefined;
+        throw error;
+      }),
+    );
+    return this.#abilities;
   }
 
   /** Finishes pending `keep` calls and kills the VMs. Suspended and attached ones are left alone. */
@@ -295,7 +261,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
 
   async #close(): Promise<void> {
     const { store, pool, runs, grounds } = this.#services;
-    await Promise.allSettled(this.#services.saving);
+    await Promise.allSettled(this.#saving);
     this.#closing.abort();
     // A keep may need its VM until the drain has ended.
     await store.parts.activity.close();
@@ -306,7 +272,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       ...attached.map((vm) => vm.close()),
       ...[...runs].filter((run) => run.parts.memory !== 'attached').map((run) => run.end('killed')),
     ]);
-    await Promise.allSettled([...this.#calls, this.#proving]);
+    while (this.#calls.size > 0) await Promise.allSettled(this.#calls);
     await Promise.all(
       [...runs].map((run) => run.end(run.parts.memory === 'attached' ? 'detached' : 'killed')),
     );
@@ -322,26 +288,30 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   }
 
   #adopt(run: Run, identity: VmIdentity, console?: VmConsole): Vm {
+    // Closing ends every run, adopted or not.
+    if (this.#closing.signal.aborted) throw closedError('host');
     const vm = new Vm(this.#services, newId('vm'), run, identity, console);
     this.vms.add(vm);
     this.#announce('start', [vm]);
     return vm;
   }
 
-  /** A listener that throws must not leave a VM half started, so its error is thrown from elsewhere. */
   #announce<Name extends keyof HostEvents>(name: Name, args: HostEvents[Name]): void {
     if (name === 'exit') this.vms.remove(args[0] as Vm);
-    try {
-      (this as EventEmitter).emit(name, ...args);
-    } catch (error) {
-      queueMicrotask(() => {
-        throw error;
-      });
-    }
+    isolated(() => (this as EventEmitter).emit(name, ...args));
   }
 
   async #call<Value>(work: () => Promise<Value>): Promise<Value> {
     if (this.#closed) throw closedError('host');
-    return tracked(this.#calls, work()).catch(rethrow);
+    return this.#track(work());
+  }
+
+  /** Closing kills processes under the calls that use them, and those must report the close, not the kill. */
+  #track<Value>(work: Promise<Value>): Promise<Value> {
+    return tracked(this.#calls, work).catch((cause) => {
+      const error = toVmforkError(cause);
+      const isCasualty = this.#closing.signal.aborted && error instanceof VmforkError;
+      throw isCasualty && !hasCode(error, 'CLOSED') ? Object.assign(closedError('host'), { cause }) : error;
+    });
   }
 }

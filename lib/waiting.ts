@@ -12,6 +12,17 @@ export interface Deferred<Value> {
 
 export function ignore(): void {}
 
+/** Runs the user's listeners. What they throw must not stop our work halfway, so it is thrown from elsewhere. */
+export function isolated(notify: () => void): void {
+  try {
+    notify();
+  } catch (error) {
+    queueMicrotask(() => {
+      throw error;
+    });
+  }
+}
+
 /** Marks a promise that nobody is obliged to await, so that its rejection cannot end the process. */
 export function optional<Value>(promise: Promise<Value>): Promise<Value> {
   promise.catch(ignore);

@@ -39,6 +39,8 @@ export interface LoadConfig {
 /** What a running or loaded VM is made of. */
 export interface VmConfig {
   memoryMiB: number;
+  /** The length of its memory file, which includes memory that can be plugged in. */
+  fileBytes: number;
   vcpus: number;
   drives: DriveConfig[];
   vsockPath: string | undefined;
@@ -58,7 +60,7 @@ interface RawConfig {
   vsock?: { uds_path: string } | null;
   'network-interfaces'?: unknown[];
   balloon?: unknown;
-  'memory-hotplug'?: unknown;
+  'memory-hotplug'?: { total_size_mib: number } | null;
 }
 
 const put = (path: string, body: object): ApiRequest => ({ method: 'PUT', path, body });
@@ -79,6 +81,11 @@ export class FirecrackerApi {
 
   get canMoveVsock(): boolean {
     return isAtLeast(this.version, '1.16.0');
+  }
+
+  /** Earlier releases map new memory over what a balloon discards, and no write to that can be tracked. */
+  get reportsDiscards(): boolean {
+    return isAtLeast(this.version, '1.11.0');
   }
 
   /** These releases leave vsock dead after a pause in which no snapshot was asked for. */
@@ -160,6 +167,7 @@ export class FirecrackerApi {
     });
     return {
       memoryMiB: machine.mem_size_mib,
+      fileBytes: (machine.mem_size_mib + (raw['memory-hotplug']?.total_size_mib ?? 0)) * 2 ** 20,
       vcpus: machine.vcpu_count,
       drives: [
         ...(raw.drives ?? []).map((d) =>

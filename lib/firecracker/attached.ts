@@ -1,11 +1,11 @@
 import { lchownSync, mkdirSync, writeFileSync } from 'node:fs';
 import { rm, stat } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
-import { ApiConnection } from '../api-connection.js';
-import { rethrow, VmforkError } from '../errors.js';
+import { ApiConnection, type ApiReply } from '../api-connection.js';
+import { hasCode, rethrow, VmforkError } from '../errors.js';
 import { newId } from '../ids.js';
 import { holding, native } from '../native.js';
-import { abortable, ignore } from '../waiting.js';
+import { ignore } from '../waiting.js';
 import { FirecrackerApi } from './api.js';
 import type { SharedPath, Vmm, VmmExit } from './vmm.js';
 
@@ -45,10 +45,14 @@ export class AttachedProcess implements Vmm {
     });
   }
 
-  static async connect(apiSocket: string, dirs: Dirs, signal?: AbortSignal): Promise<AttachedProcess> {
+  static async connect(
+    apiSocket: string,
+    dirs: Dirs,
+    wait: (reply: Promise<ApiReply>) => Promise<ApiReply>,
+  ): Promise<AttachedProcess> {
     const connection = await ApiConnection.open(apiSocket);
     try {
-      const { body } = await abortable(connection.send({ method: 'GET', path: '/version' }), signal);
+      const { body } = await wait(connection.send({ method: 'GET', path: '/version' }));
       const version = /"firecracker_version"\s*:\s*"([^"]+)"/.exec(body)?.[1];
       const pid = native().listenerPid(apiSocket);
       if (!version || pid === 0) {
@@ -90,7 +94,11 @@ export class AttachedProcess implements Vmm {
 
   async kill(): Promise<void> {
     // While its connection is open, the pid is still its own.
-    if (!this.#isOver) process.kill(this.pid, 'SIGKILL');
+    try {
+      if (!this.#isOver) process.kill(this.pid, 'SIGKILL');
+    } catch (error) {
+      if (!hasCode(error, 'ESRCH')) rethrow(error);
+    }
     await holding(this.exited);
   }
 

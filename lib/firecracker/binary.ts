@@ -1,7 +1,7 @@
 import { execFile } from 'node:child_process';
 import { realpath, stat } from 'node:fs/promises';
 import { resolve } from 'node:path';
-import { VmforkError } from '../errors.js';
+import { hasCode, VmforkError } from '../errors.js';
 import { findOnPath, isExecutable } from '../run-tool.js';
 import { cachedFirecracker } from './install.js';
 
@@ -50,11 +50,12 @@ async function locate(given: string | undefined): Promise<string> {
 }
 
 async function describe(path: string): Promise<FirecrackerBinary> {
-  const output = await new Promise<string>((done) => {
+  const output = await new Promise<string>((done, fail) => {
     const options = { timeout: 10_000, killSignal: 'SIGKILL' } as const;
-    execFile(path, ['--version'], options, (error, stdout, stderr) =>
-      done(stdout || stderr || String(error)),
-    );
+    execFile(path, ['--version'], options, (error, stdout, stderr) => {
+      if (hasCode(error, 'EMFILE', 'ENFILE', 'EAGAIN', 'ENOMEM')) fail(error);
+      else done(stdout || stderr || String(error));
+    });
   });
   const [paragraph = '', version] = /^Firecracker v(\d+\.\d+\.\d+\S*).*(?:\n.+)?/m.exec(output) ?? [];
   if (!version) {

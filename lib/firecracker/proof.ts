@@ -1,12 +1,13 @@
 import { readFile } from 'node:fs/promises';
 import { release } from 'node:os';
-import { hasCode, VmforkError } from '../errors.js';
+import { closedError, hasCode, VmforkError } from '../errors.js';
 import { MemoryImage } from '../memory/index.js';
-import { isAtLeast } from './binary.js';
+import { type FirecrackerBinary, isAtLeast } from './binary.js';
 import { haltingGuest } from './halting-guest.js';
 import { loadLazily } from './lazy-load.js';
 import type { ProcessPool } from './pool.js';
 import type { FirecrackerProcess } from './process.js';
+import type { Grounds } from './quarters.js';
 
 /** What works with one Firecracker on this host. An absent field means that it does. */
 export interface Abilities {
@@ -17,17 +18,39 @@ export interface Abilities {
 /** Earlier kernels can lose a page's write protection. */
 const oldestLiveKernel = '6.1';
 
+/** Proved once in a process for each binary, with and without the jailer. */
+const proofs = [
+  new WeakMap<FirecrackerBinary, Abilities>(),
+  new WeakMap<FirecrackerBinary, Abilities>(),
+] as const;
+
+export async function abilitiesOf(
+  pool: ProcessPool,
+  grounds: Grounds,
+  closing: AbortSignal,
+): Promise<Abilities> {
+  const known = proofs[grounds.jailer ? 1 : 0];
+  const abilities = known.get(grounds.binary) ?? (await prove(pool, grounds.scratchDir, closing));
+  // A trial that was cut short says nothing about the binary.
+  if (closing.aborted) throw closedError('host');
+  known.set(grounds.binary, abilities);
+  return abilities;
+}
+
 /**
  * Finds out by trying, with a guest that only halts: saving the vmstate alone is behaviour that Firecracker
  * does not promise. It throws if no VM can run at all, or if the host is short of something just now.
  */
-export async function proveAbilities(pool: ProcessPool, scratchDir: string): Promise<Abilities> {
+async function prove(pool: ProcessPool, scratchDir: string, closing: AbortSignal): Promise<Abilities> {
   const processes: FirecrackerProcess[] = [];
   const take = async (): Promise<FirecrackerProcess> => {
     const process = await pool.take({ outside: {} });
     processes.push(process);
+    if (closing.aborted) throw closedError('host');
     return process;
   };
+  const killAll = (): Promise<unknown> => Promise.all(processes.map((process) => process.kill()));
+  closing.addEventListener('abort', killAll);
   try {
     const { alone, whole, memory } = await snapshotHaltingGuest(await take());
     await using image = await MemoryImage.open([memory]);
@@ -36,7 +59,8 @@ export async function proveAbilities(pool: ProcessPool, scratchDir: string): Pro
     const whyNotLazy = await tryLazyLoad(await take(), image, whole);
     return { whyNotLazy, whyNotLive: whyNotLazy?.message ?? whyNotLive };
   } finally {
-    await Promise.all(processes.map((process) => process.kill()));
+    closing.removeEventListener('abort', killAll);
+    await killAll();
   }
 }
 

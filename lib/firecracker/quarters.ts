@@ -3,7 +3,6 @@ import { rm } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { VmforkError } from '../errors.js';
 import { newId } from '../ids.js';
-import { ignore } from '../waiting.js';
 import type { FirecrackerBinary } from './binary.js';
 import type { Cgroup, Cgroups, Limits } from './cgroups.js';
 import { fastDirInJail, type Jail, type Jailer } from './jail.js';
@@ -31,6 +30,12 @@ export interface Grounds {
 }
 
 const maxDescriptors = '2048';
+
+export function memoryLimitError(cause?: unknown): VmforkError {
+  return new VmforkError('RESOURCE_LIMIT', 'The VM passed its memory limit. Raise limits.memoryMiB.', {
+    cause,
+  });
+}
 
 /**
  * The surroundings of one Firecracker: its directory, jail, network namespace and cgroup. A vmstate records
@@ -87,22 +92,21 @@ export class Quarters {
   }
 
   newFile(name: string, onDisk: boolean, bytes: Uint8Array | string = ''): SharedPath {
+    if (onDisk && this.#jail) {
+      const message = `A jailed VM forks by copy through ${this.#grounds.runDir}, which has too little room. Enlarge it, or use lazy memory.`;
+      throw new VmforkError('DISK_FULL', message);
+    }
     const ours = onDisk ? join(this.#grounds.scratchDir, `${this.#id}-${name}`) : join(this.#fastDir, name);
-    writeFileSync(ours, bytes, { mode: 0o600 });
+    // A drive of somebody else's VM may have a link of this name.
+    writeFileSync(ours, bytes, { mode: 0o600, flag: 'wx' });
     if (!this.#jail) return { ours, theirs: onDisk ? ours : name };
     // The directory stays ours, so that a jailed process cannot swap the file for a link.
     chownSync(ours, this.#jail.owner.uid, this.#jail.owner.gid);
-    if (onDisk)
-      throw new VmforkError(
-        'DISK_FULL',
-        `A jailed VM forks by copy through ${this.#grounds.runDir}, which has too little room. Enlarge it, or use lazy memory.`,
-      );
     return { ours, theirs: join(fastDirInJail, name) };
   }
 
   async whyKilled(): Promise<Error | undefined> {
-    if (!(await this.#cgroup?.wasOutOfMemory())) return undefined;
-    return new VmforkError('RESOURCE_LIMIT', 'The VM passed its memory limit. Raise limits.memoryMiB.');
+    return (await this.#cgroup?.wasOutOfMemory()) ? memoryLimitError() : undefined;
   }
 
   /** For after the process has ended. What cannot be removed now goes with the host's directories. */
@@ -112,7 +116,7 @@ export class Quarters {
       this.#jail?.close(),
       this.#namespace?.close(),
       this.#cgroup?.close(),
-    ]).then(ignore);
+    ]);
   }
 
   async #prepare({ network, limits, outside }: ProcessSpec): Promise<void> {

@@ -3,7 +3,7 @@ import { checkOptions, checkText } from '../arguments.js';
 import { closedError, VmforkError } from '../errors.js';
 import { AttachedProcess } from '../firecracker/attached.js';
 import { MemoryImage } from '../memory/index.js';
-import { ignore, type WaitOptions } from '../waiting.js';
+import { abortable, ignore, type WaitOptions } from '../waiting.js';
 import { copiedDisk, type Disk, Disks } from './disks.js';
 import { fileNameOf, fromConfig, type MachineDrive } from './machine.js';
 import { Run } from './run.js';
@@ -19,30 +19,36 @@ const whyNotLive = 'It is attached, so its memory is not served by this process.
 
 export async function attach(services: Services, options: AttachOptions): Promise<Run> {
   const { apiSocket, signal } = checkOptions('options', options, ['apiSocket', 'name', 'metadata', 'signal']);
-  const vmm = await AttachedProcess.connect(checkText('apiSocket', apiSocket), services.grounds, signal);
+  // Its owner can keep it too busy to answer.
+  const wait = <Value>(reply: Promise<Value>): Promise<Value> =>
+    abortable(abortable(reply, signal), services.closing);
+  const vmm = await AttachedProcess.connect(checkText('apiSocket', apiSocket), services.grounds, wait);
   try {
-    if ((await vmm.api.state()) === 'Not started') {
+    const state = await wait(vmm.api.state());
+    if (state === 'Not started') {
       throw new VmforkError(
         'INVALID_STATE',
         `The Firecracker at ${apiSocket} runs no VM yet. Start or load one first.`,
       );
     }
-    const config = await vmm.api.config();
+    const config = await wait(vmm.api.config());
     const machine = fromConfig(config);
     const disks = await Disks.gather(
       machine.drives.map((drive) => diskOf(vmm, drive, services.grounds.scratchDir)),
     );
     if (services.closing.aborted) throw await disks.close().then(() => closedError('host'));
     // Its owner may take snapshots too, each of which empties the dirty log. Only a Full one is sure to be whole.
-    const base = MemoryImage.zeros(config.memoryMiB * 2 ** 20);
+    const base = MemoryImage.zeros(config.fileBytes);
     const tracker = new DumpingTracker(vmm, machine, services, { whyNotLive, base, hasDirtyLog: false });
     const vsockPath = config.vsockPath && vmm.resolve(config.vsockPath);
     const { version } = vmm.api;
     const origin = version === services.grounds.binary.version ? undefined : { firecracker: version };
-    return new Run(
+    const run = new Run(
       { vmm, machine, disks, tracker, memory: 'attached', vsockPath, origin, timings: {} },
       services,
     );
+    run.isPaused = state === 'Paused';
+    return run;
   } catch (error) {
     await vmm.detach();
     throw error;

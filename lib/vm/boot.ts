@@ -1,4 +1,4 @@
-import { open } from 'node:fs/promises';
+import { open, stat } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { checkBoolean, checkChoice, checkInteger, checkOptions, checkText, wrongType } from '../arguments.js';
 import { rethrow, VmforkError } from '../errors.js';
@@ -9,7 +9,7 @@ import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../firec
 import type { FirecrackerProcess } from '../firecracker/process.js';
 import { MemoryImage } from '../memory/index.js';
 import type { Metadata } from '../store/index.js';
-import { type WaitOptions, withTimeout } from '../waiting.js';
+import { abortable, type WaitOptions, withTimeout } from '../waiting.js';
 import { capture } from './capture.js';
 import type { VmConsole } from './console.js';
 import { copiedDisk, Disks, diskInPlace } from './disks.js';
@@ -70,11 +70,12 @@ const bootedReason = 'It was booted without `ready`, so its memory is not served
 export async function boot(services: Services, options: BootOptions, console: VmConsole): Promise<Run> {
   const start = performance.now();
   const machine = describe(options);
-  await checkKernel(options.kernel, services.grounds.binary.version);
-  if (options.initrd) await (await open(options.initrd).catch(rethrow)).close();
+  await checkFiles(options, services.grounds.binary.version);
   checkFreeMemory(services, 1);
   const { whyNotLive } =
-    options.ready === undefined ? { whyNotLive: bootedReason } : await services.abilities();
+    options.ready === undefined
+      ? { whyNotLive: bootedReason }
+      : await abortable(services.abilities(), options.signal);
 
   const disks = await openDisks(services, machine, options.drives ?? []);
   const first = await startGuest(services, options, { machine, disks, console, whyNotLive }).catch(
@@ -123,6 +124,20 @@ function describeDrive(drive: DriveOptions, index: number): Machine['drives'][nu
     kind: checkChoice('kind', drive.kind ?? 'block', ['block', 'pmem']),
     readOnly: checkBoolean('readOnly', drive.readOnly ?? false),
   };
+}
+
+async function checkFiles({ kernel, initrd, drives = [] }: BootOptions, version: string): Promise<void> {
+  await checkRegular('The kernel', kernel);
+  await checkKernel(kernel, version);
+  if (initrd) await checkRegular('The initrd', initrd);
+  for (const { path, readOnly, copy } of drives) await checkRegular('A drive', path, readOnly && !copy);
+}
+
+/** Opening a FIFO would wait for ever, and a device cannot be cloned. */
+async function checkRegular(what: string, path: string, mayBeDevice = false): Promise<void> {
+  const status = await stat(path).catch(rethrow);
+  if (status.isFile() || (mayBeDevice && status.isBlockDevice())) return;
+  throw new VmforkError('INVALID_FILE', `${what} must be a regular file, and ${path} is not one.`, { path });
 }
 
 async function checkKernel(path: string, version: string): Promise<void> {
@@ -226,9 +241,13 @@ async function continueLazily(first: Run, services: Services, signal: AbortSigna
     try {
       await state.memory.waitUntilDrained({ signal });
       await using launcher = await Launcher.open(services, state, { signal });
-      const run = await launcher.launch(signal, first.parts.disks);
+      if (first.isOver) throw await (first.parts.vmm as FirecrackerProcess).explainExit();
+      const { disks } = first.parts;
       first.ownsDisks = false;
-      return run;
+      return await launcher.launch(signal, disks).catch(async (error) => {
+        await disks.close();
+        throw error;
+      });
     } finally {
       await state.release();
     }

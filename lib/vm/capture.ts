@@ -32,7 +32,7 @@ export interface Captured {
   disks: DiskClone[];
 }
 
-interface Manner extends CaptureOptions {
+export interface Manner extends CaptureOptions {
   /** For a VM that is about to end. It is still resumed if the capture fails. */
   stayPaused?: boolean;
   /** For a VM whose next run takes its disks over. */
@@ -51,6 +51,7 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
   let plan: MemoryPlan | undefined;
   let files: CapturedDisks | undefined;
   let vmstateFile: string | undefined;
+  const wasRunning = !run.isPaused;
   try {
     const { ours, theirs } = vmm.newFile(newId('vmstate'));
     vmstateFile = ours;
@@ -65,6 +66,7 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
       if (disks.list.length > 0 && !manner.withoutDisks)
         files = await disks.capture(services.store.scratchDir);
       await plan?.whilePaused(manner.signal);
+      throwIfAborted(manner.signal);
     });
     const resumed = performance.now();
 
@@ -85,6 +87,7 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
     };
     return { state, strategy, fallback, timings, disks: files?.clones ?? [] };
   } catch (error) {
+    if (manner.stayPaused && wasRunning && run.isPaused) await resume(run).catch(ignore);
     await Promise.allSettled([plan?.abandon(), files && releaseFiles(files)]);
     throw toVmforkError(error);
   } finally {
@@ -130,10 +133,11 @@ async function whilePaused(
 }
 
 /** A parent that stayed paused would be harmed, so a refusal gets a second try. */
-async function resume(run: Run): Promise<void> {
+export async function resume(run: Run): Promise<void> {
   const { api } = run.parts.vmm;
   try {
     await api.resume().catch(() => api.resume());
+    run.isPaused = false;
   } catch (error) {
     run.isPaused = true;
     throw error;

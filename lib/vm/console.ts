@@ -1,5 +1,6 @@
 import { Duplex } from 'node:stream';
 import type { Vmm } from '../firecracker/vmm.js';
+import { isolated } from '../waiting.js';
 
 const maxKeptBytes = 2 ** 18;
 
@@ -34,7 +35,7 @@ export class VmConsole extends Duplex {
   finish(): void {
     this.connect(undefined);
     this.#hasEnded = true;
-    this.#deliver();
+    isolated(() => this.#deliver());
   }
 
   /** @internal Resolves when later output holds the text. It takes nothing away from readers. */
@@ -70,7 +71,7 @@ export class VmConsole extends Duplex {
     this.#length += chunk.copy(this.#kept, this.#length);
     this.#unread = Math.min(this.#unread + chunk.length, maxKeptBytes);
     this.#watch?.(chunk);
-    this.#deliver();
+    isolated(() => this.#deliver());
   }
 
   #deliver(): void {

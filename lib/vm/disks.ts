@@ -129,11 +129,15 @@ export async function copiedDisk(drive: MachineDrive, from: string, scratchDir: 
     : { drive, path, free: () => unlink(path).catch(ignore) };
 }
 
-/** The user's own file. A writable one is locked against other VMs of ours, in any process. */
-export async function diskInPlace(drive: MachineDrive, path: string): Promise<Disk> {
-  const lock = await native().tryLock(path, drive.readOnly);
+/** The user's own file. One that will be written is locked against other VMs of ours, in any process. */
+export async function diskInPlace(
+  drive: MachineDrive,
+  path: string,
+  onlyRead = drive.readOnly,
+): Promise<Disk> {
+  const lock = await native().tryLock(path, onlyRead);
   if (!lock) {
-    const message = `Another VM writes to ${path}. Fork that VM, or give this drive copy: true.`;
+    const message = `Another VM ${onlyRead ? 'writes to' : 'uses'} ${path}. Fork that VM, or give this drive copy: true.`;
     throw new VmforkError('WRITABLE_DRIVE', message, { path });
   }
   return { drive, path, free: () => native().drop(lock) };

@@ -67,7 +67,7 @@ export async function* startEach(
   options: LaunchOptions,
 ): AsyncGenerator<ChildResult, void> {
   await using _snapshot = snapshot;
-  await using launcher = await openLauncher(services, snapshot, options);
+  await using launcher = await services.track(openLauncher(services, snapshot, options));
   yield* launchEach(services, launcher, identities, options.signal);
 }
 

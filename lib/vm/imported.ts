@@ -1,5 +1,5 @@
 import { isAbsolute } from 'node:path';
-import { hasCode } from '../errors.js';
+import { hasCode, VmforkError } from '../errors.js';
 import type { VmConfig } from '../firecracker/api.js';
 import { SavedState } from '../store/index.js';
 import { copiedDisk, Disks, diskInPlace } from './disks.js';
@@ -17,14 +17,18 @@ export async function describeImported(
   options: LaunchOptions,
 ): Promise<SavedState> {
   if (state.machine !== null) return state.retain();
-  const config = await inspect(services, state, options);
+  const config = await inspect(services, state, options).catch(explainRefusal);
+  if (config.fileBytes !== state.memory.size) {
+    const message = `The vmstate is of a VM with ${config.fileBytes} bytes of memory, and the memory file has ${state.memory.size}. Import the files of one snapshot.`;
+    throw new VmforkError('INVALID_FILE', message);
+  }
   const machine = fromConfig(config);
   const { scratchDir } = services.store;
   const disks = await Disks.gather(
     machine.drives.map((drive) => {
       const path = drive.recordedAs ?? fileNameOf(drive);
       const own = isAbsolute(path) ? undefined : (state.files[path]?.path ?? state.linked[path]);
-      return own ? copiedDisk(drive, own, scratchDir) : diskInPlace(drive, path);
+      return own ? copiedDisk(drive, own, scratchDir) : diskInPlace(drive, path, true);
     }),
   );
   try {
@@ -42,6 +46,12 @@ export async function describeImported(
   } finally {
     await disks.close();
   }
+}
+
+function explainRefusal(cause: unknown): never {
+  if (!hasCode(cause, 'FIRECRACKER_API', 'HANDSHAKE_FAILED')) throw cause;
+  const message = `The imported snapshot does not load. Its vmstate and memory must belong together, and each drive must be at the path that the vmstate names. ${(cause as Error).message}`;
+  throw new VmforkError('INVALID_FILE', message, { cause });
 }
 
 async function inspect(services: Services, state: SavedState, options: LaunchOptions): Promise<VmConfig> {

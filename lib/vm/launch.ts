@@ -7,7 +7,7 @@ import type { FirecrackerProcess } from '../firecracker/process.js';
 import type { ProcessSpec } from '../firecracker/quarters.js';
 import type { FillOptions, MemoryGuest, MemoryMode } from '../memory/index.js';
 import { checkCompatible, type SavedState, type SharedFile } from '../store/index.js';
-import { throwIfAborted, type WaitOptions } from '../waiting.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
 import { Disks } from './disks.js';
 import { fileNameOf, fromJson, type Machine, vsockName } from './machine.js';
 import { Run } from './run.js';
@@ -22,6 +22,7 @@ export interface LaunchOptions extends FillOptions, WaitOptions {
 /** What a VM costs the host before its guest touches anything. */
 const overheadMiB = 2;
 const mappedReason = "Its memory is 'mapped', and only 'lazy' memory can be frozen.";
+const silentDiscards = "before Firecracker 1.11, a balloon takes pages out of userfaultfd's sight";
 
 /** Starts any number of runs from one saved state. */
 export class Launcher implements AsyncDisposable {
@@ -53,7 +54,7 @@ export class Launcher implements AsyncDisposable {
   static async open(services: Services, state: SavedState, options: LaunchOptions): Promise<Launcher> {
     checkCompatible(state.origin, services.origin);
     const { fillBytes, replay, signal } = options;
-    const choice = await chooseMemory(services, options.memory);
+    const choice = await chooseMemory(services, options);
     const flatFile =
       choice.memory === 'mapped' ? await services.store.flatFile(state, { signal }) : undefined;
     return new Launcher(services, state.retain(), choice, { fillBytes, replay }, flatFile);
@@ -61,7 +62,7 @@ export class Launcher implements AsyncDisposable {
 
   /** With `disks`, the run takes those over and nothing is cloned. */
   launch(signal: AbortSignal | undefined, disks?: Disks): Promise<Run> {
-    return this.#services.starts.run(() => this.#launch(signal, disks), signal);
+    return this.#services.track(this.#services.starts.run(() => this.#launch(signal, disks), signal));
   }
 
   /** Loads the state into a process, and leaves it paused unless told to resume. */
@@ -91,6 +92,7 @@ export class Launcher implements AsyncDisposable {
     const start = performance.now();
     const services = this.#services;
     const machine = fromJson(this.state.machine);
+    if (services.closing.aborted) throw closedError('host');
     checkFreeMemory(services, 1);
     const disks =
       inherited ?? (await Disks.fromSnapshot(machine.drives, this.state, services.store.scratchDir));
@@ -140,8 +142,9 @@ export class Launcher implements AsyncDisposable {
   }
 
   #trackerFor(process: FirecrackerProcess, machine: Machine, guest: MemoryGuest | undefined): Tracker {
-    const whyNotLive =
-      this.#whyNotLive ?? (guest?.cannotFreeze && `It cannot be frozen: ${guest.cannotFreeze}.`);
+    const cannotFreeze =
+      machine.discards && !process.api.reportsDiscards ? silentDiscards : guest?.cannotFreeze;
+    const whyNotLive = this.#whyNotLive ?? (cannotFreeze && `It cannot be frozen: ${cannotFreeze}.`);
     if (guest && !whyNotLive) return new FreezingTracker(guest, this.#services.store.scratchDir);
     return new DumpingTracker(process, machine, this.#services, {
       whyNotLive: whyNotLive || mappedReason,
@@ -159,10 +162,10 @@ export interface MemoryChoice {
 
 export async function chooseMemory(
   services: Services,
-  wanted: MemoryMode | 'auto' = 'auto',
+  { memory: wanted = 'auto', signal }: LaunchOptions,
 ): Promise<MemoryChoice> {
   if (wanted === 'mapped') return { memory: wanted, fallback: undefined, whyNotLive: mappedReason };
-  const { whyNotLazy, whyNotLive } = await services.abilities();
+  const { whyNotLazy, whyNotLive } = await abortable(services.abilities(), signal);
   if (!whyNotLazy) return { memory: 'lazy', fallback: undefined, whyNotLive };
   if (wanted === 'lazy') throw whyNotLazy;
   return { memory: 'mapped', fallback: whyNotLazy.message, whyNotLive: whyNotLazy.message };

@@ -43,7 +43,9 @@ export function checkFanOut(options: ForkOptions, ...more: 'strategy'[]): VmIden
   const { count = 1, each } = checkLaunchOptions(options, 'count', 'each', ...more);
   checkStrategy(options);
   if (each !== undefined && typeof each !== 'function') throw wrongType('each', 'a function', each);
-  return Array.from({ length: checkInteger('count', count, 1, maxChildren) }, (_, index) =>
-    checkIdentity(checkOptions('The result of each', each?.(index) ?? {}, ['name', 'metadata'])),
-  );
+  return Array.from({ length: checkInteger('count', count, 1, maxChildren) }, (_, index) => {
+    const identity = each?.(index) ?? {};
+    if (identity instanceof Promise) throw wrongType('each', 'a function that is not async', each);
+    return checkIdentity(checkOptions('The result of each', identity, ['name', 'metadata']));
+  });
 }

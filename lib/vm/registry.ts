@@ -40,6 +40,6 @@ export class Vms {
 
   /** @internal */
   remove(vm: Vm): void {
-    this.#byId.delete(vm.id);
+    if (this.#byId.get(vm.id) === vm) this.#byId.delete(vm.id);
   }
 }

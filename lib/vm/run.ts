@@ -1,3 +1,5 @@
+import { hasCode } from '../errors.js';
+import { memoryLimitError } from '../firecracker/quarters.js';
 import type { Vmm } from '../firecracker/vmm.js';
 import { newId } from '../ids.js';
 import type { MemoryGuest, MemoryImage, MemoryMode } from '../memory/index.js';
@@ -12,7 +14,8 @@ import type { Tracker } from './strategies.js';
 export interface VmExit {
   /**
    * `killed`: by kill() or close(). `exited`: the guest rebooted, or something else ended Firecracker.
-   * `failed`: we had to kill it, for `error`. `detached`: an attached VM was left running.
+   * `failed`: we had to kill it, for `error`. `detached`: an attached VM was left running, or another host
+   * took a suspended one.
    */
   reason: 'killed' | 'exited' | 'failed' | 'detached';
   code?: number;
@@ -52,6 +55,8 @@ export class Run {
   parent: string | null;
   intent: Intent | undefined;
   isPaused = false;
+  /** Whether its process has gone. `ended` follows. */
+  isOver = false;
   /** Cleared when another run takes the disks over. */
   ownsDisks = true;
   readonly #draining = new Set<MemoryImage>();
@@ -86,11 +91,19 @@ export class Run {
     return this.ended;
   }
 
+  /** A page that we fill is charged to the VM's cgroup, so it can be the one that passes the limit. */
+  #blame(error: Error | undefined): Error | undefined {
+    const isLimited = this.parts.machine.limits?.memoryMiB !== undefined;
+    return isLimited && hasCode(error, 'RESOURCE_LIMIT') ? memoryLimitError(error) : error;
+  }
+
   async #watch(): Promise<VmExit> {
     const { vmm, guest, tracker, disks, state } = this.parts;
     const { error: killedFor, ...status } = await vmm.exited;
+    this.isOver = true;
     const { intent } = this;
-    const error = (await guest?.closed.catch((failure: Error) => failure)) ?? killedFor;
+    const unserved = await guest?.closed.catch((failure: Error) => failure);
+    const error = killedFor ?? this.#blame(unserved ?? undefined);
     await Promise.allSettled([
       vmm.kill(),
       tracker.close(),

@@ -43,8 +43,10 @@ export interface Services {
   readonly closing: AbortSignal;
   /** Every run that has not ended, which the host ends when it closes. */
   readonly runs: Set<Run>;
-  /** Calls that are on their way to making something durable, which the host finishes before it closes. */
-  readonly saving: Set<Promise<unknown>>;
+  /** The host waits for this work when it closes, after ending the runs. Its failure is typed. */
+  track<Value>(work: Promise<Value>): Promise<Value>;
+  /** For work that makes something durable, which the host finishes before it ends any run. */
+  save<Value>(work: () => Promise<Value>): Promise<Value>;
   abilities(): Promise<Abilities>;
   /** Makes a VM of a run that has just started. */
   adopt(run: Run, identity: VmIdentity): Vm;

@@ -1,58 +1,21 @@
 import { checkBoolean, checkOptions } from '../arguments.js';
-import { closedError, VmforkError } from '../errors.js';
-import type { GuestStats } from '../memory/index.js';
-import { type KeepOptions, type Metadata, Snapshot, type SnapshotReference } from '../store/index.js';
+import { hasCode, VmforkError } from '../errors.js';
+import { checkCompatible, type Metadata, Snapshot, type SnapshotReference } from '../store/index.js';
 import { toKeepRequest } from '../store/snapshot.js';
-import {
-  abortable,
-  deferred,
-  ignore,
-  Turnstile,
-  throwIfAborted,
-  tracked,
-  type WaitOptions,
-} from '../waiting.js';
-import { type Captured, type CaptureOptions, capture, pause } from './capture.js';
+import { abortable, deferred, ignore, Turnstile, type WaitOptions } from '../waiting.js';
+import { type CaptureOptions, pause, resume } from './capture.js';
+import { type Checkpoint, takeCheckpoint } from './checkpoint.js';
 import { VmConsole } from './console.js';
 import { type ChildResult, openLauncher, type Source, startAll, startEach } from './fan-out.js';
 import type { Fork } from './fork.js';
 import { checkFreeMemory, chooseMemory, type LaunchOptions, specOf } from './launch.js';
 import { checkFanOut, checkLaunchOptions, checkStrategy, type ForkOptions } from './options.js';
-import type { Run, RunMemory, VmExit } from './run.js';
+import type { Run, VmExit } from './run.js';
 import type { Services, VmIdentity } from './services.js';
 import { noFaults } from './stats.js';
+import type { KillOptions, SnapshotOptions, VmDrive, VmObserver, VmState, VmStats } from './types.js';
 
-export type VmState = 'running' | 'paused' | 'suspended' | 'exited';
-
-/** The counters are those of the latest run, and stay 0 unless its memory is lazy. */
-export interface VmStats extends GuestStats {
-  memory: RunMemory;
-  /** Why a fork would have to copy inside the pause, if so. */
-  whyNotLive: string | undefined;
-}
-
-export interface VmDrive {
-  id: string;
-  /** The file on the host, which changes with each run. */
-  path: string;
-  readOnly: boolean;
-}
-
-export interface SnapshotOptions extends KeepOptions, CaptureOptions {}
-
-export interface KillOptions extends WaitOptions {
-  /** Does not wait for drains. Children and snapshots that still depend on this VM then fail. */
-  force?: boolean;
-}
-
-/** @internal For a layer that keeps connections into the guest. */
-export interface VmObserver {
-  /** Around anything that drops the guest's vsock connections. */
-  interrupting?(): void;
-  interrupted?(): void;
-  /** The process that it talked to is being left: for a rollback, a suspension or the end. */
-  leaving?(reason: 'rolled-back' | 'suspended' | 'exited'): void;
-}
+export type { KillOptions, SnapshotOptions, VmDrive, VmState, VmStats };
 
 /** A virtual machine. Its id and console stay the same through rollbacks and suspensions. */
 export class Vm implements AsyncDisposable {
@@ -78,7 +41,7 @@ export class Vm implements AsyncDisposable {
     this.exited = this.#ending.promise;
     this.#services = services;
     this.#run = run;
-    this.begin(run, identity.metadata);
+    this.#begin(run, identity.metadata);
   }
 
   get state(): VmState {
@@ -124,27 +87,28 @@ export class Vm implements AsyncDisposable {
   }
 
   async pause(options: WaitOptions = {}): Promise<void> {
-    await this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
+    const pausing = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
       if (run.isPaused) return;
       await this.#interrupting(() => pause(run));
       run.isPaused = true;
       this.#services.emit('pause', this);
     });
+    await abortable(pausing, options.signal);
   }
 
   async resume(options: WaitOptions = {}): Promise<void> {
-    await this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
+    const resuming = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
       if (!run.isPaused) return;
-      await run.parts.vmm.api.resume();
-      run.isPaused = false;
+      await resume(run);
       this.#services.emit('resume', this);
     });
+    await abortable(resuming, options.signal);
   }
 
   /** Captures this instant. The snapshot can be restored at once, and lasts until it is closed or kept. */
   async checkpoint(options: CaptureOptions = {}): Promise<Snapshot> {
     checkStrategy(checkOptions('options', options, ['strategy', 'signal']));
-    return (await this.#withRun(options, (run) => this.#capture(run, options))).snapshot;
+    return (await this.#captureInTurn(options, (run) => this.#capture(run, options))).snapshot;
   }
 
   /** A checkpoint that is kept. It is durable when this resolves. */
@@ -152,19 +116,20 @@ export class Vm implements AsyncDisposable {
     checkOptions('options', options, ['name', 'metadata', 'replace', 'strategy', 'signal']);
     const { strategy, ...keep } = options;
     toKeepRequest(keep);
-    const kept = this.checkpoint({ strategy, signal: options.signal }).then((snapshot) =>
-      snapshot.keep(keep).catch(async (error) => {
+    return this.#services.save(async () => {
+      const snapshot = await this.checkpoint({ strategy, signal: options.signal });
+      return snapshot.keep(keep).catch(async (error) => {
         await snapshot.close();
         throw error;
-      }),
-    );
-    return tracked(this.#services.saving, kept);
+      });
+    });
   }
 
   /** Starts children from this instant: all of them, or none. They run even if this VM is paused. */
   async fork(options: ForkOptions = {}): Promise<Fork> {
     const identities = checkFanOut(options, 'strategy');
-    return startAll(this.#services, await this.#captureFor(identities.length, options), identities, options);
+    const source = await this.#captureFor(identities.length, options);
+    return this.#services.track(startAll(this.#services, source, identities, options));
   }
 
   /** Gives each child as it starts or fails. Leaving the loop early kills those that were not given yet. */
@@ -181,11 +146,13 @@ export class Vm implements AsyncDisposable {
     await this.#withRun(options, async (old) => {
       this.#refuseIfAttached('rolled back');
       await using snapshot = new Snapshot(store, await store.load(to, { signal }));
+      // A drain that failed after the change would end the VM.
+      await snapshot.state.memory.waitUntilDrained({ signal });
       await using launcher = await openLauncher(this.#services, snapshot, options);
       const run = await launcher.launch(signal);
       if (this.#phase !== 'alive') throw await run.end('killed').then(() => this.#stateError());
       this.observer.leaving?.('rolled-back');
-      this.begin(run);
+      this.#begin(run);
       old.intent = 'rolled-back';
       await old.parts.vmm.api.pause().catch(ignore);
       await old.finishDrains();
@@ -197,37 +164,21 @@ export class Vm implements AsyncDisposable {
   /** Saves the VM durably and ends its process. `host.wake(vm.id)` goes on from there, in any process. */
   async suspend(options: WaitOptions = {}): Promise<void> {
     const { signal } = checkOptions('options', options, ['signal']);
-    if (this.#phase === 'suspended') return;
-    const suspending = this.#withRun(options, async (run) => {
-      this.#refuseIfAttached('suspended');
-      const wasPaused = run.isPaused;
-      await using snapshot = (await this.#capture(run, { signal, stayPaused: true })).snapshot;
-      try {
-        await this.#services.store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
-      } catch (error) {
-        if (!wasPaused)
-          await run.parts.vmm.api.resume().then(() => Object.assign(run, { isPaused: false }), ignore);
-        throw error;
-      }
-      this.observer.leaving?.('suspended');
-      run.intent = 'suspended';
-      await run.end('suspended');
-      this.#phase = 'suspended';
-      this.console.connect(undefined);
-      this.#services.emit('suspend', this);
-    });
-    await tracked(this.#services.saving, suspending);
+    await this.#services.save(() =>
+      this.#inTurn(signal, async () => {
+        if (this.#phase !== 'suspended') await this.#suspend(await this.#liveRun(), signal);
+      }),
+    );
   }
 
   /** Ends the VM, after the drains that its children and snapshots need. A suspended one is discarded. */
   async kill(options: KillOptions = {}): Promise<void> {
     const { force = false, signal } = checkOptions('options', options, ['force', 'signal']);
     if (checkBoolean('force', force) && this.#phase === 'alive') await this.#run.end('killed');
-    await this.#turns.run(async () => {
-      if (this.#phase !== 'suspended') return this.#end('killed', signal);
-      await this.#services.store.discardSuspended(this.id);
-      this.#finish({ reason: 'killed' });
-    }, signal);
+    await this.#turns.run(
+      () => (this.#phase === 'suspended' ? this.#discard() : this.#end('killed', signal)),
+      signal,
+    );
   }
 
   /** Kills the VM, but never its descendants. A suspended or attached VM is left alone. */
@@ -239,8 +190,17 @@ export class Vm implements AsyncDisposable {
     return this.close();
   }
 
-  /** @internal Makes a run the current one. */
-  begin(run: Run, metadata?: Metadata): void {
+  /** @internal Its suspension can be claimed before `suspend` has returned, so this takes a turn too. */
+  wakeInto(run: Run): Promise<boolean> {
+    return this.#turns.run(async () => {
+      if (this.#phase !== 'suspended') return false;
+      this.#begin(run);
+      return true;
+    });
+  }
+
+  /** Makes a run the current one. */
+  #begin(run: Run, metadata?: Metadata): void {
     const { store, pool } = this.#services;
     const { vmm, machine, disks, memory, timings } = run.parts;
     this.#run = run;
@@ -266,6 +226,40 @@ export class Vm implements AsyncDisposable {
     });
   }
 
+  async #suspend(run: Run, signal: AbortSignal | undefined): Promise<void> {
+    this.#refuseIfAttached('suspended');
+    const { store } = this.#services;
+    const wasPaused = run.isPaused;
+    await using snapshot = (await this.#capture(run, { signal, stayPaused: true })).snapshot;
+    try {
+      await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
+    } catch (error) {
+      if (!wasPaused) await resume(run).catch(ignore);
+      throw error;
+    }
+    if (run.isOver || run.intent) {
+      // A VM that has ended for good must not wake.
+      await store.discardSuspended(this.id).catch(ignore);
+      throw await this.#stateError();
+    }
+    this.observer.leaving?.('suspended');
+    await run.end('suspended');
+    this.#phase = 'suspended';
+    this.console.connect(undefined);
+    this.#services.emit('suspend', this);
+  }
+
+  async #discard(): Promise<void> {
+    try {
+      await this.#services.store.discardSuspended(this.id);
+    } catch (error) {
+      // Another host has woken or discarded it.
+      if (hasCode(error, 'NOT_FOUND')) this.#finish({ reason: 'detached' });
+      throw error;
+    }
+    this.#finish({ reason: 'killed' });
+  }
+
   async #end(intent: 'killed' | 'detached', signal?: AbortSignal): Promise<void> {
     if (this.#phase !== 'alive') return;
     await this.#run.finishDrains(signal);
@@ -285,34 +279,35 @@ export class Vm implements AsyncDisposable {
   async #captureFor(count: number, options: ForkOptions): Promise<Source> {
     const calledAt = performance.now();
     checkFreeMemory(this.#services, count);
-    return this.#withRun(options, async (run) => {
-      await abortable(chooseMemory(this.#services, options.memory), options.signal);
+    return this.#captureInTurn(options, async (run) => {
+      const { origin } = this.#services;
+      if (run.parts.origin) checkCompatible({ ...origin, ...run.parts.origin }, origin);
+      await chooseMemory(this.#services, options);
       return { ...(await this.#capture(run, options)), parent: this.id, calledAt };
     });
   }
 
-  async #capture(
-    run: Run,
-    options: Parameters<typeof capture>[2],
-  ): Promise<Captured & { snapshot: Snapshot }> {
-    const { store, closing } = this.#services;
-    const captured = await this.#interrupting(() => capture(run, this.#services, options));
-    const { state, strategy, timings } = captured;
-    if (options.signal?.aborted || closing.aborted) {
-      await state.release();
-      throwIfAborted(options.signal);
-      throw closedError('host');
-    }
-    const snapshot = new Snapshot(store, state);
-    store.record({
-      id: state.id,
-      kind: 'snapshot',
-      parent: run.id,
-      timings: { ...timings },
-      details: { strategy },
+  /** Firecracker cannot be interrupted, so after an abort the capture winds down without its caller. */
+  #captureInTurn<Result extends { snapshot: Snapshot }>(
+    options: WaitOptions,
+    work: (run: Run) => Promise<Result>,
+  ): Promise<Result> {
+    const capturing = this.#withRun(options, work);
+    return abortable(capturing, options.signal).catch((error) => {
+      capturing.then(({ snapshot }) => snapshot.close()).catch(ignore);
+      throw error;
     });
-    this.#services.emit('checkpoint', this, snapshot);
-    return { ...captured, snapshot };
+  }
+
+  async #capture(run: Run, manner: Parameters<typeof takeCheckpoint>[2]): Promise<Checkpoint> {
+    try {
+      const checkpoint = await this.#interrupting(() => takeCheckpoint(run, this.#services, manner));
+      this.#services.emit('checkpoint', this, checkpoint.snapshot);
+      return checkpoint;
+    } catch (error) {
+      // Its files and handles go with its process, and their absence is not the cause.
+      throw run.isOver && hasCode(error, 'FILE_NOT_FOUND', 'CLOSED') ? await this.#stateError() : error;
+    }
   }
 
   async #interrupting<Value>(work: () => Promise<Value>): Promise<Value> {
@@ -325,13 +320,19 @@ export class Vm implements AsyncDisposable {
   }
 
   #withRun<Value>({ signal }: WaitOptions, work: (run: Run) => Promise<Value>): Promise<Value> {
-    return this.#turns.run(async () => {
-      const run = this.#run;
-      if (this.#phase !== 'alive') throw await this.#stateError();
-      // Its owner may have paused or resumed it.
-      if (run.parts.memory === 'attached') run.isPaused = (await run.parts.vmm.api.state()) === 'Paused';
-      return work(run);
-    }, signal);
+    return this.#inTurn(signal, async () => work(await this.#liveRun()));
+  }
+
+  #inTurn<Value>(signal: AbortSignal | undefined, work: () => Promise<Value>): Promise<Value> {
+    return this.#services.track(this.#turns.run(work, signal));
+  }
+
+  async #liveRun(): Promise<Run> {
+    const run = this.#run;
+    if (this.#phase !== 'alive' || run.isOver) throw await this.#stateError();
+    // Its owner may have paused or resumed it.
+    if (run.parts.memory === 'attached') run.isPaused = (await run.parts.vmm.api.state()) === 'Paused';
+    return run;
   }
 
   #refuseIfAttached(what: string): void {
@@ -343,16 +344,14 @@ export class Vm implements AsyncDisposable {
   }
 
   async #stateError(): Promise<VmforkError> {
-    const facts = { vm: this.id, state: this.state };
     if (this.#phase === 'suspended') {
-      return new VmforkError(
-        'INVALID_STATE',
-        `${this.id} is suspended. Wake it with host.wake(id) first.`,
-        facts,
-      );
+      return new VmforkError('INVALID_STATE', `${this.id} is suspended. Wake it with host.wake(id) first.`, {
+        vm: this.id,
+        state: this.state,
+      });
     }
     const { reason, error } = await this.exited;
     const message = `${this.id} has ended (${error?.message ?? reason}). Restore a snapshot, or boot another VM.`;
-    return new VmforkError('INVALID_STATE', message, { ...facts, cause: error });
+    return new VmforkError('INVALID_STATE', message, { vm: this.id, state: this.state, cause: error });
   }
 }
