@@ -164,11 +164,21 @@ export class Vm implements AsyncDisposable {
   /** Saves the VM durably and ends its process. `host.wake(vm.id)` goes on from there, in any process. */
   async suspend(options: WaitOptions = {}): Promise<void> {
     const { signal } = checkOptions('options', options, ['signal']);
-    await this.#services.save(() =>
-      this.#inTurn(signal, async () => {
-        if (this.#phase !== 'suspended') await this.#suspend(await this.#liveRun(), signal);
-      }),
-    );
+    await this.#services.save(async () => {
+      const captured = deferred();
+      const suspending = this.#inTurn(signal, async () => {
+        if (this.#phase === 'suspended') return;
+        const run = await this.#liveRun();
+        this.#refuseIfAttached('suspended');
+        const wasPaused = run.isPaused;
+        await using snapshot = (await this.#capture(run, { signal, stayPaused: true })).snapshot;
+        captured.resolve();
+        await this.#suspend(run, snapshot, { signal, wasPaused });
+      });
+      // From the capture on, only the store can tell whether an abort came in time.
+      await abortable(Promise.race([captured.promise, suspending]), signal);
+      await suspending;
+    });
   }
 
   /** Ends the VM, after the drains that its children and snapshots need. A suspended one is discarded. */
@@ -226,11 +236,8 @@ export class Vm implements AsyncDisposable {
     });
   }
 
-  async #suspend(run: Run, signal: AbortSignal | undefined): Promise<void> {
-    this.#refuseIfAttached('suspended');
+  async #suspend(run: Run, snapshot: Snapshot, { signal, wasPaused }: WaitOptions & { wasPaused: boolean }): Promise<void> {
     const { store } = this.#services;
-    const wasPaused = run.isPaused;
-    await using snapshot = (await this.#capture(run, { signal, stayPaused: true })).snapshot;
     try {
       await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
     } catch (error) {
