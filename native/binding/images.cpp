@@ -60,6 +60,31 @@ Napi::Value hurry(const Arguments& arguments, Runtime& runtime) {
   return wrap(arguments.Env(), runtime.engine.background.hurry());
 }
 
+// Occupies the background worker, so that a test can act at a known point of a drain.
+class HoldJob : public Job {
+ public:
+  HoldJob(Runtime::Reply begun, std::shared_ptr<Cancelled> ended) : begun_(begun), ended_(std::move(ended)) {}
+
+  bool step() override {
+    begun_.resolve();
+    while (!*ended_) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return false;
+  }
+
+ private:
+  const Runtime::Reply begun_;
+  const std::shared_ptr<Cancelled> ended_;
+};
+
+Napi::Value hold(const Arguments& arguments, Runtime& runtime) {
+  const auto ended = unwrap<Cancelled>(arguments[0]);
+  // Hooks run newest first, so this one frees the worker before the runtime's waits for it.
+  arguments.Env().AddCleanupHook([ended] { *ended = true; });
+  return runtime.promise(arguments.Env(), Runtime::Hold::Process, [&](Runtime::Reply reply) {
+    runtime.engine.background.add(std::make_unique<HoldJob>(reply, ended));
+  });
+}
+
 // JavaScript's memory could be freed under a native thread when a worker ends, so the bytes are copied there.
 Napi::Value read(const Arguments& arguments, Runtime& runtime) {
   const uint64_t offset = integerOf(arguments[1]);
@@ -174,6 +199,7 @@ void exportImages(Exports& exports) {
   exports.add("imageSize", size);
   exports.add("imageSettled", settled);
   exports.add("hurryDrains", hurry);
+  exports.add("holdDrains", hold);
   exports.add("readImage", read);
   exports.add("newCancellation", newCancellation);
   exports.add("cancel", cancel);
