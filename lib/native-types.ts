@@ -87,6 +87,8 @@ export interface Addon {
   imageSettled(image: Image): Promise<number>;
   /** Drains run at normal priority until the result is dropped. */
   hurryDrains(): Handle<'haste'>;
+  /** For tests: resolves when no drain runs, and none does until the cancellation. */
+  holdDrains(until: Handle<'cancellation'>): Promise<void>;
   readImage(image: Image, offset: number, length: number): Promise<Buffer>;
   newCancellation(): Handle<'cancellation'>;
   cancel(cancellation: Handle<'cancellation'>): void;
