@@ -17,7 +17,8 @@ bool isKnown(const std::string& name) {
       if (name == action + call) return true;
     }
   }
-  return name == "no-vmstate-on-enotdir" || name == "fail-memory-write" || name == "fail-memory-sync";
+  return name == "no-vmstate-on-enotdir" || name == "no-userfaultfd" || name == "fail-memory-write" ||
+         name == "fail-memory-sync";
 }
 
 }  // namespace

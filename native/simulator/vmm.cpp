@@ -128,6 +128,8 @@ void Vmm::load(const Value& body) {
   const bool isUffd = at(backend, "backend_type").text == "Uffd";
   const Value& path = has(body, "mem_backend") ? at(backend, "backend_path") : at(body, "mem_file_path");
   inContext("Failed to load guest memory", [&] {
+    if (isUffd && faults_.strikes("no-userfaultfd"))
+      throw Refusal("Failed to UFFD object: " + osError(EPERM));
     createGuest({isUffd ? MemorySource::Kind::Uffd : MemorySource::Kind::File, path.text},
                 state.clockNanoseconds);
   });
