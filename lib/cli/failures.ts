@@ -62,9 +62,10 @@ export function exitCodeForSignal(name: NodeJS.Signals): number {
   return 128 + constants.signals[name];
 }
 
-export function reportFailure(output: Output, error: unknown): void {
+export function reportFailure(output: Output, error: unknown, subject?: string): void {
   const failure = toFailure(error);
   const code = failure.code === 'USAGE' ? '' : ` [${failure.code}]`;
-  output.note(output.isJson ? JSON.stringify({ error: failure }) : `vmfork: ${failure.message}${code}`);
+  const text = `vmfork: ${subject === undefined ? '' : `${subject}: `}${failure.message}${code}`;
+  output.note(output.isJson ? JSON.stringify({ error: { ...failure, subject } }) : text);
   if (process.env.VMFORK_DEBUG) output.note(inspect(error));
 }

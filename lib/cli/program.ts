@@ -1,7 +1,15 @@
 import { Command, CommanderError, Option } from 'commander';
 import { addBench } from './commands/bench.js';
+import { addBuild } from './commands/build.js';
+import { addLogs, addSend } from './commands/console.js';
+import { addCopy } from './commands/copy.js';
 import { addDemo } from './commands/demo.js';
+import { addExec } from './commands/exec.js';
 import { addDoctor, addSetup } from './commands/host.js';
+import { addSnapshot } from './commands/snapshot.js';
+import { addFork, addStart } from './commands/start.js';
+import { addTree } from './commands/tree.js';
+import { addKill, addList, addRollback, addSuspend } from './commands/vms.js';
 import { examples } from './context.js';
 import { exitCodes } from './failures.js';
 import { plainLines } from './text.js';
@@ -16,14 +24,13 @@ export async function runProgram(args: readonly string[]): Promise<number> {
     return Number(process.exitCode ?? 0);
   } catch (error) {
     if (!(error instanceof CommanderError)) throw error;
-    return error.exitCode === 0 ? 0 : exitCodes.usage;
+    return error.exitCode === 0 || error.exitCode === exitCodes.exec ? error.exitCode : exitCodes.usage;
   }
 }
 
 function buildProgram(args: readonly string[]): Command {
   const program = new Command('vmfork')
     .description('Fork running Firecracker microVMs.')
-    .version(version)
     .option('--dir <path>', 'the store (default: VMFORK_DIR, or vmfork in the XDG data directory)')
     .option('--firecracker <path>', 'the binary (default: VMFORK_FIRECRACKER, PATH or the cache)')
     .addOption(new Option('--simulator', 'run the probe guest without KVM').conflicts('firecracker'))
@@ -37,6 +44,8 @@ function buildProgram(args: readonly string[]): Command {
         write(`${plainLines(args.includes('--json') ? json : `vmfork: ${message}`)}\n`);
       },
     });
+  // Otherwise "exec box python --version" would print ours.
+  if (!args.includes('exec')) program.version(version);
   program.addHelpText(
     'after',
     examples(
@@ -47,6 +56,13 @@ function buildProgram(args: readonly string[]): Command {
       'vmfork tree',
     ),
   );
+  program.commandsGroup('VMs:');
+  for (const add of [addStart, addFork, addList, addSuspend, addRollback, addKill]) add(program);
+  program.commandsGroup('Guests:');
+  addExec(program, args);
+  for (const add of [addCopy, addLogs, addSend]) add(program);
+  program.commandsGroup('The store:');
+  for (const add of [addBuild, addSnapshot, addTree]) add(program);
   program.commandsGroup('This machine:');
   for (const add of [addDemo, addDoctor, addSetup]) add(program);
   addBench(program, args);

@@ -23,6 +23,11 @@ export function plainLines(text: string): string {
   return text.split(/\r?\n/).map(plain).join('\n');
 }
 
+/** A guest's output, which keeps its lines and tabs but cannot move the cursor or drive the terminal. */
+export function displayable(text: string): string {
+  return text.replaceAll('\r', '').replace(/[^\n\t]+/g, plain);
+}
+
 /** JSON.stringify leaves some controls as they are. Escaped, they mean the same. */
 export function toJson(value: unknown, indent?: number): string {
   return plainLines(JSON.stringify(value, undefined, indent));

@@ -1,0 +1,109 @@
+import { type Command, Option } from 'commander';
+import { VmforkError } from '../../errors.js';
+import { Host, type Metadata } from '../../index.js';
+import { buildImage, type ImageDrive, type RootKind } from '../../sandbox/index.js';
+import { action, type Context, examples } from '../context.js';
+import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
+import { displayable, formatBytes } from '../text.js';
+import { collect, integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
+
+interface BuildOptions extends NetworkFlags {
+  name: string;
+  replace?: boolean;
+  run?: string[];
+  env?: Record<string, string>;
+  meta?: Metadata;
+  memory?: number;
+  vcpus?: number;
+  disk?: number;
+  drive?: string[];
+  kernel?: string;
+  modules?: string;
+  root?: RootKind;
+  maxSize?: number;
+  bootTimeout?: number;
+  runTimeout?: number;
+  requestTimeout?: number;
+}
+
+export function addBuild(program: Command): void {
+  const command = program
+    .command('build')
+    .description('boot a Linux root once, set it up, and keep it as an image for start')
+    .argument('<from>', 'a registry reference with its tag, a container archive, a tar or a directory')
+    .requiredOption('--name <name>', "the image's name", parseName)
+    .option('--replace', 'take the name over, once the build has succeeded')
+    .option('--run <script>', 'a set-up command for the shell; repeatable', collect)
+    .addOption(variableOption())
+    .addOption(metadataOption())
+    .optionsGroup('The machine:')
+    .option('-m, --memory <size>', "the guest's memory (default: 512M)", parseMiB)
+    .option('--vcpus <count>', 'its processors (default: 1)', integerFrom(1, 32))
+    .option('--disk <size>', 'put writes on a disk of this size, and not in memory', parseMiB)
+    .option('--drive <file[:/mount]>', 'a read-only disk that all of its VMs share; repeatable', collect)
+    .option('--kernel <file>', "a vmlinux, a vmlinuz or a Debian package (default: the host's)")
+    .option('--modules <directory>', "the kernel's modules (default: found beside it)")
+    .addOption(new Option('--root <device>', 'what the root is on').choices(['pmem', 'block']));
+  for (const option of networkOptions()) command.addOption(option);
+  command
+    .optionsGroup('Limits:')
+    .option('--max-size <size>', 'of the unpacked root (default: 32G)', parseMiB)
+    .option('--boot-timeout <duration>', 'for the boot (default: 60s)', parseDuration)
+    .option(
+      '--run-timeout <duration>',
+      'for each set-up command, or 0 for none (default: 30m)',
+      parseDuration,
+    )
+    .option('--request-timeout <duration>', "for each of the agent's replies, in its VMs too", parseDuration)
+    .addHelpText(
+      'after',
+      examples(
+        'vmfork build python:3.12-slim --name python',
+        "sudo vmfork build python:3.12-slim --name numpy -m 1G --network --run 'pip install numpy'",
+        'vmfork build rootfs.tar.gz --name mine --kernel linux-image.deb',
+      ),
+    )
+    .action(action(build));
+}
+
+/** The guest lives only as long as the command, so no holder is needed. */
+async function build(
+  { dir, firecracker, output, signal }: Context,
+  from: string,
+  options: BuildOptions,
+): Promise<void> {
+  await using host = await Host.open({ dir, firecracker, pool: 0, signal });
+  if (/simulat/i.test(host.firecracker.description)) {
+    const message = 'The simulator cannot boot Linux, so it cannot build an image. Run "vmfork doctor".';
+    throw new VmforkError('UNSUPPORTED', message);
+  }
+  const { name, replace, vcpus, kernel, modules, root } = options;
+  const info = await buildImage(host, {
+    ...{ from, name, replace, vcpus, kernel, modules, root, signal },
+    setup: options.run,
+    envs: options.env,
+    metadata: options.meta,
+    memoryMiB: options.memory,
+    diskMiB: options.disk,
+    drives: options.drive?.map(toDrive),
+    network: toNetwork(options),
+    maxRootMiB: options.maxSize,
+    bootTimeoutMs: options.bootTimeout,
+    setupTimeoutMs: options.runTimeout,
+    requestTimeoutMs: options.requestTimeout,
+    onProgress: ({ step, message }) => {
+      output.remark(message);
+      // A spinner would wipe out the unfinished lines of a set-up command.
+      if (step === 'setup') output.endProgress();
+      else output.progress('Working');
+    },
+    onOutput: (text) => output.isJson || output.write(displayable(text), process.stderr),
+  });
+  await output.result(info, [info.id]);
+  output.remark(`Built ${name}, which takes ${formatBytes(info.ownBytes + info.sharedBytes)}.`);
+}
+
+function toDrive(text: string): ImageDrive {
+  const at = text.indexOf(':/');
+  return at < 0 ? { path: text } : { path: text.slice(0, at), mountAt: text.slice(at + 1) };
+}

@@ -1,0 +1,75 @@
+import { stat } from 'node:fs/promises';
+import { type Command, Option } from 'commander';
+import { VmforkError } from '../../errors.js';
+import { ignore } from '../../waiting.js';
+import { action, type Context, examples } from '../context.js';
+import { download } from '../copy/download.js';
+import { Tally } from '../copy/tally.js';
+import { upload } from '../copy/upload.js';
+import { call } from '../holder/client.js';
+import { pickOne } from '../names.js';
+import { parseBytes } from '../values.js';
+
+interface CopyOptions {
+  user?: string;
+  maxSize?: number;
+}
+
+const defaultMaxBytes = 2 ** 35;
+
+export function addCopy(program: Command): void {
+  program
+    .command('cp')
+    .description('copy files and directories into or out of sandboxes')
+    .usage('[options] <source...> <destination>')
+    .argument('<paths...>', "a guest's path is vm:path; write one of the host's that has a colon as ./a:b")
+    .option('-u, --user <user>', "who owns the new files in the guest (default: the image's USER)")
+    .option('--max-size <size>', 'stop after this much in all (default: 32G)', parseBytes)
+    .addOption(new Option('-r, --recursive', 'directories are always copied').hideHelp())
+    .addHelpText(
+      'after',
+      examples(
+        'vmfork cp src box:/work/',
+        'vmfork cp box:/work/result.json .',
+        "vmfork cp task.txt 'try-*:/tmp'",
+      ),
+    )
+    .action(action(copy));
+}
+
+async function copy(context: Context, paths: string[], { user, maxSize }: CopyOptions): Promise<void> {
+  const [sources, destination] = [paths.slice(0, -1), paths.at(-1) as string];
+  const to = inGuest(destination);
+  const remote = sources.flatMap((source) => inGuest(source) ?? []);
+  if (sources.length === 0 || remote.length !== (to ? 0 : sources.length)) {
+    throw new TypeError('Copy from the host to a VM, or back, as in: vmfork cp notes.txt box:/tmp');
+  }
+  if (
+    sources.length > 1 &&
+    !to &&
+    !destination.endsWith('/') &&
+    !(await stat(destination).catch(ignore))?.isDirectory()
+  ) {
+    throw new VmforkError(
+      'INVALID_FILE',
+      `${destination} is not a directory. Name one, or end it with a slash.`,
+    );
+  }
+  const tally = new Tally(context.output, maxSize ?? defaultMaxBytes);
+  if (to) {
+    for (const { id } of await call(context, 'select', { words: [to.vm], running: true })) {
+      await upload(context, sources, { vm: id, path: to.path, user }, tally);
+    }
+  }
+  for (const { vm, path } of remote) {
+    const { id } = pickOne(vm, await call(context, 'select', { words: [vm], running: true }), 'VM');
+    await download(context, { vm: id, path, user }, destination, tally);
+  }
+  await context.output.result({ files: tally.files, bytes: tally.bytes }, []);
+}
+
+/** As for scp, a colon counts only before the first slash. */
+function inGuest(word: string): { vm: string; path: string } | undefined {
+  const [, vm, path] = /^([^/:]+):(.*)$/s.exec(word) ?? [];
+  return vm === undefined ? undefined : { vm, path: path || '.' };
+}

@@ -1,0 +1,191 @@
+import { Argument, type Command } from 'commander';
+import type { ByteRange, Metadata, SnapshotInfo, Strategy } from '../../index.js';
+import { forEach } from '../batch.js';
+import { action, type Context, examples, openStore } from '../context.js';
+import { exitCodes } from '../failures.js';
+import { call } from '../holder/client.js';
+import { labelOf, pickSnapshot, pickSnapshots } from '../names.js';
+import { metadataOption, strategyOption } from '../options.js';
+import { counted, formatAge, formatBytes, formatMetadata, plain, shortId, table } from '../text.js';
+import { parseDuration, parseName } from '../values.js';
+import { addExport, addImport, reportKept } from './transfer.js';
+
+interface CreateOptions {
+  name?: string;
+  meta?: Metadata;
+  replace?: boolean;
+  strategy?: Strategy | 'auto';
+}
+
+const shownRanges = 20;
+
+export function addSnapshot(program: Command): void {
+  const group = program
+    .command('snapshot')
+    .alias('snapshots')
+    .description('create, list, remove, compare, verify, export and import snapshots')
+    .addHelpText('after', examples('vmfork snapshot create box logged-in', 'vmfork start logged-in -n 4'));
+  group
+    .command('create')
+    .description("keep a running VM's memory and disks as they are now")
+    .argument('<vm>', 'it runs on')
+    .addArgument(new Argument('[name]', 'default: its id').argParser(parseName))
+    .option('--name <name>', 'the same', parseName)
+    .option('--replace', 'take the name over from another snapshot')
+    .addOption(metadataOption())
+    .addOption(strategyOption())
+    .addHelpText('after', examples('vmfork snapshot create box logged-in --meta step=3'))
+    .action(action(create));
+  group
+    .command('ls')
+    .alias('list')
+    .description('list the kept snapshots, images among them')
+    .option('-q, --quiet', 'print only their ids')
+    .addHelpText('after', examples('vmfork snapshot ls'))
+    .action(action(list));
+  group
+    .command('rm')
+    .alias('delete')
+    .description('remove snapshots; their descendants and running VMs are not harmed')
+    .argument('<snapshot...>', 'names, ids or patterns')
+    .addHelpText('after', examples('vmfork snapshot rm logged-in', "vmfork snapshot rm 'step-*'"))
+    .action(action(remove));
+  group
+    .command('diff')
+    .description('show the memory in which two snapshots differ')
+    .argument('<a>')
+    .argument('<b>')
+    .option('-a, --all', `print every range, not only the first ${shownRanges}`)
+    .addHelpText('after', examples('vmfork snapshot diff before after'))
+    .action(action(diff));
+  group
+    .command('verify')
+    .description('read every page of snapshots, and name what is damaged')
+    .argument('[snapshot...]', 'names, ids or patterns (default: all)')
+    .addHelpText('after', examples('vmfork snapshot verify', 'vmfork snapshot verify logged-in --json'))
+    .action(action(verify));
+  addExport(group);
+  addImport(group);
+  group
+    .command('gc')
+    .description('remove what killed processes left behind, trim the cache and compact')
+    .option(
+      '--history <age>',
+      'also forget the lineage of what has ended and is older than this',
+      parseDuration,
+    )
+    .option('--dry-run', 'only say what would go')
+    .addHelpText('after', examples('vmfork snapshot gc --dry-run', 'vmfork snapshot gc --history 7d'))
+    .action(action(collectGarbage));
+}
+
+async function create(
+  context: Context,
+  vm: string,
+  given: string | undefined,
+  options: CreateOptions,
+): Promise<void> {
+  const { name = given, meta: metadata, replace, strategy } = options;
+  if (given !== undefined && name !== given) throw new TypeError('Give the snapshot one name.');
+  context.output.progress(`Saving ${vm}`);
+  await reportKept(context, await call(context, 'snapshot', { vm, name, metadata, replace, strategy }));
+}
+
+async function list(context: Context, { quiet }: { quiet?: boolean }): Promise<void> {
+  await using host = await openStore(context);
+  const kept = await host.snapshots.list({ signal: context.signal });
+  await context.output.result(kept, () => (quiet ? [...new Set(kept.map(({ id }) => id))] : tabulate(kept)));
+  if (kept.length === 0 && !quiet)
+    context.output.remark('No snapshot is kept. See "vmfork snapshot create --help".');
+}
+
+function tabulate(kept: readonly SnapshotInfo[]): string[] {
+  if (kept.length === 0) return [];
+  const rows = kept.map(({ id, name, memoryBytes, ownBytes, sharedBytes, keptAt, metadata }) => [
+    shortId(id),
+    name === null || name === id ? '-' : name,
+    ...[memoryBytes, ownBytes, sharedBytes].map(formatBytes),
+    formatAge(keptAt),
+    formatMetadata(metadata),
+  ]);
+  return table([['ID', 'NAME', 'MEMORY', 'OWN', 'SHARED', 'AGE', 'METADATA'], ...rows]);
+}
+
+async function remove(context: Context, words: string[]): Promise<number> {
+  await using host = await openStore(context);
+  const chosen = pickSnapshots(words, await host.snapshots.list());
+  // An id takes all of its names with it.
+  const doomed = chosen.filter(
+    ({ id, reference }) => reference === id || !chosen.some((other) => other.reference === id),
+  );
+  let freed = 0;
+  const code = await forEach(context, doomed, 'Removing', async ({ reference }) => {
+    const removal = await host.snapshots.delete(reference);
+    freed += removal.freedBytes;
+    return removal;
+  });
+  context.output.remark(`Freed ${formatBytes(freed)}.`);
+  return code;
+}
+
+async function diff(context: Context, a: string, b: string, { all }: { all?: boolean }): Promise<void> {
+  const { output, signal } = context;
+  await using host = await openStore(context);
+  const kept = await host.snapshots.list({ signal });
+  output.progress('Comparing');
+  const difference = await host.snapshots.diff(pickSnapshot(a, kept).id, pickSnapshot(b, kept).id, {
+    signal,
+  });
+  const { ranges, bytes } = difference;
+  const shown = all ? ranges : ranges.slice(0, shownRanges);
+  const hidden = ranges.length - shown.length;
+  await output.result(difference, () => [
+    ...shown.map(formatRange),
+    ...(hidden > 0 ? [`… and ${hidden} more, which --all prints`] : []),
+    bytes === 0
+      ? 'Their memory is the same.'
+      : `${formatBytes(bytes)} differ, in ${counted(ranges.length, 'range')}.`,
+  ]);
+}
+
+function formatRange({ offset, length }: ByteRange): string {
+  return `0x${offset.toString(16).padStart(10, '0')}  ${formatBytes(length)}`;
+}
+
+async function verify(context: Context, words: string[]): Promise<number> {
+  const { output, signal } = context;
+  await using host = await openStore(context);
+  const kept = await host.snapshots.list({ signal });
+  const results = [];
+  for (const { id, name } of words.length > 0 ? pickSnapshots(words, kept) : kept) {
+    output.progress(`Reading ${labelOf({ id, name })}`);
+    results.push({ id, name, ...(await host.snapshots.verify(id, { signal })) });
+  }
+  const lines = results.flatMap(({ ok, damage, ...snapshot }) => [
+    `${ok ? output.paint('green', 'ok     ') : output.paint('red', 'DAMAGED')}  ${plain(labelOf(snapshot))}`,
+    ...damage.map(({ part, message }) => `         ${part}: ${plain(message)}`),
+  ]);
+  await output.result(results, lines);
+  if (results.length === 0) output.remark('No snapshot is kept.');
+  return results.every(({ ok }) => ok) ? 0 : exitCodes.damaged;
+}
+
+async function collectGarbage(
+  context: Context,
+  options: { history?: number; dryRun?: boolean },
+): Promise<void> {
+  const { output, signal } = context;
+  const { history, dryRun = false } = options;
+  await using host = await openStore(context);
+  output.progress('Collecting garbage');
+  const report = await host.gc({ dryRun, signal });
+  const before = Math.max(0, Date.now() - (history ?? 0));
+  const pruned =
+    history === undefined ? 0 : (await host.lineage.prune({ before }, { dryRun, signal })).removed;
+  const [freed, forgot] = dryRun ? ['Would free', 'forget'] : ['Freed', 'forgot'];
+  const records = history === undefined ? '' : `, and ${forgot} ${counted(pruned, 'record')}`;
+  await output.result({ ...report, pruned, dryRun }, () => [
+    ...table(report.removed.map(({ path, bytes }) => [formatBytes(bytes), path])),
+    `${freed} ${formatBytes(report.freedBytes)}${records}.`,
+  ]);
+}

@@ -1,0 +1,28 @@
+import { lstat } from 'node:fs/promises';
+import { join } from 'node:path';
+import { hasCode, rethrow, VmforkError } from '../../errors.js';
+
+/** A store's holder lives inside it, so that every shell finds it whatever its environment. */
+export interface Place {
+  /** Locked for as long as a holder lives. */
+  dir: string;
+  socket: string;
+  log: string;
+  consoles: string;
+}
+
+export function placeIn(store: string): Place {
+  const dir = join(store, 'holder');
+  return { dir, socket: join(dir, 'socket'), log: join(dir, 'log'), consoles: join(dir, 'consoles') };
+}
+
+/** Whoever can reach the socket can act as this user, and whoever can replace it can pose as the holder. */
+export async function checkIsPrivate({ dir }: Place): Promise<void> {
+  const status = await lstat(dir).catch((error) =>
+    hasCode(error, 'ENOENT', 'ENOTDIR') ? null : rethrow(error),
+  );
+  if (!status || (status.isDirectory() && status.uid === process.geteuid?.() && !(status.mode & 0o077)))
+    return;
+  const message = `${dir} must be a directory of this user's with mode 700. Mend it, or use another --dir.`;
+  throw new VmforkError('PERMISSION_DENIED', message, { path: dir });
+}
