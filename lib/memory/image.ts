@@ -11,6 +11,7 @@ import { closedError, hasCode } from '../errors.js';
 import { native } from '../native.js';
 import type { Handle } from '../native-types.js';
 import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { type FlatCopies, FlatCopy } from './flat-copy.js';
 import { MemoryLayer } from './layer.js';
 import {
   type ByteRange,
@@ -47,6 +48,7 @@ interface Shared {
   /** Gives the bytes written. */
   settled: Promise<number>;
   drained: Promise<void>;
+  flatCopies: FlatCopies;
   trail?: Handle<'trail'>;
 }
 
@@ -60,13 +62,14 @@ export class MemoryImage implements AsyncDisposable {
   readonly size: number;
   readonly #handle: Handle<'image'>;
   readonly #shared: Shared;
-  readonly #flatCopies = new Map<string, Promise<Handle<'file'>>>();
+  #releaseLatestCopy: (() => Promise<void>) | undefined;
   #closed: Promise<void> | undefined;
 
-  private constructor(handle: Handle<'image'>, shared: Shared = watchDrain(handle)) {
+  private constructor(handle: Handle<'image'>, shared?: Shared) {
+    if (typeof handle !== 'object') throw new TypeError('Use MemoryImage.open() or zeros(), not new.');
     this.size = native().imageSize(handle);
     this.#handle = handle;
-    this.#shared = shared;
+    this.#shared = shared ?? watchDrain(handle);
   }
 
   /** Opens a Full file or a layer, and the Diff files or layers on top of it, oldest first. */
@@ -74,7 +77,7 @@ export class MemoryImage implements AsyncDisposable {
     const { layersOnly = false, signal } = checkOptions('options', options, ['layersOnly', 'signal']);
     const list = typeof paths === 'string' ? [paths] : paths;
     if (!Array.isArray(list) || list.length === 0) throw wrongType('paths', 'a list of files', paths);
-    const files = list.map((path) => checkPath('Each of paths', path));
+    const files = Array.from(list, (path) => checkPath('Each of paths', path));
     throwIfAborted(signal);
     const opening = native().openImage(files, checkBoolean('layersOnly', layersOnly));
     try {
@@ -172,20 +175,22 @@ export class MemoryImage implements AsyncDisposable {
   }
 
   /** Replaces some layers by one unnamed layer in `dir`, on top of the others. The bytes stay the same. */
-  async compact(layers: readonly MemoryLayer[], options: { dir: string }): Promise<void> {
-    const dir = checkPath('dir', checkOptions('options', options, ['dir']).dir);
-    if (!Array.isArray(layers) || !layers.every((layer) => layer instanceof MemoryLayer)) {
+  async compact(layers: readonly MemoryLayer[], options: { dir: string } & WaitOptions): Promise<void> {
+    const { signal } = checkOptions('options', options, ['dir', 'signal']);
+    const dir = checkPath('dir', options.dir);
+    if (!Array.isArray(layers) || ![...layers].every((layer) => layer instanceof MemoryLayer)) {
       throw wrongType('layers', 'a list from layers()', layers);
     }
-    await this.drained;
+    await abortable(this.drained, signal);
     const handles = layers.map(({ handle }) => handle);
-    await native().compactImage(this.#open, handles, dir);
+    await abortable(native().compactImage(this.#open, handles, dir), signal);
   }
 
   /** A private, copy-on-write copy of the image, or of a part of it, in this process. */
   async map(options: MapOptions = {}): Promise<MemoryView> {
     checkOptions('options', options, ['mode', 'offset', 'length', 'fillBytes', 'replay', 'signal']);
-    const { mode = 'auto', offset = 0, length = this.size - offset, signal } = options;
+    const { mode = 'auto', offset = 0, signal } = options;
+    const { length = this.size - checkInteger('offset', offset, 0, this.size - 1) } = options;
     checkChoice('mode', mode, ['auto', 'lazy', 'mapped']);
     this.#checkRange(offset, length, 1);
     const fill = { ...checkFill(options, () => this.#trail), track: false, protectAhead: false };
@@ -199,8 +204,18 @@ export class MemoryImage implements AsyncDisposable {
       if (mode === 'lazy' || !hasCode(error, 'USERFAULTFD_UNAVAILABLE')) throw error;
     }
     await this.waitUntilDrained({ signal });
-    const file = await abortable(this.#flatCopy(first, pages), signal);
-    return new MemoryView(native().mapFile(file, first, pages), part);
+    const copy = this.#flatCopy(first, pages);
+    const release = copy.retain();
+    try {
+      return new MemoryView(
+        native().mapFile(await abortable(copy.file, signal), first, pages),
+        part,
+        release,
+      );
+    } catch (error) {
+      optional(release());
+      throw error;
+    }
   }
 
   /** Listens on a new Unix socket: the `backend_path` for any number of Uffd loads. */
@@ -210,10 +225,7 @@ export class MemoryImage implements AsyncDisposable {
 
   /** Releases this handle. Servers, guests and views of the image go on. */
   close(): Promise<void> {
-    this.#closed ??= Promise.all([
-      native().release(this.#handle),
-      ...[...this.#flatCopies.values()].map((copy) => copy.then((file) => native().release(file), ignore)),
-    ]).then(ignore);
+    this.#closed ??= Promise.all([native().release(this.#handle), this.#releaseLatestCopy?.()]).then(ignore);
     return this.#closed;
   }
 
@@ -231,12 +243,12 @@ export class MemoryImage implements AsyncDisposable {
     return this.#shared.trail;
   }
 
-  /** Views map a checked copy, not the layers, so that a truncated layer cannot send SIGBUS to this process. */
-  #flatCopy(first: number, pages: number): Promise<Handle<'file'>> {
-    const key = `${first}+${pages}`;
-    const copy = this.#flatCopies.get(key) ?? native().flatCopy(this.#open, first, pages);
-    this.#flatCopies.set(key, copy);
-    copy.catch(() => this.#flatCopies.delete(key));
+  /** The latest copy outlives its views, so that mapping one range again and again copies it once. */
+  #flatCopy(first: number, pages: number): FlatCopy {
+    const copy = FlatCopy.of(this.#shared.flatCopies, this.#open, first, pages);
+    const releasePrevious = this.#releaseLatestCopy;
+    this.#releaseLatestCopy = copy.retain();
+    if (releasePrevious) optional(releasePrevious());
     return copy;
   }
 
@@ -256,7 +268,7 @@ function watchDrain(handle: Handle<'image'>): Shared {
   const drained = settled.then(ignore, (error) => {
     if (!hasCode(error, 'CLOSED')) throw error;
   });
-  return { settled, drained: optional(drained) };
+  return { settled, drained: optional(drained), flatCopies: new Map() };
 }
 
 async function cancellable<Value>(

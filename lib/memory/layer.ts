@@ -1,6 +1,7 @@
 import { checkBoolean, checkOptions } from '../arguments.js';
 import { native } from '../native.js';
 import type { Handle, NativeLayer } from '../native-types.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
 import { type ByteRange, checkPath, toRanges } from './options.js';
 
 /** One immutable file of an image. The handle keeps it open. */
@@ -24,15 +25,21 @@ export class MemoryLayer implements AsyncDisposable {
     this.handle = layer.handle;
   }
 
-  /** Gives the file a new name: by a hard link, or else by a copy. `durable` syncs it, but not its directory. */
-  async saveAs(path: string, options: { durable?: boolean } = {}): Promise<void> {
-    const { durable = false } = checkOptions('options', options, ['durable']);
+  /**
+   * Gives the file a new name: by a hard link, or else by a copy. `durable` syncs it, but not its directory.
+   * The signal counts only at the start, so that no file appears after a rejection.
+   */
+  async saveAs(path: string, options: { durable?: boolean } & WaitOptions = {}): Promise<void> {
+    const { durable = false, signal } = checkOptions('options', options, ['durable', 'signal']);
+    throwIfAborted(signal);
     await native().saveLayer(this.handle, checkPath('path', path), checkBoolean('durable', durable));
   }
 
   /** Reads the whole layer, and gives the ranges of the image whose pages are missing or fail their checksum. */
-  async findDamage(): Promise<ByteRange[]> {
-    return toRanges(await native().findDamage(this.handle));
+  async findDamage(options: WaitOptions = {}): Promise<ByteRange[]> {
+    const { signal } = checkOptions('options', options, ['signal']);
+    throwIfAborted(signal);
+    return toRanges(await abortable(native().findDamage(this.handle), signal));
   }
 
   close(): Promise<void> {

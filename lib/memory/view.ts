@@ -20,13 +20,19 @@ export class MemoryView implements AsyncDisposable {
    */
   readonly closed: Promise<void>;
   readonly #guest: MemoryGuest | undefined;
+  readonly #releaseCopy: (() => Promise<void>) | undefined;
   readonly #ending = deferred();
 
   /** @internal */
-  constructor({ buffer, guest }: NativeView, { offset, length }: ByteRange) {
+  constructor(
+    { buffer, guest }: NativeView,
+    { offset, length }: ByteRange,
+    releaseCopy?: () => Promise<void>,
+  ) {
     this.mode = guest ? 'lazy' : 'mapped';
     this.bytes = new Uint8Array(buffer, offset, length);
     this.closed = this.#ending.promise;
+    this.#releaseCopy = releaseCopy;
     this.#guest = guest && new MemoryGuest(guest);
     // Held weakly, so that a view that nobody closes can still be collected.
     if (this.#guest) failWith(this.#guest, new WeakRef(buffer), this.#ending.reject);
@@ -40,6 +46,7 @@ export class MemoryView implements AsyncDisposable {
   async close(): Promise<void> {
     native().detach(this.bytes.buffer as ArrayBuffer);
     await this.#guest?.close();
+    await this.#releaseCopy?.();
     this.#ending.resolve();
   }
 
