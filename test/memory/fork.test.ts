@@ -4,6 +4,7 @@ import { saveVmstate } from 'vmfork/memory';
 import { arenaFileOffset, checksumOf, fillPattern } from 'vmfork/testing';
 import { boot, drive, newDisk, paused, restore, snapshot } from '../contract/steps.js';
 import {
+  type Captured,
   expectGuest,
   expectInstant,
   fill,
@@ -51,7 +52,7 @@ onEachBench('a live fork', (binary) => {
     const chain = [await load(await firstInstant(binary))];
     const hold = isHeld ? await heldDrains() : undefined;
     await chain[0].probe.startWriter(writerRange);
-    let instant;
+    let instant: Captured | undefined;
     for (let depth = 0; depth < 8; depth++) {
       const parent = chain[depth];
       await fill(parent, depth * 130 * page, 2 * mib, depth + 1, 1 + (depth % 3));
@@ -203,7 +204,7 @@ onEachBench('a live fork', (binary) => {
 
   test('keeps every write over 40 forks, whose layers are merged on the way', async () => {
     const parent = await load(await firstInstant(binary));
-    let instant;
+    let instant: Captured | undefined;
     for (let round = 1; round <= 40; round++) {
       await fill(parent, round * 37 * page, 40 * page, round % 5 === 0 ? 0 : round);
       await instant?.close();
