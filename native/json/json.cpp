@@ -82,10 +82,14 @@ class Parser {
 
   // Surrogate pairs are not joined: Firecracker and Node both write such characters unescaped.
   bool codeUnit(std::string& out) {
-    if (!hasMore(4)) return false;
     unsigned unit = 0;
-    if (std::from_chars(rest_.data(), rest_.data() + 4, unit, 16).ptr != rest_.data() + 4) return false;
-    rest_.remove_prefix(4);
+    for (int count = 0; count < 4; ++count) {
+      unsigned digit = 0;
+      if (!hasMore() || std::from_chars(rest_.data(), rest_.data() + 1, digit, 16).ec != std::errc())
+        return false;
+      rest_.remove_prefix(1);
+      unit = unit * 16 + digit;
+    }
     if (unit >= 0x800) out += static_cast<char>(0xE0 | unit >> 12);
     if (unit >= 0x80) out += static_cast<char>((unit >= 0x800 ? 0x80 : 0xC0) | (unit >> 6 & 0x3F));
     out += static_cast<char>(unit >= 0x80 ? 0x80 | (unit & 0x3F) : unit);
@@ -103,13 +107,27 @@ class Parser {
 
   bool number(Value& out) {
     out.kind = Value::Kind::Number;
-    out.text = rest_.substr(0, rest_.find_first_not_of("+-.eE0123456789"));
-    rest_.remove_prefix(out.text.size());
-    return !out.text.empty();
+    const char* start = rest_.data();
+    take('-');
+    if (!take('0') && !digits()) return false;
+    if (take('.') && !digits()) return false;
+    if (take('e') || take('E')) {
+      if (!take('+')) take('-');
+      if (!digits()) return false;
+    }
+    out.text.assign(start, rest_.data());
+    return true;
   }
 
-  bool hasMore(size_t count = 1) {
-    ranOut_ = rest_.size() < count;
+  bool digits() {
+    if (!hasMore()) return false;
+    const size_t count = std::min(rest_.find_first_not_of("0123456789"), rest_.size());
+    rest_.remove_prefix(count);
+    return count > 0;
+  }
+
+  bool hasMore() {
+    ranOut_ = rest_.empty();
     return !ranOut_;
   }
 
