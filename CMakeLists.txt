@@ -19,7 +19,11 @@ endfunction()
 set(VMFORK_SANITIZE "" CACHE STRING "The value for -fsanitize")
 add_library(sanitizers INTERFACE)
 if(VMFORK_SANITIZE)
-  target_compile_options(sanitizers INTERFACE -fsanitize=${VMFORK_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  # -g1 gives reports their lines. g++ documents false uninitialised-value warnings under sanitizers.
+  add_compile_options(-g1 -O1)
+  target_compile_options(sanitizers INTERFACE
+    -fsanitize=${VMFORK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -Wno-maybe-uninitialized)
+  target_compile_definitions(sanitizers INTERFACE _GLIBCXX_ASSERTIONS)
   target_link_options(sanitizers INTERFACE -fsanitize=${VMFORK_SANITIZE})
 endif()
 
