@@ -63,30 +63,32 @@ const missing: Diagnosis = ['FILE_NOT_FOUND', 'Check the path.'];
 const taken: Diagnosis = ['ALREADY_EXISTS', 'Remove it, or use another path.'];
 const descriptors: Diagnosis = ['RESOURCE_LIMIT', 'Close some VMs, or raise the limit (ulimit -n).'];
 
-const diagnoses: Readonly<Record<string, Diagnosis>> = {
-  ENOSPC: diskFull,
-  EDQUOT: diskFull,
-  EFBIG: ['DISK_FULL', 'Raise the file size limit (ulimit -f), or use another directory.'],
-  EACCES: denied,
-  EPERM: denied,
-  EROFS: denied,
-  ENOENT: missing,
-  ENOTDIR: missing,
-  EISDIR: ['INVALID_FILE', 'Name a file, not a directory.'],
-  EEXIST: taken,
-  EADDRINUSE: taken,
-  EMFILE: descriptors,
-  ENFILE: descriptors,
-  ENOMEM: ['RESOURCE_LIMIT', 'Close some VMs, or give the host more memory.'],
-  EAGAIN: ['RESOURCE_LIMIT', 'Close some VMs, or raise the process limit (ulimit -u).'],
-};
+const diagnoses: ReadonlyMap<string, Diagnosis> = new Map(
+  Object.entries<Diagnosis>({
+    ENOSPC: diskFull,
+    EDQUOT: diskFull,
+    EFBIG: ['DISK_FULL', 'Raise the file size limit (ulimit -f), or use another directory.'],
+    EACCES: denied,
+    EPERM: denied,
+    EROFS: denied,
+    ENOENT: missing,
+    ENOTDIR: missing,
+    EISDIR: ['INVALID_FILE', 'Name a file, not a directory.'],
+    EEXIST: taken,
+    EADDRINUSE: taken,
+    EMFILE: descriptors,
+    ENFILE: descriptors,
+    ENOMEM: ['RESOURCE_LIMIT', 'Close some VMs, or give the host more memory.'],
+    EAGAIN: ['RESOURCE_LIMIT', 'Close some VMs, or raise the process limit (ulimit -u).'],
+  }),
+);
 
 /** Gives a failed system call its code and remedy. Misuse and VmforkErrors pass through. */
 export function toVmforkError(error: unknown): Error {
   if (error instanceof VmforkError || error instanceof TypeError || error instanceof RangeError) return error;
-  const { code, errno, syscall, path, message = String(error) } = (error ?? {}) as NodeJS.ErrnoException;
-  const [known, remedy] = diagnoses[code ?? ''] ?? ['SYSTEM_ERROR', ''];
-  const text = `${message.replace(/\.?$/, '.')} ${remedy}`.trim();
+  const { code, errno, syscall, path, message = error } = (error ?? {}) as NodeJS.ErrnoException;
+  const [known, remedy] = diagnoses.get(code ?? '') ?? ['SYSTEM_ERROR', ''];
+  const text = `${String(message).replace(/\.?$/, '.')} ${remedy}`.trim();
   return new VmforkError(known, text, { cause: error, errno, syscall, ...(path && { path }) });
 }
 
