@@ -9,6 +9,9 @@ namespace vmfork {
 namespace {
 
 constexpr auto kSupervisionPeriod = std::chrono::milliseconds(100);
+// The worker stands back only this long after it was last idle or finished a job, and only with few jobs.
+constexpr auto kPatience = std::chrono::milliseconds(400);
+constexpr size_t kMaxRestingJobs = 2;
 
 bool setPolicy(pthread_t thread, int policy) {
   const sched_param parameters{};
@@ -35,7 +38,7 @@ void BackgroundWorker::add(std::unique_ptr<Job> job) {
   const std::lock_guard lock(mutex_);
   if (stopped_) return;
   jobs_.push_back(std::move(job));
-  ++unfinished_;
+  if (unfinished_++ == 0) patienceEnd_ = Clock::now() + kPatience;
   if (!std::exchange(supervised_, true)) {
     starved_ = false;
     lastCpuTime_ = cpuTime();
@@ -50,9 +53,17 @@ BackgroundWorker::Haste BackgroundWorker::hurry() {
     const std::lock_guard lock(mutex_);
     hurries_ += change;
     applyPriority();
+    wake_.notify_one();
   };
   count(1);
   return {this, [count](void*) { count(-1); }};
+}
+
+void BackgroundWorker::standBack(Clock::duration duration) {
+  const Clock::time_point until = Clock::now() + duration;
+  if (until > standBackUntil_.load(std::memory_order_relaxed)) {
+    standBackUntil_.store(until, std::memory_order_relaxed);
+  }
 }
 
 void BackgroundWorker::stop() {
@@ -73,9 +84,16 @@ void BackgroundWorker::work() {
   for (bool finished = false;;) {
     {
       std::unique_lock lock(mutex_);
-      if (finished) --unfinished_;
+      if (finished) {
+        --unfinished_;
+        patienceEnd_ = Clock::now() + kPatience;
+      }
       if (job && !stopped_) jobs_.push_back(std::move(job));
       wake_.wait(lock, [this] { return stopped_ || !jobs_.empty(); });
+      while (const auto end = restEnd()) {
+        hasRested_ = true;
+        wake_.wait_until(lock, *end);
+      }
       if (stopped_) return;
       job = std::move(jobs_.front());
       jobs_.pop_front();
@@ -87,12 +105,18 @@ void BackgroundWorker::work() {
   }
 }
 
+std::optional<Clock::time_point> BackgroundWorker::restEnd() const {
+  if (stopped_ || hurries_ > 0 || unfinished_ > kMaxRestingJobs) return std::nullopt;
+  const Clock::time_point end = std::min(patienceEnd_, standBackUntil_.load(std::memory_order_relaxed));
+  return end > Clock::now() ? std::optional(end) : std::nullopt;
+}
+
 void BackgroundWorker::supervise() {
   const std::lock_guard lock(mutex_);
   supervised_ = unfinished_ > 0 && !stopped_;
   if (!supervised_) return;
   const Clock::duration now = cpuTime();
-  starved_ = !starved_ && now - lastCpuTime_ < kSupervisionPeriod / 20;
+  starved_ = !std::exchange(hasRested_, false) && !starved_ && now - lastCpuTime_ < kSupervisionPeriod / 20;
   lastCpuTime_ = now;
   applyPriority();
   timers_.after(kSupervisionPeriod, [this] { supervise(); });

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "os/threads.hpp"
@@ -30,10 +32,14 @@ class BackgroundWorker {
 
   void add(std::unique_ptr<Job> job);
   Haste hurry();
+  // Leaves the CPUs idle for a while, within limits, unless hurried. Idle priority is not enough: the
+  // scheduler moves no waiting thread to a CPU that runs anything, so it waits a tick behind a busy vCPU.
+  void standBack(Clock::duration duration);
   void stop();
 
  private:
   void work();
+  std::optional<Clock::time_point> restEnd() const;
   void supervise();
   void applyPriority();
   Clock::duration cpuTime();
@@ -50,6 +56,9 @@ class BackgroundWorker {
   bool stopped_ = false;
   int policy_ = SCHED_OTHER;
   Clock::duration lastCpuTime_{};
+  std::atomic<Clock::time_point> standBackUntil_{};
+  Clock::time_point patienceEnd_;
+  bool hasRested_ = false;
   std::thread thread_;
 };
 

@@ -33,6 +33,11 @@ struct Engine {
     }
   }
 
+  // How long drains stand back for a parent that resumes, a child that loads, and a guest that faults.
+  static constexpr auto kResumeTime = std::chrono::milliseconds(5);
+  static constexpr auto kLoadTime = std::chrono::milliseconds(30);
+  static constexpr auto kFaultTime = std::chrono::milliseconds(10);
+
   ProcessTable processes;
   LayerCache layers;
   Timers timers;

@@ -6,11 +6,11 @@ namespace vmfork {
 namespace {
 
 constexpr size_t kMaxFills = 32768;
-// Reaches are counted in fills.
+// Reaches are counted in pages.
 constexpr uint32_t kFirstReach = 32;
 constexpr uint32_t kCautiousReach = 4;
-constexpr uint32_t kMaxReach = 512;
-constexpr uint32_t kMaxReplayPages = 4096;
+constexpr uint32_t kMaxReach = 4096;
+constexpr size_t kMaxReplayFills = 512;
 // Siblings do not take quite the same faults in quite the same order.
 constexpr uint32_t kSlack = 8;
 
@@ -48,8 +48,8 @@ void TrailWalker::replayAfter(uint32_t position, std::deque<Fill>& ahead) {
     reach_ = kCautiousReach;
     return;
   }
-  const size_t end = std::min<size_t>(trail_->fills_.size(), windowStart_ + reach_);
-  for (uint32_t pages = 0; windowEnd_ < end && pages < kMaxReplayPages; ++windowEnd_) {
+  const size_t end = std::min<size_t>(trail_->fills_.size(), windowStart_ + kMaxReplayFills);
+  for (uint32_t pages = 0; windowEnd_ < end && pages < reach_; ++windowEnd_) {
     ahead.push_back(trail_->fills_[windowEnd_]);
     pages += ahead.back().pages.count;
   }

@@ -17,13 +17,20 @@ uint32_t streakBefore(PageNumber page, PageRange region, uint32_t limit, Test te
   return count;
 }
 
+// Whether a guest that wants this page is likely to want the rest of its block. Two scattered touches
+// share a block by chance too often to count.
+bool isDense(PageMask present, PageNumber page) {
+  const unsigned bit = bitOf(page);
+  return (present & (bit << 1 | bit >> 1)) != 0 || std::popcount(present) >= 2;
+}
+
 }  // namespace
 
 PageRange planFill(const GuestPages& pages, PageNumber page, PageRange region, uint32_t fixedPages) {
   if (fixedPages != 0) return PageRange{page / fixedPages * fixedPages, fixedPages}.within(region);
   const auto isFull = [&](BlockNumber block) { return pages.presentIn(block) == kWholeBlock; };
   const uint32_t streak = streakBefore(page, region, kMaxFillBlocks, isFull);
-  if (streak == 0 && pages.presentIn(blockOf(page)) == 0) return {page, 1};
+  if (streak == 0 && !isDense(pages.presentIn(blockOf(page)), page)) return {page, 1};
   return PageRange::ofBlocks(blockOf(page), std::max(streak, 1U)).within(region);
 }
 

@@ -3,8 +3,8 @@
 namespace vmfork {
 namespace {
 
-// So few are protected inside the pause, which is quicker than making the guest refault them twice.
-constexpr int64_t kFewBlocks = 128;
+// So few are left for the pause: the guest would write to as many again before the pause begins.
+constexpr int64_t kFewBlocks = 16;
 constexpr int kMaxPasses = 3;
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
 
@@ -92,6 +92,7 @@ ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
   };
   auto frozen =
       std::make_shared<FrozenMemory>(process_, layout_, pages_.dirty(), pages_.dirtyContents(), onSettled);
+  engine_.background.standBack(Engine::kResumeTime);
   ImagePtr image = Image::capture(std::move(below), frozen, std::move(target), engine_.background);
   captures_.push(image, std::move(frozen));
   pages_.startNextCapture();

@@ -63,6 +63,7 @@ void Guest::serveFault(Address address, uint64_t flags) {
     return;
   }
   counters_.missingFaults += 1;
+  engine_.background.standBack(Engine::kFaultTime);
   pages_.doubt(*page);
   if (pages_.isPresent(*page)) return wake();
   const Fill whole{planFill(pages_, *page, region, fillPages_), (flags & UFFD_PAGEFAULT_FLAG_WRITE) != 0};

@@ -9,6 +9,7 @@ std::shared_ptr<Guest> Guest::start(Engine& engine, std::shared_ptr<Process> pro
   const std::lock_guard lock(guest->lifeMutex_);
   guest->faultWatch_ = engine.poller.watch(guest->userfault_.fd(), [guest] { return guest->serve(); });
   if (guest->process_->isSelf()) return guest;
+  engine.background.standBack(Engine::kLoadTime);
   try {
     // A userfaultfd does not report that its process has ended.
     engine.poller.watch(guest->process_->exitFd(), [guest] {
