@@ -113,7 +113,9 @@ export class FirecrackerApi {
       resume_vm: resume,
       ...(vsockPath && { vsock_override: { uds_path: vsockPath } }),
     });
-    await (resume ? this.#call(load) : this.#call(load, setState('Paused')));
+    // A failed load ends Firecracker, and a request behind it would make it panic before it replies.
+    await this.#call(load);
+    if (!resume) await this.pause();
   }
 
   async pause(): Promise<void> {

@@ -17,8 +17,10 @@ export async function loadLazily(
   const server = await image.serve(join(dir, socketName), { ...options, ...owner });
   const accepted = optional(server.accept());
   try {
-    await process.api.load({ ...load, backend: { type: 'Uffd', path: socketName } });
-    return await accepted;
+    const loaded = process.api.load({ ...load, backend: { type: 'Uffd', path: socketName } });
+    // If we cannot take its connection, as when out of descriptors, the load waits for ever on its first fault.
+    const [guest] = await Promise.all([accepted, loaded]);
+    return guest;
   } catch (error) {
     // If we killed it, for its handshake or for a page that could not be served, that is the real cause.
     await Promise.all([process.kill(), server.close()]);
