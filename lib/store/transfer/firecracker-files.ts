@@ -3,10 +3,12 @@ import { readdir, rename, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { cloneFile } from '../../clone-file.js';
 import { hasCode, VmforkError } from '../../errors.js';
+import { newId } from '../../ids.js';
 import { MemoryImage } from '../../memory/index.js';
-import { throwIfAborted } from '../../waiting.js';
+import { allOrUndo, ignore, throwIfAborted } from '../../waiting.js';
 import { privateFile, readSmallFile, syncPath, unlessMissing, withDirectory } from '../file-system.js';
 import type { SavedState } from '../saved-state.js';
+import { SharedFile } from '../shared-file.js';
 import { toOwnLayer, withImage } from '../stacks.js';
 import { checkVmstate, maxVmstateBytes } from './vmstate.js';
 
@@ -16,6 +18,9 @@ export interface FirecrackerFiles {
   /** By the relative name under which the vmstate opens each, so start Firecracker in their directory. */
   drives: Record<string, string>;
 }
+
+/** What the vmstate of a VM that vmfork booted calls its drives. */
+const exportedDrive = /^(drive|pmem)-\w{1,48}$/;
 
 /** The path of every drive, the store's own and the user's. */
 export function drivesOf({ files, linked }: SavedState): [name: string, path: string][] {
@@ -71,6 +76,23 @@ export async function readVmstateFile(path: string): Promise<Uint8Array> {
   const vmstate = await readSmallFile(path, maxVmstateBytes, 'a vmstate');
   await checkVmstate(vmstate, path);
   return vmstate;
+}
+
+/** Copies in the drives that an export put beside its vmstate, which knows them only by relative names. */
+export async function readExportedDrives(
+  vmstatePath: string,
+  scratchDir: string,
+): Promise<Record<string, SharedFile>> {
+  const dir = dirname(vmstatePath);
+  const entries = (await readdir(dir, { withFileTypes: true }).catch(ignore)) ?? [];
+  const copies = entries
+    .filter((entry) => entry.isFile() && exportedDrive.test(entry.name))
+    .map(async ({ name }): Promise<[string, SharedFile]> => {
+      const copy = join(scratchDir, newId('disk'));
+      await cloneFile(join(dir, name), copy);
+      return [name, new SharedFile(copy)];
+    });
+  return Object.fromEntries(await allOrUndo(copies, ([, file]) => file.release()));
 }
 
 /** Copies a Full file and its Diffs into one layer of ours, so the originals are free to go. */

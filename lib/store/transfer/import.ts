@@ -6,7 +6,7 @@ import type { StoreParts } from '../parts.js';
 import { SavedState } from '../saved-state.js';
 import { type KeepOptions, toKeepRequest } from '../snapshot.js';
 import { checkMetadata, type Json } from '../values.js';
-import { readMemoryFiles, readVmstateFile } from './firecracker-files.js';
+import { readExportedDrives, readMemoryFiles, readVmstateFile } from './firecracker-files.js';
 import type { Manifest } from './manifest.js';
 import { readArchive } from './read-archive.js';
 
@@ -62,7 +62,11 @@ async function fromFiles(
   await checkNameFree(parts, request, id);
   const vmstate = await readVmstateFile(vmstatePath);
   const memory = await readMemoryFiles(paths, parts.scratchDir, signal);
-  const state = new SavedState({ id, memory, vmstate, machine: null, origin, files: {}, linked: {} });
+  const files = await readExportedDrives(vmstatePath, parts.scratchDir).catch(async (error) => {
+    await memory.close();
+    throw error;
+  });
+  const state = new SavedState({ id, memory, vmstate, machine: null, origin, files, linked: {} });
   return { state, request, details: { imported: 'firecracker' } };
 }
 
