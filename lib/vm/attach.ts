@@ -4,7 +4,7 @@ import { closedError, VmforkError } from '../errors.js';
 import { AttachedProcess } from '../firecracker/attached.js';
 import { MemoryImage } from '../memory/index.js';
 import { abortable, ignore, type WaitOptions } from '../waiting.js';
-import { copiedDisk, type Disk, Disks } from './disks.js';
+import { copiedDisk, type Disk, Disks, identityOf } from './disks.js';
 import { fileNameOf, fromConfig, type MachineDrive } from './machine.js';
 import { Run } from './run.js';
 import type { Services, VmIdentity } from './services.js';
@@ -63,10 +63,10 @@ async function diskOf(vmm: AttachedProcess, drive: MachineDrive, scratchDir: str
     const message = `The drive "${drive.id}" is not a regular file, so it cannot be cloned. Give the VM an image file.`;
     throw new VmforkError(drive.readOnly ? 'UNSUPPORTED' : 'WRITABLE_DRIVE', message, { path });
   }
-  if (!drive.readOnly) return { drive, path };
+  const identity = await identityOf(path);
+  if (!drive.readOnly) return { drive, path, identity };
   const real = await realpath(path).catch(ignore);
-  const ours = real ? await stat(real).catch(ignore) : undefined;
-  return real && ours?.ino === theirs.ino && ours.dev === theirs.dev
-    ? { drive, path: real }
+  return real && (await identityOf(real).catch(ignore)) === identity
+    ? { drive, path: real, identity }
     : copiedDisk(drive, path, scratchDir);
 }

@@ -1,4 +1,4 @@
-import { open, unlink } from 'node:fs/promises';
+import { open, stat, unlink } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
 import { type Cloned, cloneFile } from '../clone-file.js';
 import { rethrow, VmforkError } from '../errors.js';
@@ -21,6 +21,8 @@ export interface Disk {
   path: string;
   /** Set for a read-only file that the store owns. One without it is the user's. */
   shared?: SharedFile;
+  /** Which file the user's path led to when Firecracker opened it. */
+  identity?: string;
   free?(): Promise<void> | void;
 }
 
@@ -57,7 +59,7 @@ export class Disks {
           );
         }
         if (!drive.readOnly) return copiedDisk(drive, path, scratchDir);
-        return file ? sharedDisk(drive, file.retain()) : { drive, path };
+        return file ? sharedDisk(drive, file.retain()) : diskInPlace(drive, path);
       }),
     );
   }
@@ -82,7 +84,9 @@ export class Disks {
 
   /** Firecracker fsyncs every drive inside the pause, and this leaves it little to do. */
   async flush(): Promise<void> {
-    for (const { drive, path } of this.list) {
+    for (const disk of this.list) {
+      const { drive, path } = disk;
+      await checkNotReplaced(disk);
       if (drive.readOnly) continue;
       const file = await open(path).catch(rethrow);
       await file
@@ -135,12 +139,25 @@ export async function diskInPlace(
   path: string,
   onlyRead = drive.readOnly,
 ): Promise<Disk> {
+  const identity = await identityOf(path);
   const lock = await native().tryLock(path, onlyRead);
   if (!lock) {
     const message = `Another VM ${onlyRead ? 'writes to' : 'uses'} ${path}. Fork that VM, or give this drive copy: true.`;
     throw new VmforkError('WRITABLE_DRIVE', message, { path });
   }
-  return { drive, path, free: () => native().drop(lock) };
+  return { drive, path, identity, free: () => native().drop(lock) };
+}
+
+export async function identityOf(path: string): Promise<string> {
+  const { dev, ino } = await stat(path, { bigint: true }).catch(rethrow);
+  return `${dev}:${ino}`;
+}
+
+/** Firecracker goes on with the file that it opened, and children would get the one that has its path now. */
+async function checkNotReplaced({ drive, path, identity }: Disk): Promise<void> {
+  if (identity === undefined || identity === (await identityOf(path))) return;
+  const message = `${path} is no longer the file that this VM has as its drive "${drive.id}". Put that file back, or boot with copy: true.`;
+  throw new VmforkError('DRIVE_CHANGED', message, { path });
 }
 
 function sharedDisk(drive: MachineDrive, shared: SharedFile): Disk {
