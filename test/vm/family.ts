@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { expect } from 'vitest';
 import type { Fork, ForkOptions, Host, Snapshot, Vm } from 'vmfork';
 import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
+import { holdDrains } from '../memory/hold.js';
 import { seeded } from '../store/states.js';
 import { abortedAt, boot, mib, page, probe, reopen, scratchDir } from './setup.js';
 
@@ -19,7 +20,7 @@ interface Point {
   bytes: Buffer;
 }
 
-const arenaMiB = 12;
+const arenaMiB = 6;
 const arenaPages = (arenaMiB * mib) / page;
 const maxMembers = 6;
 const maxPoints = 4;
@@ -88,15 +89,24 @@ export class Family {
     }
   }
 
-  /** A long drain, with writes and captures of the parent and of its child on top of it. */
+  /** Writes, reads and captures of anyone, while the drains go on one step at a time. */
   async overlap(): Promise<void> {
-    const parent = this.pick(this.members);
-    await this.#rewrite(parent);
-    await this.checkpoint(parent);
-    await this.scatter(parent);
-    const child = await this.fork(parent, {});
-    await Promise.all([this.scatter(parent), this.scatter(child)]);
-    await this.fork(child, {});
+    const hold = await holdDrains();
+    try {
+      let latest = this.pick(this.members);
+      await this.#rewrite(latest);
+      for (let round = 0; round < 3; round++) {
+        const child = await this.fork(latest, {});
+        await Promise.all([this.write(latest), this.scatter(child)]);
+        if (this.random(2) === 0) await this.checkpoint(latest);
+        await this.scatter(latest);
+        for (let steps = this.random(12); steps > 0; steps--) await hold.step();
+        await this.read(child);
+        latest = this.pick([latest, child]);
+      }
+    } finally {
+      hold.release();
+    }
   }
 
   /** Its drain is cancelled, so the parent has to take its blocks back. */
@@ -171,11 +181,16 @@ export class Family {
   async crash(): Promise<void> {
     const victim = this.pick(this.members);
     await this.#rewrite(victim);
-    await this.fork(victim, {});
-    this.members = this.members.filter((member) => member !== victim);
-    if (this.random(2) === 0) await victim.vm.kill({ force: true });
-    else process.kill(victim.vm.pid as number, 'SIGKILL');
-    await victim.vm.exited;
+    const hold = await holdDrains();
+    try {
+      await this.fork(victim, {});
+      this.members = this.members.filter((member) => member !== victim);
+      if (this.random(2) === 0) await victim.vm.kill({ force: true });
+      else process.kill(victim.vm.pid as number, 'SIGKILL');
+      await victim.vm.exited;
+    } finally {
+      hold.release();
+    }
     for (const member of this.members) {
       if (!(await isLost(member.drained))) continue;
       expect(await member.vm.exited).toMatchObject({ reason: 'failed', error: { code: 'PARENT_LOST' } });

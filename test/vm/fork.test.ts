@@ -1,6 +1,7 @@
 import { expect, test } from 'vitest';
 import type { Vm } from 'vmfork';
 import { checksumOf, fillPattern, simulator } from 'vmfork/testing';
+import { heldDrains } from '../memory/setup.js';
 import {
   boot,
   childOf,
@@ -103,27 +104,26 @@ onEachBench((binary) => {
   );
 
   test('captures that overlap each hold their own instant, whichever of them are dropped', async () => {
-    const host = await openHost(binary);
-    const vm = await boot(host, { memoryMiB: 80 });
-    await probe(vm).fill({ mib: 64, seed: 1 });
-    // Drains go upwards, so these are the last pages to be saved.
+    const { host, vm } = await hostWithVm(binary);
+    const hold = await heldDrains();
     const points = [];
     for (const seed of [2, 3, 4, 5]) {
       points.push(await vm.checkpoint());
-      await write(vm, seed, 63);
+      await write(vm, seed, 1);
+      await write(vm, seed, seed);
     }
-    await points[1].close();
+    const dropped = points[1].close();
     const [child] = (await host.restore(points[2])).children;
-    await write(child, 6, 62);
-    const grandchild = await childOf(child);
-    await Promise.all([points[2].close(), child.kill(), vm.kill()]);
+    await write(child, 6, 0);
+    const [early, late] = (await child.fork({ count: 2 })).children;
+    await expectSeeds(early, 6, 3, 2, 3, 0, 0);
+    await hold.step();
+    await expectSeeds((await host.restore(points[3])).children[0], 1, 4, 2, 3, 4, 0);
 
-    const sums = (each: Vm) =>
-      Promise.all([62, 63].map((offsetMiB) => probe(each).checksum({ offsetMiB, mib: 1 })));
-    expect(await sums(grandchild)).toEqual([sumOf(6, 62), sumOf(3, 63)]);
-    expect(await sums((await host.restore(points[0])).children[0])).toEqual([sumOf(1, 62), sumOf(1, 63)]);
-    expect(await sums((await host.restore(points[3])).children[0])).toEqual([sumOf(1, 62), sumOf(4, 63)]);
-    expect(await probe(grandchild).checksum({ mib: 62 })).toBe(sumOf(1, 0, 62));
+    hold.release();
+    await Promise.all([dropped, points[2].close(), child.kill(), vm.kill()]);
+    await expectSeeds(late, 6, 3, 2, 3, 0, 0);
+    await expectSeeds((await host.restore(points[0])).children[0], 1, 0, 0, 0, 0, 0);
   });
 
   test.each([2, 4])('a guest with %i writing vCPUs is forked at one instant', async (vcpus) => {
