@@ -1,6 +1,7 @@
 import type { Host, LineageRecord, Metadata } from '../index.js';
 import type { HeldVm } from './holder/fleet.js';
 import type { Named } from './names.js';
+import { byName } from './text.js';
 
 export interface VmEntry extends Named, Partial<Omit<HeldVm, keyof Named>> {
   /** `running`, `suspended`, `elsewhere` if another program runs it, or else how it ended. */
@@ -51,7 +52,16 @@ export async function listVms(
     // A suspension that is no longer in the store was discarded.
     return { ...common, state: reason === 'suspended' ? 'killed' : reason, endedAt: at, error };
   });
-  return entries
-    .filter(({ endedAt }) => ended || !endedAt)
-    .sort((a, b) => Date.parse(a.createdAt) - Date.parse(b.createdAt));
+  return inOrder(entries.filter(({ endedAt }) => ended || !endedAt));
+}
+
+/** The children of one fork are recorded as each starts, which is not the order of their names. */
+function inOrder(entries: VmEntry[]): VmEntry[] {
+  const broods: VmEntry[][] = [];
+  for (const entry of entries.sort((a, b) => Date.parse(a.createdAt) - Date.parse(b.createdAt))) {
+    const last = broods.at(-1);
+    if (entry.from !== null && entry.from === last?.[0]?.from) last.push(entry);
+    else broods.push([entry]);
+  }
+  return broods.flatMap((brood) => brood.sort(byName));
 }

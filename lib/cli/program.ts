@@ -66,5 +66,6 @@ function buildProgram(args: readonly string[]): Command {
   program.commandsGroup('This machine:');
   for (const add of [addDemo, addDoctor, addSetup]) add(program);
   addBench(program, args);
+  program.helpCommand('help [command]', 'show how a command is used, with examples');
   return program;
 }

@@ -13,7 +13,9 @@ export type Guest = Pick<Sandbox, 'commands' | 'files' | 'pty'>;
 
 /** What only the process that runs a VM knows of it. */
 export interface HeldVm extends Named {
+  /** Firecracker's. */
   pid: number | undefined;
+  holderPid: number;
   memoryMiB: number;
   vcpus: number;
   sandbox: boolean;
@@ -63,7 +65,7 @@ export class Fleet implements AsyncDisposable {
   describe(vm: Vm): HeldVm {
     const { id, name = null, pid, memoryMiB, vcpus } = vm;
     const simulated = this.store.vms.get(id) === vm;
-    return { id, name, pid, memoryMiB, vcpus, sandbox: Sandbox.isSandbox(vm), simulated };
+    return { id, name, pid, holderPid: process.pid, memoryMiB, vcpus, sandbox: Sandbox.isSandbox(vm), simulated };
   }
 
   async list(): Promise<VmEntry[]> {

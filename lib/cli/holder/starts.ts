@@ -43,7 +43,9 @@ export async function boot(call: Call, args: { binary: Binary; options: BootOpti
   const { fleet, signal } = call;
   const host = await hostFor(call, args.binary);
   using _names = await reserveNames(call, args.options);
-  const vm = await host.boot({ ...args.options, signal });
+  // So that the tree does not pass the simulator's timings off as Firecracker's.
+  const metadata = { ...(host === fleet.store && { simulated: true }), ...args.options.metadata };
+  const vm = await host.boot({ ...args.options, metadata, signal });
   if (signal.aborted) await vm.close();
   throwIfAborted(signal);
   return { vms: [fleet.describe(vm)] };

@@ -58,6 +58,8 @@ export function drawMermaid(rows: readonly Row[]): string[] {
   const escapeText = (text: string): string =>
     text.replace(/[^A-Za-z0-9 .,=-]/gu, (character) => `#${character.codePointAt(0)};`);
   return [
+    // By default it breaks lines between a number and its unit.
+    '%%{init: {"flowchart": {"wrappingWidth": 480, "nodeSpacing": 16}}}%%',
     'flowchart LR',
     ...rows.flatMap((row, index) => {
       const label = `"${linesOf(row).map(escapeText).join('<br>')}"`;
