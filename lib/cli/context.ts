@@ -2,7 +2,8 @@ import { setMaxListeners } from 'node:events';
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
 import { hasCode } from '../errors.js';
-import { defaultStoreDir, Host } from '../index.js';
+import type { Host } from '../index.js';
+import { defaultStoreDir } from '../store/layout.js';
 import { simulator } from '../testing/index.js';
 import { exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
 import { Output } from './output.js';
@@ -26,6 +27,11 @@ interface GlobalOptions {
 }
 
 const endingSignals = ['SIGINT', 'SIGTERM', 'SIGHUP'] as const;
+
+/** Loading it takes longer than most calls to the holder, so only the commands that need it do. */
+export function library(): Promise<typeof import('../index.js')> {
+  return import('../index.js');
+}
 
 export function examples(...lines: string[]): string {
   return `\nExamples:\n${lines.map((line) => `  ${line}`).join('\n')}`;
@@ -76,6 +82,7 @@ function locate(options: GlobalOptions): Pick<Context, 'dir' | 'firecracker'> {
 
 /** For a command that starts no VM, and so should also work where there is no Firecracker. */
 export async function openStore({ dir, firecracker, signal }: Context): Promise<Host> {
+  const { Host } = await library();
   try {
     return await Host.open({ dir, firecracker, pool: 0, signal });
   } catch (error) {

@@ -28,7 +28,7 @@ export async function runProgram(args: readonly string[]): Promise<number> {
   }
 }
 
-function buildProgram(args: readonly string[]): Command {
+export function buildProgram(args: readonly string[]): Command {
   const program = new Command('vmfork')
     .description('Fork running Firecracker microVMs.')
     .option('--dir <path>', 'the store (default: VMFORK_DIR, or vmfork in the XDG data directory)')

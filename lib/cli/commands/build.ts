@@ -1,8 +1,8 @@
 import { type Command, Option } from 'commander';
 import { VmforkError } from '../../errors.js';
-import { Host, type Metadata } from '../../index.js';
-import { buildImage, type ImageDrive, type RootKind } from '../../sandbox/index.js';
-import { action, type Context, examples } from '../context.js';
+import type { Metadata } from '../../index.js';
+import type { ImageDrive, RootKind } from '../../sandbox/index.js';
+import { action, type Context, examples, library } from '../context.js';
 import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
 import { displayable, formatBytes } from '../text.js';
 import { collect, integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
@@ -72,6 +72,7 @@ async function build(
   from: string,
   options: BuildOptions,
 ): Promise<void> {
+  const [{ Host }, { buildImage }] = await Promise.all([library(), import('../../sandbox/index.js')]);
   await using host = await Host.open({ dir, firecracker, pool: 0, signal });
   if (/simulat/i.test(host.firecracker.description)) {
     const message = 'The simulator cannot boot Linux, so it cannot build an image. Run "vmfork doctor".';

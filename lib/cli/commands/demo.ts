@@ -4,10 +4,10 @@ import { join } from 'node:path';
 import { createInterface } from 'node:readline/promises';
 import type { Command } from 'commander';
 import { hasCode } from '../../errors.js';
-import { checkHost, Host, type Vm } from '../../index.js';
+import type { Host, Vm } from '../../index.js';
 import { probeGuest, simulator } from '../../testing/index.js';
 import { throwIfAborted } from '../../waiting.js';
-import { action, type Context, examples } from '../context.js';
+import { action, type Context, examples, library } from '../context.js';
 import { type DemoOptions, forkAndVerify, guestMiB } from '../demo-steps.js';
 import { exitCodes, reportFailure } from '../failures.js';
 import { counted, plain } from '../text.js';
@@ -82,6 +82,7 @@ async function bootOnTheBest(context: Context, options: DemoOptions): Promise<Bo
     if (!cannotRun && (!isMissing || context.firecracker !== undefined)) throw error;
     failure = error;
   }
+  const { checkHost } = await library();
   const checks = await checkHost({ dir, firecracker: context.firecracker, signal });
   const missing = checks.filter(({ ok, required }) => required && !ok);
   const reasons = missing.flatMap((check) => describeCheck(check, (_colour, text) => text));
@@ -98,6 +99,7 @@ async function bootOnTheBest(context: Context, options: DemoOptions): Promise<Bo
 }
 
 async function boot({ dir, firecracker, signal }: Context, options: DemoOptions): Promise<Booted> {
+  const { Host } = await library();
   const host = await Host.open({ dir, firecracker, pool: Math.min(options.count, 64), signal });
   try {
     return {

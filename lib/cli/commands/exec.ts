@@ -1,6 +1,6 @@
 import { PassThrough, type Readable } from 'node:stream';
 import { type Command, Option } from 'commander';
-import { VmforkError } from '../../errors.js';
+import { hasCode, VmforkError } from '../../errors.js';
 import type { CommandExit, PtySize } from '../../sandbox/index.js';
 import { throwIfAborted } from '../../waiting.js';
 import { action, type Context, examples } from '../context.js';
@@ -25,6 +25,8 @@ interface ExecOptions {
 type Launch = Omit<ExecArgs, 'vm'>;
 type Outcome = Named & CommandExit & { error?: Failure };
 
+const dashesHint = "Put -- before the guest's command, as in: vmfork exec box -- ls -l";
+
 export function addExec(program: Command, args: readonly string[]): void {
   program
     .command('exec')
@@ -39,9 +41,7 @@ export function addExec(program: Command, args: readonly string[]): void {
     .option('-w, --workdir <path>', "where it starts (default: the image's WORKDIR)")
     .option('-u, --user <user>', "a name or number, optionally with :group (default: the image's USER)")
     .option('--timeout <duration>', 'kill it after this long (default: never)', parseDuration)
-    .showHelpAfterError(
-      args.includes('--json') ? false : "Put -- before the guest's command, as in: vmfork exec box -- ls -l",
-    )
+    .showHelpAfterError(args.includes('--json') ? false : dashesHint)
     .exitOverride((error) => {
       throw Object.assign(error, { exitCode: error.exitCode && exitCodes.exec });
     })
@@ -71,7 +71,12 @@ async function exec(
   const [named, cmd] = split(args, words, options);
   const { env: envs, workdir: cwd, user, timeout: timeoutMs } = options;
   const launch = { cmd, envs, cwd, user, timeoutMs };
-  const vms = await call(context, 'select', { words: named, running: true });
+  const vms = await call(context, 'select', { words: named, running: true }).catch((error: Error) => {
+    // In "exec box sh -c ls", the -c was meant for sh.
+    if (hasCode(error, 'NOT_FOUND') && named.length > 1 && !args.includes('--'))
+      error.message += ` ${dashesHint}`;
+    throw error;
+  });
   try {
     if (!options.tty) {
       // A pattern's output has one form, however many VMs it matches today.

@@ -1,6 +1,6 @@
 import type { Command } from 'commander';
-import { checkHost, type HostCheck, type Installation, installFirecracker } from '../../index.js';
-import { action, type Context, examples } from '../context.js';
+import type { HostCheck, Installation } from '../../index.js';
+import { action, type Context, examples, library } from '../context.js';
 import { exitCodes } from '../failures.js';
 import type { Paint } from '../output.js';
 import { formatBytes, plain } from '../text.js';
@@ -16,6 +16,7 @@ export function addDoctor(program: Command): void {
     .action(
       action(async ({ dir, firecracker, output, signal }, { strict }: { strict?: boolean }) => {
         output.progress('Checking this machine');
+        const { checkHost } = await library();
         const checks = await checkHost({ dir, firecracker, signal });
         await output.result(checks, () => checks.flatMap((check) => describeCheck(check, output.paint)));
         return checks.some(({ ok, required }) => !ok && (required || strict)) ? exitCodes.host : 0;
@@ -56,6 +57,7 @@ export function addSetup(program: Command): void {
 
 export async function install({ output, signal }: Context, version?: string): Promise<Installation> {
   output.progress('Downloading Firecracker');
+  const { installFirecracker } = await library();
   const installation = await installFirecracker({
     version,
     signal,

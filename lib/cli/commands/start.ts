@@ -1,7 +1,6 @@
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
 import { hasCode, VmforkError } from '../../errors.js';
-import { findFirecracker } from '../../firecracker/binary.js';
 import type { BootOptions, DriveOptions, Strategy } from '../../index.js';
 import { probeGuest } from '../../testing/index.js';
 import { forEach } from '../batch.js';
@@ -168,6 +167,7 @@ function toDrive(text: string): DriveOptions {
 }
 
 async function findBinary({ firecracker }: Context): Promise<Binary> {
+  const { findFirecracker } = await import('../../firecracker/binary.js');
   const isChosen = firecracker !== undefined;
   try {
     return { path: (await findFirecracker(firecracker)).path, isChosen };

@@ -65,7 +65,16 @@ export class Fleet implements AsyncDisposable {
   describe(vm: Vm): HeldVm {
     const { id, name = null, pid, memoryMiB, vcpus } = vm;
     const simulated = this.store.vms.get(id) === vm;
-    return { id, name, pid, holderPid: process.pid, memoryMiB, vcpus, sandbox: Sandbox.isSandbox(vm), simulated };
+    return {
+      id,
+      name,
+      pid,
+      holderPid: process.pid,
+      memoryMiB,
+      vcpus,
+      sandbox: Sandbox.isSandbox(vm),
+      simulated,
+    };
   }
 
   async list(): Promise<VmEntry[]> {

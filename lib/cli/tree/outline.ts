@@ -99,7 +99,9 @@ function inOrder(children: readonly TreeNode[]): readonly TreeNode[] {
 /** Whatever has descendants or is kept stays in view. Of the rest, what was killed is the first to go. */
 function fold(children: readonly TreeNode[], width: number): (TreeNode | TreeNode[])[] {
   const leaves = children.filter((child) => child.children.length === 0 && !child.kept);
-  const hidden = leaves.sort((a, b) => Number(a.state === 'killed') - Number(b.state === 'killed')).slice(width);
+  const hidden = leaves
+    .sort((a, b) => Number(a.state === 'killed') - Number(b.state === 'killed'))
+    .slice(width);
   if (hidden.length < 2) return [...children];
   const isHidden = new Set(hidden);
   return [...children.filter((child) => !isHidden.has(child)), hidden];
