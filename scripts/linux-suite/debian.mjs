@@ -34,16 +34,25 @@ export async function hostKernel(signal) {
   const entry = { name: 'host-kernel', activity: 'fetching a kernel for the emulated host', signal };
   const dir = await cached(entry, async (partial) => {
     await downloadKernel('amd64', partial, signal);
-    await runTool(dpkgDeb, ['--extract', 'kernel.deb', '.'], { cwd: partial, signal });
+    await unpackKernel(join(partial, 'kernel.deb'), partial, signal);
     await rm(join(partial, 'kernel.deb'));
-    // Newer packages keep their modules under /usr.
-    if (!(await readdir(partial)).includes('lib'))
-      await rename(join(partial, 'usr/lib'), join(partial, 'lib'));
     const [release] = await readdir(join(partial, 'lib/modules'));
     await runTool(depmod, ['--basedir', partial, release], { signal });
   });
   const [release] = await readdir(join(dir, 'lib/modules'));
   return { vmlinuz: join(dir, 'boot', `vmlinuz-${release}`), modules: join(dir, 'lib/modules') };
+}
+
+/**
+ * Leaves the modules in `lib/modules`.
+ * @param {string} kernelPackage
+ * @param {string} dir
+ * @param {AbortSignal} [signal]
+ */
+export async function unpackKernel(kernelPackage, dir, signal) {
+  await runTool(dpkgDeb, ['--extract', kernelPackage, dir], { signal });
+  // Newer packages keep their modules under /usr.
+  if (!(await readdir(dir)).includes('lib')) await rename(join(dir, 'usr/lib'), join(dir, 'lib'));
 }
 
 /**

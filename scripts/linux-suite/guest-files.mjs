@@ -1,11 +1,11 @@
 // The Debian guest that the suite boots, built by the library itself.
-import { readFile, stat, writeFile } from 'node:fs/promises';
+import { copyFile, readFile, stat, writeFile } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { packageRoot, programPath } from '#lib/programs.js';
 import { prepareBootFiles } from '#lib/sandbox/images/boot-files.js';
 import { cpioArchive, initEntry } from '#lib/sandbox/images/initrd.js';
 import { cached } from './cache.mjs';
-import { debianRoot, guestKernelPackage } from './debian.mjs';
+import { debianRoot, guestKernelPackage, unpackKernel } from './debian.mjs';
 
 /**
  * @param {AbortSignal} [signal]
@@ -16,7 +16,25 @@ export async function prepareGuestFiles(signal) {
   const rootTar = await debianRoot(signal);
   const withoutAgent = await buildWithoutAgent(kernelPackage, rootTar, signal);
   const initrd = await addAgent(withoutAgent.initrd, signal);
-  return { debian: { ...withoutAgent, initrd }, kernelPackage, rootTar };
+  const vmlinux = await besideItsModules(withoutAgent.kernel, kernelPackage, signal);
+  return { debian: { ...withoutAgent, initrd }, kernelPackage, rootTar, vmlinux };
+}
+
+/**
+ * For builds inside the emulated host, where unpacking a package takes minutes.
+ * @param {string} vmlinux
+ * @param {string} kernelPackage
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<string>}
+ */
+async function besideItsModules(vmlinux, kernelPackage, signal) {
+  const inputs = [`${kernelPackage} ${(await stat(kernelPackage)).mtimeMs}`];
+  const entry = { name: 'unpacked-kernel', inputs, activity: "unpacking the guests' kernel", signal };
+  const dir = await cached(entry, async (partial) => {
+    await unpackKernel(kernelPackage, partial, signal);
+    await copyFile(vmlinux, join(partial, 'vmlinux'));
+  });
+  return join(dir, 'vmlinux');
 }
 
 /**

@@ -1,7 +1,8 @@
 // npm run test:linux [-- vitest arguments | exec command... | prepare]. See docs/images.md.
 import { spawnSync } from 'node:child_process';
-import { constants } from 'node:os';
-import { resolve } from 'node:path';
+import { constants, tmpdir } from 'node:os';
+import { join, resolve } from 'node:path';
+import { Lease } from '#lib/lease.js';
 import { findTool } from '#lib/run-tool.js';
 import { ignore } from '#lib/waiting.js';
 import { say } from './cache.mjs';
@@ -41,7 +42,11 @@ async function main(args) {
   if (mode === 'prepare') return 0;
   if (mode === 'exec') return execute(command);
   const { runVitest } = await import('./run-vitest.mjs');
-  return runVitest(args, skipReason);
+  const parent = join(tmpdir(), `vmfork-linux-${process.geteuid()}`);
+  await Lease.sweep(parent);
+  const lease = await Lease.create(parent);
+  process.env.VMFORK_LINUX_RUN_DIR = lease.dir;
+  return runVitest(args, skipReason).finally(() => lease.close());
 }
 
 /** @returns {Promise<string | undefined>} */

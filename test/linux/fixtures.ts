@@ -6,6 +6,8 @@ export interface Fixtures {
   /** What `debian` was built from. */
   kernelPackage: string;
   rootTar: string;
+  /** The same kernel uncompressed, with its modules beside it. */
+  vmlinux: string;
 }
 
 /** In the emulated host everything is ten or more times slower, and no timing means anything. */
@@ -21,6 +23,11 @@ export function fixtures(): Fixtures {
 
 export function firecrackerPath(): string {
   return required('VMFORK_FIRECRACKER');
+}
+
+/** A directory that all files of one run share, and that goes with the run. It may not exist yet. */
+export function runDir(): string {
+  return required('VMFORK_LINUX_RUN_DIR');
 }
 
 function required(name: string): string {
