@@ -149,6 +149,9 @@ describe('a guest that never answers', () => {
     await vm.pause();
     const box = await Sandbox.from(vm, { lifetimeMs: 20 });
     expect(await box.exited).toMatchObject({ reason: 'killed' });
-    await expect(box.commands.run('true')).rejects.toMatchObject({ code: 'INVALID_STATE', reason: 'expired' });
+    await expect(box.commands.run('true')).rejects.toMatchObject({
+      code: 'INVALID_STATE',
+      reason: 'expired',
+    });
   });
 });

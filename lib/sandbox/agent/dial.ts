@@ -1,8 +1,9 @@
-import { once } from 'node:events';
-import { connect, type Socket } from 'node:net';
+import type { Socket } from 'node:net';
+import { basename } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { checkInteger, checkText, outOfRange } from '../../arguments.js';
 import { hasCode } from '../../errors.js';
+import { connectUnix } from '../../unix-socket.js';
 import { ignore } from '../../waiting.js';
 import { protocolError } from './frames.js';
 
@@ -13,7 +14,7 @@ export type Dial = (signal: AbortSignal) => Promise<Socket>;
 export type SocketPath = string | (() => string);
 
 export const agentPort = 1024;
-const maxPathBytes = 107;
+const maxNameBytes = 80;
 const maxGreetingBytes = 32;
 const maxRetryDelayMs = 50;
 
@@ -43,14 +44,16 @@ async function open(
   prepare: (socket: Socket) => Promise<void> | void,
 ): Promise<Socket> {
   const path = checkText('path', typeof where === 'function' ? where() : where);
-  // Node would connect to whatever the first bytes name.
-  if (Buffer.byteLength(path) > maxPathBytes) throw outOfRange('path', `at most ${maxPathBytes} bytes`, path);
+  // Only a directory can be shortened, and Node would connect to whatever the first bytes name.
+  if (Buffer.byteLength(basename(path)) > maxNameBytes) {
+    throw outOfRange('path', `a socket whose own name has at most ${maxNameBytes} bytes`, path);
+  }
   signal.throwIfAborted();
-  const socket = connect({ path }).on('error', ignore);
+  const socket = (await connectUnix(path)).on('error', ignore);
   const abort = (): void => void socket.destroy(signal.reason);
   signal.addEventListener('abort', abort);
   try {
-    await once(socket, 'connect');
+    signal.throwIfAborted();
     await prepare(socket);
     return socket;
   } catch (error) {

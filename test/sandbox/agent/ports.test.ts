@@ -1,5 +1,7 @@
 import { once } from 'node:events';
+import { mkdir, symlink } from 'node:fs/promises';
 import { connect } from 'node:net';
+import { join } from 'node:path';
 import { buffer, text } from 'node:stream/consumers';
 import { expect, onTestFinished, test } from 'vitest';
 import { dialVsock, PortForwarder } from '#lib/sandbox/agent/index.js';
@@ -85,4 +87,12 @@ test('dialVsock gives up in time, and refuses nonsense', async () => {
   const babbling = await serve((host) => host.write('x'.repeat(100)));
   await expect(ping(babbling)).rejects.toMatchObject({ code: 'GUEST_PROTOCOL' });
   await expect(ping(`${babbling}${'x'.repeat(108)}`)).rejects.toThrow(RangeError);
+});
+
+test("a socket is reached at a path as long as a jail's", async () => {
+  const { root, socket } = await startAgent();
+  const deep = join(root, 'd'.repeat(200));
+  await mkdir(deep);
+  await symlink(socket, join(deep, 'v.sock'));
+  expect(await clientFor(join(deep, 'v.sock')).files.exists(deep)).toBe(true);
 });
