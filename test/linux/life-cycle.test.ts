@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { beforeAll, expect, onTestFinished, test } from 'vitest';
+import { beforeAll, expect, onTestFinished, test, vi } from 'vitest';
 import type { Host } from 'vmfork';
 import { Sandbox } from 'vmfork/sandbox';
+import { guestTimeoutMs } from './fixtures.js';
 import { ask, startHolder } from './holder.js';
 import { clockError, create, debian, inNewProcess, openHost, sh } from './sandboxes.js';
 
@@ -94,8 +95,9 @@ test('a guest that floods its console and then crashes ends alone', async () => 
   await fork.drained;
   const flood = ['sh', '-c', 'yes flood >/dev/console'];
   const open = await parent.commands.run(flood, { background: true, timeoutMs: 0 });
+  const hasFlooded = () => parent.console.recent().includes('flood\r\nflood');
+  await vi.waitUntil(hasFlooded, { timeout: guestTimeoutMs / 4, interval: 100 });
   expect(await sh(fork.children[0], 'echo during')).toBe('during');
-  expect(parent.console.recent().toString()).toContain('flood\r\nflood');
 
   await expect(sh(parent, 'echo b >/proc/sysrq-trigger')).rejects.toMatchObject({ reason: 'exited' });
   await expect(open.wait()).rejects.toMatchObject({ code: 'INVALID_STATE', reason: 'exited' });
