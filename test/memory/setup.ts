@@ -1,6 +1,6 @@
 // Files, images and checks that the memory tests share. Whatever they make ends with the running test.
 import { execFileSync } from 'node:child_process';
-import { closeSync, ftruncateSync, openSync, readdirSync, readlinkSync, readSync, writeSync } from 'node:fs';
+import { closeSync, ftruncateSync, openSync, readSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { expect, onTestFinished } from 'vitest';
@@ -10,6 +10,7 @@ import { page, scratchDir } from '../contract/steps.js';
 import { holdDrains } from './hold.js';
 
 export { eventually, mib, page, scratchDir } from '../contract/steps.js';
+export { descriptors } from './open-files.js';
 
 /** Pages of one seed's pattern. Seed 0 writes zeros, which is not the same as leaving a hole. */
 export type Write = [firstPage: number, pages: number, seed: number];
@@ -109,16 +110,4 @@ export function limitFileSize(bytes: number): () => void {
   onTestFinished(lift);
   prlimit(`--fsize=${bytes}:`);
   return lift;
-}
-
-/** What this process's descriptors refer to. */
-export function descriptors(matching = /./): string[] {
-  const targets = readdirSync('/proc/self/fd').map((fd) => {
-    try {
-      return readlinkSync(`/proc/self/fd/${fd}`);
-    } catch {
-      return '';
-    }
-  });
-  return targets.filter((target) => matching.test(target));
 }
