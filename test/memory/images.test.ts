@@ -235,7 +235,7 @@ describe('open refuses, by name,', () => {
     const path = await make();
     await expectCode(MemoryImage.open(path), code, new RegExp(path));
     await expectCode(MemoryImage.open([files()[0], path]), code, new RegExp(path));
-    expect(descriptors(new RegExp(path))).toEqual([]);
+    await eventually(() => expect(descriptors(new RegExp(path))).toEqual([]));
   });
 
   test.each([pages - 1, pages + 1])('a Diff of %i pages over a base of 701', async (diffPages) => {

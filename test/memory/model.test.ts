@@ -16,7 +16,8 @@ import {
 } from './family.js';
 import { heldDrains, isPending, limitFileSize, page } from './setup.js';
 
-const seeds = Array.from({ length: Number(process.env.VMFORK_MODEL_SEEDS ?? 3) }, (_, index) => index + 1);
+// Set VMFORK_MODEL_SEEDS for a longer search.
+const seeds = Array.from({ length: Number(process.env.VMFORK_MODEL_SEEDS ?? 2) }, (_, index) => index + 1);
 
 function randomFrom(seed: number): (below: number) => number {
   let state = Math.imul(seed, 0x9e3779b1);

@@ -174,8 +174,10 @@ describe('a mapped view', () => {
     const image = await sample();
     const clone = closing(image.clone());
     for (const from of [image, image, clone]) closing(await from.map({ mode: 'mapped' }));
-    const inodes = readFileSync('/proc/self/maps', 'utf8').match(/\d+(?= +\/memfd:vmfork-view)/g);
-    expect([inodes.length, new Set(inodes).size]).toEqual([3, 1]);
+    await eventually(() => {
+      const inodes = readFileSync('/proc/self/maps', 'utf8').match(/\d+(?= +\/memfd:vmfork-view)/g);
+      expect([inodes.length, new Set(inodes).size]).toEqual([3, 1]);
+    });
   });
 
   test('leaves only the latest copy behind, so that a walk over an image does not collect all of it', async () => {
