@@ -11,11 +11,13 @@ const operations = ['keep', 'import', 'compact', 'gc'];
 // Each kill costs the start of a process, so the full 200 are left to `npm run test:crashes`.
 const kills = Number(process.env.VMFORK_TEST_KILLS ?? 32);
 const killsEach = kills / operations.length;
+// To run them in pieces, give each piece a seed of its own.
+const seed = Number(process.env.VMFORK_TEST_SEED ?? 0);
 
 /** Each victim begins by opening the store and restoring everything that its predecessor left. */
-async function killRepeatedly(operation, seed) {
+async function killRepeatedly(operation, ownSeed) {
   const dir = tempDir();
-  const random = seeded(seed);
+  const random = seeded(ownSeed);
   let finished = {};
   let unfinished = {};
   let usualMs = 5;
@@ -62,7 +64,7 @@ test(`${kills} kills in keep, import, compaction and gc lose nothing, and gc rem
   timeout: 600_000,
 }, async () => {
   const interrupted = await Promise.all(
-    operations.map((operation, index) => killRepeatedly(operation, index + 1)),
+    operations.map((operation, index) => killRepeatedly(operation, seed * operations.length + index + 1)),
   );
   // A kill can come late, between two steps.
   expect(Math.max(...interrupted)).toBeGreaterThan(0);
