@@ -34,7 +34,10 @@ export async function attach(services: Services, options: AttachOptions): Promis
     const config = await wait(vmm.api.config());
     const machine = fromConfig(config);
     const disks = await Disks.gather(
-      machine.drives.map((drive) => diskOf(vmm, drive, services.grounds.scratchDir)),
+      machine.drives.map(async (drive) => ({
+        ...(await diskOf(vmm, drive, services.grounds.scratchDir)),
+        wasSwapped: () => wasSwapped(vmm, drive),
+      })),
     );
     if (services.closing.aborted) throw await disks.close().then(() => closedError('host'));
     // Its owner may take snapshots too, each of which empties the dirty log. Only a Full one is sure to be whole.
@@ -53,6 +56,12 @@ export async function attach(services: Services, options: AttachOptions): Promis
     await vmm.detach();
     throw error;
   }
+}
+
+async function wasSwapped(vmm: AttachedProcess, drive: MachineDrive): Promise<boolean> {
+  const { drives } = await vmm.api.config();
+  const now = drives.find(({ id, kind }) => id === drive.id && kind === drive.kind);
+  return now?.path !== (drive.recordedAs ?? fileNameOf(drive));
 }
 
 /** A read-only file is shared by its real path, unless that leads elsewhere, as it does from inside a jail. */

@@ -23,6 +23,8 @@ export interface Disk {
   shared?: SharedFile;
   /** Which file the user's path led to when Firecracker opened it. */
   identity?: string;
+  /** For an attached VM, whose owner can give the drive another file. */
+  wasSwapped?(): Promise<boolean>;
   free?(): Promise<void> | void;
 }
 
@@ -154,7 +156,11 @@ export async function identityOf(path: string): Promise<string> {
 }
 
 /** Firecracker goes on with the file that it opened, and children would get the one that has its path now. */
-async function checkNotReplaced({ drive, path, identity }: Disk): Promise<void> {
+async function checkNotReplaced({ drive, path, identity, wasSwapped }: Disk): Promise<void> {
+  if (await wasSwapped?.()) {
+    const message = `The VM's owner has given its drive "${drive.id}" another file. Close the VM, and attach it again.`;
+    throw new VmforkError('DRIVE_CHANGED', message);
+  }
   if (identity === undefined || identity === (await identityOf(path))) return;
   const message = `${path} is no longer the file that this VM has as its drive "${drive.id}". Put that file back, or boot with copy: true.`;
   throw new VmforkError('DRIVE_CHANGED', message, { path });

@@ -89,6 +89,45 @@ onEachBench((binary) => {
   });
 });
 
+test('every call gives RESOURCE_LIMIT wherever it runs out of descriptors, on the simulator', async () => {
+  const body = `import { closeSync, openSync, writeFileSync } from 'node:fs';
+    writeFileSync('disk', Buffer.alloc(2 ** 20));
+    const host = await open();
+    const vm = await boot(host, { drives: [{ path: 'disk' }] });
+    const [mapped] = (await vm.fork({ memory: 'mapped' })).children;
+    await (await vm.snapshot({ name: 'kept' })).close();
+    const drain = (fork) => fork.drained.finally(() => fork.close());
+    const calls = {
+      open: async () => (await open()).close(),
+      boot: async () => (await boot(host)).kill(),
+      fork: async () => drain(await vm.fork({ count: 3 })),
+      copy: async () => drain(await mapped.fork({ count: 2, memory: 'mapped' })),
+      restore: async () => drain(await host.restore('kept')),
+      snapshot: async () => (await vm.snapshot({ name: 'next', replace: true })).close(),
+      rollback: () => vm.rollback('kept'),
+      suspend: () => vm.suspend().then(() => host.wake(vm.id)),
+    };
+    const [failures, sums] = [new Set(), new Set()];
+    for (const spare of [0, 1, 2, 4, 7, 10, 13, 16]) {
+      for (const [name, call] of Object.entries(calls)) {
+        const held = [];
+        assert.throws(() => { for (;;) held.push(openSync('/dev/null')); });
+        for (const fd of held.splice(0, spare)) closeSync(fd);
+        await call().catch(({ code, message }) => failures.add(name + (code === 'RESOURCE_LIMIT' ? '' : message)));
+        for (const fd of held) closeSync(fd);
+        if (vm.state === 'suspended') await host.wake(vm.id);
+        assert.deepEqual(host.vms.list(), [vm, mapped]);
+        sums.add(await checksum(vm)).add(await checksum(mapped));
+      }
+    }
+    await host.close();
+    report({ failures: [...failures].sort(), sums: [...sums] });`;
+  expect(await runProgram(simulator, body, { under: ['prlimit', '--nofile=200'] })).toEqual({
+    failures: ['boot', 'copy', 'fork', 'open', 'restore', 'rollback', 'snapshot', 'suspend'],
+    sums: [sumOf(1)],
+  });
+});
+
 const whyNoOwnUser = whyNoUser || (!isRoot && "the limit would count this user's other processes");
 
 testUnless(whyNoOwnUser, 'past the limit on processes, on the simulator', async () => {

@@ -94,6 +94,16 @@ onEachBench((binary) => {
     expect([new Set([uds_path, ...sockets]).size, sockets.every(existsSync)]).toEqual([4, true]);
   });
 
+  test('a drive that the owner has swapped is noticed, and attaching again follows it', async () => {
+    const { theirs, host, vm } = await attached({ devices: byHand.drive('data', newDisk()) });
+    await theirs.must('PATCH', '/drives/data', { drive_id: 'data', path_on_host: newDisk() });
+    await theirs.probe.writeDisk({ mib: 1, seed: 2 });
+    await expectFailure(vm.fork(), 'DRIVE_CHANGED', /attach it again/);
+    await vm.close();
+    const child = await childOf(await host.attach({ apiSocket: theirs.apiSocket }));
+    expect(await probe(child).checksumDisk({ mib: 1 })).toBe(sumOf(2));
+  });
+
   test('attach says what it found instead of a VM', async () => {
     const host = await openHost(binary);
     const apiSocket = join(scratchDir(), 'socket');

@@ -1,4 +1,4 @@
-import { closedError, VmforkError } from '../../errors.js';
+import { closedError, toVmforkError, VmforkError } from '../../errors.js';
 import { type Deferred, deferred, ignore } from '../../waiting.js';
 import { type Channel, openChannel } from './channel.js';
 import type { Connection } from './connection.js';
@@ -114,7 +114,10 @@ export class Database {
   }
 }
 
-function workerFailure(cause: Error): VmforkError {
+function workerFailure(cause: Error): Error {
+  // A worker that could not start names the shortage only in its message.
+  const [code] = /\bE(MFILE|NFILE|AGAIN|NOMEM)\b/.exec(cause.message) ?? [];
+  if (code) return toVmforkError(Object.assign(cause, { code }));
   const message =
     `The store's database worker stopped: ${cause.message}. ` +
     'Check that libsql is installed with its optional dependencies, and that vmfork is not bundled.';
