@@ -110,11 +110,15 @@ Napi::Value Runtime::toJavaScript(Napi::Env env, const Error& error) const {
 }
 
 Napi::Value wrapErased(Napi::Env env, std::shared_ptr<const void> object, const std::type_info& type) {
-  auto* handle = new Handle{Runtime::of(env).shared_from_this(), std::move(object), &type};
-  return Napi::External<Handle>::New(env, handle, [](Napi::Env, Handle* collected) {
+  // A worker that is ending refuses to make the value, and then no finalizer would free this.
+  auto handle =
+      std::make_unique<Handle>(Handle{Runtime::of(env).shared_from_this(), std::move(object), &type});
+  const auto value = Napi::External<Handle>::New(env, handle.get(), [](Napi::Env, Handle* collected) {
     const std::unique_ptr<Handle> owned(collected);
     if (owned->object) owned->runtime->engine.dispose(std::move(owned->object));
   });
+  std::ignore = handle.release();
+  return value;
 }
 
 Handle& handleOf(const Napi::Value& value) {

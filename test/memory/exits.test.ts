@@ -1,4 +1,4 @@
-import { spawn } from 'node:child_process';
+import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { copyFileSync, mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -9,7 +9,7 @@ import { afterAll, describe, expect, onTestFinished, test } from 'vitest';
 import { simulator } from 'vmfork/testing';
 import { start } from '../contract/steps.js';
 import { expectGuest, expectKilled, firstInstant } from './family.js';
-import { scratchDir } from './setup.js';
+import { memoryFile, scratchDir } from './setup.js';
 
 const script = fileURLToPath(new URL('life-cycle.js', import.meta.url));
 const endings = ['an empty event loop', 'process.exit()', 'SIGKILL', 'worker.terminate()', 'collection'];
@@ -65,4 +65,13 @@ describe.each(endings)('%s', (ending) => {
     const named = ['uffd', 'child', 'vmstate', 'flat'];
     expect(readdirSync(dir).filter((name) => !named.includes(name))).toEqual([]);
   });
+});
+
+test('a worker that is terminated amid replies from the addon leaves none of their files open', () => {
+  const scenario = fileURLToPath(new URL('terminate-amid-replies.js', import.meta.url));
+  const printed = execFileSync(process.execPath, [scenario, memoryFile(1, [0, 1, 1])], {
+    encoding: 'utf8',
+    timeout: 100_000,
+  });
+  expect(printed).toBe('0\n');
 });
