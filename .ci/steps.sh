@@ -41,7 +41,7 @@ step_clang-format() {
 }
 
 step_workflow() {
-  shellcheck .ci/run .ci/steps.sh
+  shellcheck .ci/run .ci/steps.sh scripts/sanitize.sh
   if ! command -v actionlint >/dev/null && command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge actionlint || true
   fi
@@ -73,6 +73,7 @@ step_package() {
 
 step_cmake() {
   CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) npm run build:cmake
+  build-cmake/vmfork-tests --gtest_brief=1
   VMFORK_NATIVE_DIR=$PWD/build-cmake node examples/best-of-n.js
 }
 
@@ -80,11 +81,6 @@ step_sanitize() { bash scripts/sanitize.sh; }
 
 step_linux() { npm run test:linux; }
 
-step_clang-tidy() {
-  cmake-js configure -O build-cmake --log-level error >/dev/null
-  # The flags are written for g++, whose warnings the builds have checked.
-  git ls-files -z '*.cpp' | xargs -0 -P "$(nproc)" -n 1 clang-tidy --quiet -p build-cmake --extra-arg=-w 2>&1 |
-    sed -E '/^[0-9]+ warnings? generated\.$/d'
-}
+step_clang-tidy() { node scripts/clang-tidy.mjs; }
 
 "step_$1"
