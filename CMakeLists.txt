@@ -62,6 +62,13 @@ add_subdirectory(native/probe)
 add_subdirectory(native/simulator)
 add_subdirectory(native/agent)
 
+# Optimising instrumented code takes longer than the tests spend in these.
+foreach(target vmfork vmfork-simulator vmfork-agent)
+  if(VMFORK_SANITIZE AND TARGET ${target})
+    target_compile_options(${target} PRIVATE -O0)
+  endif()
+endforeach()
+
 # The published package has no tests.
 find_package(GTest QUIET)
 if(GTest_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/test/native/CMakeLists.txt)
