@@ -53,6 +53,10 @@ if(CMAKE_JS_INC)
   # A worker that ends would otherwise unload the code from under thread-local destructors.
   target_link_options(vmfork PRIVATE LINKER:-z,nodelete)
   target_link_libraries(vmfork PRIVATE vmfork-core)
+  # Node exports its own copies of standard templates. TSan cannot see those count references, and reports races.
+  if(VMFORK_SANITIZE)
+    target_link_options(vmfork PRIVATE LINKER:-Bsymbolic-functions)
+  endif()
 endif()
 
 add_executable(vmfork-launch native/launcher/main.cpp)
