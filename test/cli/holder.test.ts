@@ -1,4 +1,13 @@
-import { chmodSync, existsSync, mkdirSync, readdirSync, readFileSync, statSync, symlinkSync } from 'node:fs';
+import {
+  chmodSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  symlinkSync,
+} from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { probeGuest } from 'vmfork/testing';
@@ -84,6 +93,17 @@ test('Ctrl-C during a fork leaves all of the children or none, and says which', 
   expect([code, children.length]).toEqual(stdout ? [0, 100] : [130, 0]);
   expect(parent).toMatchObject({ name: 'box', state: 'running' });
   await ok('fork', 'box');
+});
+
+test('a holder that can no longer be found leaves, and saves its VMs if the store is still there', async () => {
+  const [kept, removed] = await Promise.all([withProbe(), withProbe()]);
+  rmSync(join(kept.dir, 'holder/socket'));
+  rmSync(removed.dir, { recursive: true, maxRetries: 5 });
+  await eventually(() => [kept, removed].flatMap(({ box }) => [box.pid, box.holderPid]).some(isAlive)).toBe(
+    false,
+  );
+  expect(await kept.states()).toEqual(['box suspended']);
+  expect(existsSync(removed.dir)).toBe(false);
 });
 
 test('a socket that others could reach is not used', async () => {

@@ -1,4 +1,5 @@
 import { spawn } from 'node:child_process';
+import { resolve } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { hasCode, rethrow, VmforkError } from '../../errors.js';
@@ -84,8 +85,11 @@ async function connect({ dir, signal }: Caller): Promise<Channel | undefined> {
 /** Resolves when some holder listens: this one, or another that won the race. */
 async function startHolder({ dir, signal }: Caller): Promise<void> {
   const main = fileURLToPath(new URL('main.js', import.meta.url));
+  const env = { ...process.env };
+  for (const name of ['VMFORK_NATIVE_DIR', 'VMFORK_RUN_DIR']) env[name] &&= resolve(env[name]);
   const child = spawn(process.execPath, [main, dir], {
     cwd: '/',
+    env,
     detached: true,
     stdio: ['ignore', 'ignore', 'ignore', 'ipc'],
   });

@@ -1,5 +1,5 @@
 import { once } from 'node:events';
-import { type FileHandle, mkdir, open, rm } from 'node:fs/promises';
+import { type FileHandle, mkdir, open, rm, stat } from 'node:fs/promises';
 import { createServer, type Server } from 'node:net';
 import { basename } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -19,6 +19,7 @@ import { checkIsPrivate, type Place, placeIn } from './place.js';
 const lingerMs = 2000;
 /** The command that started it may be slow to connect. */
 const firstLingerMs = 10_000;
+const lookoutMs = 1000;
 
 /** Serves a fleet on its store's socket, until it is idle or told to leave. */
 export class Holder {
@@ -30,6 +31,7 @@ export class Holder {
   readonly #replies = new Set<Promise<unknown>>();
   readonly #leaving = deferred();
   #isLeaving = false;
+  #isStoreGone = false;
   #idle: NodeJS.Timeout | undefined;
 
   private constructor(fleet: Fleet, lock: Handle<'lock'>, directory: FileHandle) {
@@ -55,6 +57,7 @@ export class Holder {
     await once(holder.#server.listen({ path, backlog: 4096 }), 'listening');
     holder.#server.on('error', (error) => fleet.log(error.message));
     holder.#leaveIfIdle(firstLingerMs);
+    holder.#leaveIfUnreachable(place, directory).catch(ignore);
     return holder;
   }
 
@@ -93,13 +96,27 @@ export class Holder {
     }, afterMs);
   }
 
+  /** Otherwise removing the store would leave VMs running that no command can find. */
+  async #leaveIfUnreachable(place: Place, directory: FileHandle): Promise<void> {
+    const { ino } = await directory.stat();
+    const isMissing = (error: unknown): boolean => hasCode(error, 'ENOENT', 'ENOTDIR');
+    while (!this.#isLeaving) {
+      const isReplaced = await stat(place.dir).then((now) => now.ino !== ino, isMissing);
+      if (isReplaced || (await stat(place.socket).then(() => false, isMissing))) {
+        this.#isStoreGone = await stat(this.#fleet.dir).then(() => false, isMissing);
+        return this.leave();
+      }
+      await sleep(lookoutMs, undefined, { ref: false });
+    }
+  }
+
   async #windDown(): Promise<void> {
     clearTimeout(this.#idle);
     for (const call of this.#calls.keys()) call.cancel(leavingError());
     // This also removes the socket. The next holder waits for the lock, and so finds every VM suspended.
     this.#server.close();
     await Promise.all(this.#calls.values());
-    await this.#fleet.suspendAll();
+    if (!this.#isStoreGone) await this.#fleet.suspendAll();
     await this.#fleet.close();
     await Promise.race([Promise.all(this.#replies), sleep(lingerMs, undefined, { ref: false })]);
     for (const channel of this.#channels) channel.close();
