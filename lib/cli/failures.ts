@@ -1,6 +1,7 @@
 import { constants } from 'node:os';
 import { inspect } from 'node:util';
 import { toVmforkError, VmforkError, type VmforkErrorCode } from '../errors.js';
+import { withFlagNames } from './flag-names.js';
 import type { Output } from './output.js';
 
 export const exitCodes = {
@@ -44,7 +45,7 @@ export interface Failure {
 
 export function toFailure(error: unknown): Failure {
   const known = toVmforkError(error);
-  return { code: known instanceof VmforkError ? known.code : 'USAGE', message: known.message };
+  return { code: known instanceof VmforkError ? known.code : 'USAGE', message: withFlagNames(known.message) };
 }
 
 export function fromFailure({ code, message }: Failure): Error {

@@ -79,7 +79,7 @@ function pick<Item extends Named>(word: string, items: readonly Item[], kind: Ki
     if (found.length > 0) return found;
   }
   // Quotes around $(vmfork fork) make one word of its lines.
-  const lines = word.split('\n').filter((line) => line.trim());
+  const lines = word.split(/[\r\n]/).filter((line) => line.trim());
   if (lines.length > 1) return pickAll(lines, items, kind);
   const matching = items.filter(({ name }) => name !== null && word.includes('*') && fits(name, tidy(word)));
   if (matching.length > 0) return matching.sort(byName);

@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
+import { withFlagNames } from '#lib/cli/flag-names.js';
 import { pickAll, pickSnapshots } from '#lib/cli/names.js';
 import { buildProgram } from '#lib/cli/program.js';
 import { collectMetadata, parseBytes, parseDuration, parseMiB, parseName } from '#lib/cli/values.js';
@@ -68,6 +69,16 @@ test("a snapshot's name stands for that name alone, and its id for all of them",
   expect(['two', 't*', 'abcd'].map(references)).toEqual([['two'], ['two'], [kept[0].id]]);
 });
 
+test("the library's messages name flags, and leave the user's text alone", () => {
+  expect(withFlagNames('There is one named "a maxBytes b". Delete it, or pass { replace: true }.')).toBe(
+    'There is one named "a maxBytes b". Delete it, or give --replace.',
+  );
+  expect(withFlagNames('/tmp/bootArgs is slow. Check bootArgs, or raise readyTimeoutMs.')).toBe(
+    '/tmp/bootArgs is slow. Check --boot-args, or raise --ready-timeout.',
+  );
+  expect(withFlagNames('network.allow[0] must be a range')).toBe('--allow must be a range');
+});
+
 test('every command has examples in its help', () => {
   const commands = [buildProgram([])];
   for (const command of commands) commands.push(...command.commands);
@@ -84,6 +95,7 @@ test('a wrong command or option is a usage error, in JSON too', async () => {
   const { run, fails } = shell();
   await fails(2, /Did you mean fork/, 'frok');
   await fails(2, /such as 512M/, 'start', '-m', 'lots');
+  await fails(2, /--memory, in MiB, must be/, '--simulator', 'start', '-m', '536870912');
   const errors = await Promise.all([run(['fork', '--json']), run(['snapshot', 'rm', 'x', '--json'])]);
   expect(errors.map(({ code, stdout, stderr }) => [code, stdout, JSON.parse(stderr).error.code])).toEqual([
     [2, '', 'USAGE'],

@@ -41,7 +41,7 @@ test('a snapshot moves to another store as an archive, through a pipe, or as fil
   await from.fails(2, /gzip tar/, 'snapshot', 'export', 'saved', 'saved.zip');
   const { bytes } = await from.run(['snapshot', 'export', 'saved', '-']);
 
-  const to = shell({ env: {} });
+  const to = shell();
   const path = (name) => join(from.home, name);
   expect((await to.run(['snapshot', 'import', '-'], { input: bytes.subarray(0, 5000) })).code).toBe(7);
   expect((await to.run(['snapshot', 'import', '-'], { input: bytes })).code).toBe(0);

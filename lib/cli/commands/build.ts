@@ -3,6 +3,7 @@ import { VmforkError } from '../../errors.js';
 import type { Metadata } from '../../index.js';
 import type { ImageDrive, RootKind } from '../../sandbox/index.js';
 import { action, type Context, examples, library } from '../context.js';
+import { withFlagNames } from '../flag-names.js';
 import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
 import { displayable, formatBytes } from '../text.js';
 import { collect, integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
@@ -99,6 +100,12 @@ async function build(
       else output.progress('Working');
     },
     onOutput: (text) => output.isJson || output.write(displayable(text), process.stderr),
+  }).catch((error: Error) => {
+    error.message = withFlagNames(error.message, {
+      readyTimeoutMs: '--boot-timeout',
+      timeoutMs: '--run-timeout',
+    });
+    throw error;
   });
   await output.result(info, [info.id]);
   output.remark(`Built ${name}, which takes ${formatBytes(info.ownBytes + info.sharedBytes)}.`);
