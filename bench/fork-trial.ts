@@ -4,7 +4,7 @@ import type { Lab } from './lab.js';
 import { type MethodName, methods } from './methods/index.js';
 import type { Subject } from './methods/method.js';
 import type { Row } from './results.js';
-import { type Effort, type Figures, sample } from './sampling.js';
+import { type Effort, type Figures, repeat, summariseEach } from './sampling.js';
 import { memoryOf } from './system.js';
 
 /** A point on the experiment's axes. */
@@ -18,7 +18,7 @@ export interface Scenario {
   scattered?: boolean;
   /** By default the parent keeps writing to 4 MiB. */
   idle?: boolean;
-  /** Forks one parent again and again, rewriting its dirty memory before each. By default each sample boots anew. */
+  /** Measures the parent's second fork, after its dirty memory was rewritten, and not its first. */
   repeated?: boolean;
   /** Forks a second after the writes, not at once. */
   later?: boolean;
@@ -45,39 +45,57 @@ const writerMiB = 4;
 const workingSetMiB = 16;
 const rewriteMiB = 16;
 
-export async function measureFork(
-  lab: Lab,
-  name: MethodName,
-  scenario: Scenario,
-  effort: Effort,
-): Promise<ForkRow> {
-  const { dirtyMiB, children = 1, scattered, idle, repeated, later, emptyPool } = scenario;
-  const spanMiB = scattered ? 4 * dirtyMiB : dirtyMiB;
-  const guestMiB = scenario.guestMiB ?? Math.max(128, spanMiB * 1.25);
-  const variant = Object.entries({ scattered, idle, repeated, later, 'empty pool': emptyPool }).filter(
-    ([, on]) => on,
-  );
-  const labels = {
-    method: name,
-    guestMiB,
-    dirtyMiB,
-    children,
-    variant: variant.map(([key]) => key).join(', '),
-  };
-  lab.progress(Object.values(labels).join(' '));
+/** A method at a point on the axes. */
+export interface Contender extends Scenario {
+  method: MethodName;
+}
 
-  await using method = await methods[name](lab);
-  const run = (parent: Subject, seed: number): Promise<Record<ForkFigure, number>> =>
-    trial(parent, scenario, { mib: spanMiB, seed, stride: scattered ? 4 : 1 });
-  await using regular = repeated ? await method.boot(guestMiB) : undefined;
-  if (regular) await run(regular, 1);
-  const figures = await sample(effort, async (index) => {
-    if (regular) return run(regular, index + 2);
-    await using parent = await method.boot(guestMiB);
-    return await run(parent, index + 2);
+/** The contenders take turns, one sample each, so that a host whose speed drifts treats them alike. */
+export async function measureForks<Key extends string>(
+  lab: Lab,
+  contenders: Record<Key, Contender>,
+  effort: Effort,
+): Promise<Record<Key, ForkRow>> {
+  const entries = Object.entries(contenders) as [Key, Contender][];
+  const samples = entries.map((): Record<ForkFigure, number>[] => []);
+  await repeat(effort, async (index) => {
+    for (const [place, [, contender]] of entries.entries()) {
+      lab.progress(Object.values(labelsOf(contender)).join(' '));
+      samples[place]?.push(await takeSample(lab, contender, index + 2));
+    }
   });
-  if (idle) figures.stallMs = { p50: Number.NaN, p99: Number.NaN, n: 0 };
-  return { labels, figures };
+  const rows = entries.map(([key, contender], place) => [
+    key,
+    { labels: labelsOf(contender), figures: summariseEach(samples[place] ?? []) },
+  ]);
+  return Object.fromEntries(rows);
+}
+
+export async function measureFork(lab: Lab, contender: Contender, effort: Effort): Promise<ForkRow> {
+  return (await measureForks(lab, { contender }, effort)).contender;
+}
+
+function spanMiBOf({ dirtyMiB, scattered }: Scenario): number {
+  return scattered ? 4 * dirtyMiB : dirtyMiB;
+}
+
+function guestMiBOf(scenario: Scenario): number {
+  return scenario.guestMiB ?? Math.max(128, 1.25 * spanMiBOf(scenario));
+}
+
+function labelsOf(contender: Contender): Row['labels'] {
+  const { method, dirtyMiB, children = 1, scattered, idle, repeated, later, emptyPool } = contender;
+  const variants = Object.entries({ scattered, idle, repeated, later, 'empty pool': emptyPool });
+  const variant = variants.flatMap(([name, isOn]) => (isOn ? [name] : [])).join(', ');
+  return { method, guestMiB: guestMiBOf(contender), dirtyMiB, children, variant };
+}
+
+async function takeSample(lab: Lab, contender: Contender, seed: number): Promise<Record<ForkFigure, number>> {
+  await using method = await methods[contender.method](lab);
+  await using parent = await method.boot(guestMiBOf(contender));
+  const pattern = { mib: spanMiBOf(contender), seed, stride: contender.scattered ? 4 : 1 };
+  if (contender.repeated) await trial(parent, contender, { ...pattern, seed: 1 });
+  return await trial(parent, contender, pattern);
 }
 
 async function trial(
@@ -122,7 +140,7 @@ async function trial(
   await Promise.all(children.map((child) => child[Symbol.asyncDispose]()));
   return {
     pauseMs,
-    stallMs,
+    stallMs: idle ? Number.NaN : stallMs,
     firstReplyMs: Math.min(...replyMs),
     lastReplyMs: Math.max(...replyMs),
     workingSetMs,

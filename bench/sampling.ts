@@ -27,19 +27,30 @@ export function summarise(samples: readonly number[]): Summary {
   };
 }
 
-/** Runs a trial again and again, and summarises each of the figures that it gives. */
-export async function sample<Name extends string>(
-  { atLeast, forMs = 0 }: Effort,
-  trial: (index: number) => Promise<Record<Name, number>>,
-): Promise<Figures<Name>> {
-  const samples: Record<Name, number>[] = [];
-  const bench = new Bench({ iterations: atLeast, time: forMs, warmup: false, throws: true });
-  bench.add('trial', async () => void samples.push(await trial(samples.length)), { async: true });
-  await bench.run();
+export function summariseEach<Name extends string>(samples: readonly Record<Name, number>[]): Figures<Name> {
   const names = Object.keys(samples[0] ?? {}) as Name[];
   return Object.fromEntries(
     names.map((name) => [name, summarise(samples.map((each) => each[name]))]),
   ) as Figures<Name>;
+}
+
+export async function repeat(
+  { atLeast, forMs = 0 }: Effort,
+  trial: (index: number) => Promise<unknown>,
+): Promise<void> {
+  let index = 0;
+  const bench = new Bench({ iterations: atLeast, time: forMs, warmup: false, throws: true });
+  await bench.add('trial', async () => void (await trial(index++)), { async: true }).run();
+}
+
+/** Runs a trial again and again, and summarises each of the figures that it gives. */
+export async function sample<Name extends string>(
+  effort: Effort,
+  trial: (index: number) => Promise<Record<Name, number>>,
+): Promise<Figures<Name>> {
+  const samples: Record<Name, number>[] = [];
+  await repeat(effort, async (index) => samples.push(await trial(index)));
+  return summariseEach(samples);
 }
 
 /** Times a call that needs no set-up, in milliseconds, after warming it up. */

@@ -1,6 +1,7 @@
 import { EventEmitter, setMaxListeners } from 'node:events';
+import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
-import { checkInteger, checkOptions, checkText } from './arguments.js';
+import { checkBoolean, checkInteger, checkOptions, checkText } from './arguments.js';
 import { closedError, hasCode, rethrow, toVmforkError, VmforkError } from './errors.js';
 import { type FirecrackerBinary, findFirecracker } from './firecracker/binary.js';
 import { Cgroups } from './firecracker/cgroups.js';
@@ -59,8 +60,10 @@ export interface HostOptions extends WaitOptions {
   firecracker?: string;
   /** Idle Firecracker processes to keep ready once a VM runs. Default: 16. */
   pool?: number;
-  /** How many VMs may be starting at once. Default: 32. */
+  /** How many VMs may be starting at once. Default: 4 for each CPU, and at least 8. */
   concurrency?: number;
+  /** Starts children away from the CPUs on which their parent is busy. Default: true. */
+  shieldParents?: boolean;
   /** Runs every VM under Firecracker's jailer. It needs root. */
   jailer?: boolean | JailerOptions;
   /** The budget for cached flat memory files. Default: 8 GiB. */
@@ -79,6 +82,7 @@ export interface WarmOptions extends WaitOptions {
 interface Settings {
   pool: number;
   concurrency: number;
+  shieldParents: boolean;
   minFreeMiB: number;
 }
 
@@ -87,6 +91,7 @@ const optionNames = [
   'firecracker',
   'pool',
   'concurrency',
+  'shieldParents',
   'jailer',
   'cacheBytes',
   'minFreeMiB',
@@ -126,6 +131,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       origin,
       pool: new ProcessPool(grounds, settings.pool),
       starts: new Turnstile(settings.concurrency),
+      shieldParents: settings.shieldParents,
       minFreeMiB: settings.minFreeMiB,
       closing: this.#closing.signal,
       runs: new Set(),
@@ -143,7 +149,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     const { dir, firecracker, cacheBytes, signal } = options;
     const settings = {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
-      concurrency: checkInteger('concurrency', options.concurrency ?? 32, 1, maxChildren),
+      concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
+      shieldParents: checkBoolean('shieldParents', options.shieldParents ?? true),
       minFreeMiB: checkInteger('minFreeMiB', options.minFreeMiB ?? 128, 0, 2 ** 31),
     };
     const jailerOptions = checkJailerOptions(options.jailer ?? false);
@@ -200,7 +207,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     options: RestoreOptions = {},
   ): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options);
-    yield* startEach(this.#services, await this.#call(() => this.#load(from, options)), identities, options);
+    const snapshot = await this.#call(() => this.#load(from, options));
+    yield* startEach(this.#services, { snapshot }, identities, options);
   }
 
   /** Goes on with a suspended VM, by id or name. If this host suspended it, the result is the same object. */
@@ -314,4 +322,9 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       throw isCasualty && !hasCode(error, 'CLOSED') ? Object.assign(closedError('host'), { cause }) : error;
     });
   }
+}
+
+/** A start mostly waits for KVM, so a few share a CPU. More would only delay the first child. */
+function defaultConcurrency(): number {
+  return Math.min(Math.max(8, 4 * availableParallelism()), maxChildren);
 }

@@ -122,6 +122,11 @@ export interface Addon {
   /** Does not keep the process alive. */
   childExited(child: Handle<'child'>): Promise<{ code?: number; signal?: number }>;
   killChild(child: Handle<'child'>): void;
+  /** Lets the threads that it has now go ahead of busy vCPUs. */
+  makePrompt(child: Handle<'child'>): void;
+  /** Dropping it gives every process its CPUs back. */
+  raiseShield(parent: Handle<'child'>): Handle<'shield'>;
+  keepOut(shield: Handle<'shield'>, child: Handle<'child'>): void;
   /** Does not keep the process alive. */
   whenReadable(pipe: Handle<'pipe'>): Promise<void>;
   /** These two never wait, and give null once the other end has closed. */

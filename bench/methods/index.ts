@@ -10,8 +10,12 @@ export const methods = {
   'AgentENV, our model': (lab) => stockMethod(lab, 'agentenv'),
   'vmfork copy': (lab) => vmforkMethod(lab, { strategy: 'copy' }),
   'vmfork live': (lab) => vmforkMethod(lab, { strategy: 'live' }),
+  'vmfork live, no shield': (lab) => vmforkMethod(lab, { strategy: 'live' }, { shieldParents: false }),
 } as const satisfies Record<string, (lab: Lab) => Promise<Method>>;
 
 export type MethodName = keyof typeof methods;
 
-export const methodNames = Object.keys(methods) as MethodName[];
+/** Those that the experiment compares. */
+export const methodNames = (Object.keys(methods) as MethodName[]).filter(
+  (name) => !name.endsWith('no shield'),
+);

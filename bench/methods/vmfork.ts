@@ -1,11 +1,15 @@
-import type { ForkOptions, Host, Snapshot, Vm } from 'vmfork';
+import type { ForkOptions, Host, HostOptions, Snapshot, Vm } from 'vmfork';
 import type { SavedState } from '#lib/store/index.js';
 import { bootVm, probeOf } from '../guest.js';
 import { type Lab, openHost } from '../lab.js';
 import type { Method, Subject } from './method.js';
 
-export async function vmforkMethod(lab: Lab, options: ForkOptions): Promise<Method> {
-  const opened = await openHost(lab);
+export async function vmforkMethod(
+  lab: Lab,
+  options: ForkOptions,
+  hostOptions: HostOptions = {},
+): Promise<Method> {
+  const opened = await openHost(lab, hostOptions);
   return {
     boot: async (memoryMiB) =>
       subjectOf(opened.host, await bootVm(opened.host, lab.guest, memoryMiB), options),

@@ -11,7 +11,7 @@ export const dirtySuite: Suite = async (lab) => {
         // At this size a reply waits for the copy, whatever the number of children.
         if (dirtyMiB > 1024 && children === 1 && name !== 'vmfork live') continue;
         const samples = dirtyMiB <= 128 ? 5 : dirtyMiB <= 512 ? 3 : 1;
-        rows.push(await measureFork(lab, name, { dirtyMiB, children }, effort(lab, samples)));
+        rows.push(await measureFork(lab, { method: name, dirtyMiB, children }, effort(lab, samples)));
       }
     }
   }
@@ -41,7 +41,7 @@ export const axesSuite: Suite = async (lab) => {
     for (const name of names) {
       const writesWholeGuest = name === 'Full snapshot' || name === 'best stock';
       const samples = writesWholeGuest && variant.guestMiB === 12288 ? 1 : 3;
-      rows.push(await measureFork(lab, name, { ...base, ...variant }, effort(lab, samples)));
+      rows.push(await measureFork(lab, { method: name, ...base, ...variant }, effort(lab, samples)));
     }
   }
   return { tables: [{ title: 'The other axes', rows }], targets: [] };

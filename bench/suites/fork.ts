@@ -1,37 +1,47 @@
-import { type ForkFigure, type ForkRow, measureFork, type Scenario } from '../fork-trial.js';
-import { effort, type Suite } from '../lab.js';
-import type { MethodName } from '../methods/index.js';
-import { atLeast, atMost } from '../results.js';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type ForkFigure, type ForkRow, measureFork, measureForks } from '../fork-trial.js';
+import { effort, type Lab, type Suite } from '../lab.js';
+import { methods } from '../methods/index.js';
+import { atLeast, atMost, type Row } from '../results.js';
+import { sample } from '../sampling.js';
 
 /** The headline: live forks against best stock, with 1 GiB of dirty memory. */
 export const forkSuite: Suite = async (lab) => {
-  const rows: ForkRow[] = [];
-  const dirtyMiB = lab.quick ? 64 : 1024;
-  const measure = async (name: MethodName, scenario: Partial<Scenario>, samples = 5): Promise<ForkRow> => {
-    rows.push(await measureFork(lab, name, { dirtyMiB, ...scenario }, effort(lab, samples)));
-    return rows.at(-1) as ForkRow;
-  };
-  await measure('stock Diff', {}, 3);
-  const [best, best16] = [await measure('best stock', {}), await measure('best stock', { children: 16 })];
-  const [live, live16] = [
-    await measure('vmfork live', {}, 7),
-    await measure('vmfork live', { children: 16 }),
-  ];
-  const later = await measure('vmfork live', { later: true });
-  const later16 = await measure('vmfork live', { later: true, children: 16 });
-  const live100 = await measure('vmfork live', { children: lab.quick ? 32 : 100 }, 3);
-  const little = await measure('vmfork live', { dirtyMiB: 16, guestMiB: 5 * dirtyMiB }, 100);
-  const much = await measure('vmfork live', { dirtyMiB: 4 * dirtyMiB }, 3);
+  const dirtyMiB = lab.quick ? 32 : 1024;
+  const stock = { method: 'best stock', dirtyMiB } as const;
+  const ours = { method: 'vmfork live', dirtyMiB } as const;
+  const unshielded = { method: 'vmfork live, no shield', dirtyMiB, children: 16 } as const;
+  const diff = await measureFork(lab, { method: 'stock Diff', dirtyMiB }, effort(lab, 3));
+  const headline = await measureForks(
+    lab,
+    {
+      best: stock,
+      live: ours,
+      later: { ...ours, later: true },
+      best16: { ...stock, children: 16 },
+      live16: { ...ours, children: 16 },
+      later16: { ...ours, children: 16, later: true },
+      unshielded16: unshielded,
+      unshieldedLater16: { ...unshielded, later: true },
+    },
+    effort(lab, 9),
+  );
+  const { best, live, later, best16, live16, later16 } = headline;
+  const live100 = await measureFork(lab, { ...ours, children: lab.quick ? 20 : 100 }, effort(lab, 5));
+  const little = await measureFork(lab, { ...ours, dirtyMiB: 16, guestMiB: 5 * dirtyMiB }, effort(lab, 100));
+  const much = await measureFork(lab, { ...ours, dirtyMiB: 4 * dirtyMiB }, effort(lab, 5));
 
   const ratio = (figure: ForkFigure, a: ForkRow, b: ForkRow): number =>
     a.figures[figure].p50 / b.figures[figure].p50;
   const spread = ({ figures: { stallMs } }: ForkRow): number => stallMs.p99 / stallMs.p50;
   return {
-    tables: [{ title: 'Forks against best stock', rows }],
+    tables: [
+      { title: 'Forks against best stock', rows: [diff, ...Object.values(headline), live100, little, much] },
+      { title: "The host's own noise", rows: [await stallWithoutFork(lab)] },
+    ],
     targets: [
-      atLeast(50, 'Stall, times shorter (minimum)', ratio('stallMs', best, live)),
-      atLeast(120, 'Stall, times shorter', ratio('stallMs', best, live)),
-      atLeast(50, 'Stall with 16 children, times shorter (minimum)', ratio('stallMs', best16, live16)),
+      atLeast(120, 'Stall with one child, times shorter', ratio('stallMs', best, live)),
+      atLeast(120, 'Stall with 16 children, times shorter', ratio('stallMs', best16, live16)),
       atMost(2, `Stall at ${4 * dirtyMiB} MiB dirty over that at 16 MiB`, ratio('stallMs', much, little)),
       atMost(5, 'Stall, p99 over p50', Math.max(spread(little), spread(live))),
       atLeast(8, 'First reply at once after the writes, times sooner', ratio('firstReplyMs', best, live)),
@@ -46,3 +56,18 @@ export const forkSuite: Suite = async (lab) => {
     ],
   };
 };
+
+/** The floor under every stall: what a plain VM sees in the time that a drain takes. */
+async function stallWithoutFork(lab: Lab): Promise<Row> {
+  lab.progress('no fork at all');
+  await using method = await methods['Full snapshot'](lab);
+  await using vm = await method.boot(128);
+  await vm.probe.startWriter({ mib: 4 });
+  const forMs = lab.quick ? 100 : 1000;
+  const figures = await sample(effort(lab, 15), async () => {
+    await vm.probe.stall();
+    await sleep(forMs);
+    return { stallMs: await vm.probe.stall() };
+  });
+  return { labels: { what: `A plain VM that writes for ${forMs} ms and is not forked` }, figures };
+}

@@ -120,10 +120,8 @@ async function staysFlat(
 
 /** Lineage keeps a record of every run until it is pruned, so it is counted apart from pages. */
 async function databaseMiB(dir: string): Promise<number> {
-  const entries = await readdir(dir, { withFileTypes: true });
-  const files = await Promise.all(
-    entries.filter((entry) => entry.isFile()).map(({ name }) => stat(join(dir, name))),
-  );
+  const records = join(dir, 'records');
+  const files = await Promise.all((await readdir(records)).map((name) => stat(join(records, name))));
   return files.reduce((sum, { blocks }) => sum + blocks * 512, 0) / mib;
 }
 

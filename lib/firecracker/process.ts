@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ApiConnection } from '../api-connection.js';
 import { hasCode, VmforkError } from '../errors.js';
 import { holding, native } from '../native.js';
-import type { NativeChild } from '../native-types.js';
+import type { Handle, NativeChild } from '../native-types.js';
 import { programPath } from '../programs.js';
 import { ignore } from '../waiting.js';
 import { FirecrackerApi } from './api.js';
@@ -50,11 +50,17 @@ export class FirecrackerProcess implements Vmm {
     const process = new FirecrackerProcess(child, quarters);
     try {
       process.api = new FirecrackerApi(await process.#connect(), version, () => process.explainExit());
+      if (!process.hasExited) native().makePrompt(child.handle);
       return process;
     } catch (error) {
       await process.kill();
       throw error;
     }
+  }
+
+  /** It is released once `hasExited` is set. */
+  get handle(): Handle<'child'> {
+    return this.#child.handle;
   }
 
   newFile(name: string, onDisk = false): SharedPath {

@@ -1,5 +1,6 @@
 import { closeSync, constants, fstatSync, openSync, readFileSync, unlinkSync } from 'node:fs';
 import { toVmforkError, VmforkError } from '../errors.js';
+import type { Vmm } from '../firecracker/vmm.js';
 import { newId } from '../ids.js';
 import { SavedState } from '../store/index.js';
 import { ignore, throwIfAborted, type WaitOptions } from '../waiting.js';
@@ -30,6 +31,8 @@ export interface Captured {
   fallback: string | undefined;
   timings: CaptureTimings;
   disks: DiskClone[];
+  /** The process that was captured, if it runs on. */
+  running: Vmm | undefined;
 }
 
 export interface Manner extends CaptureOptions {
@@ -85,7 +88,14 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
       pauseMs: resumed - paused,
       captureMs: performance.now() - start,
     };
-    return { state, strategy, fallback, timings, disks: files?.clones ?? [] };
+    return {
+      state,
+      strategy,
+      fallback,
+      timings,
+      disks: files?.clones ?? [],
+      running: run.isPaused ? undefined : vmm,
+    };
   } catch (error) {
     if (manner.stayPaused && wasRunning && run.isPaused) await resume(run).catch(ignore);
     await Promise.allSettled([plan?.abandon(), files && releaseFiles(files)]);

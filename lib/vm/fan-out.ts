@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import { CpuShield } from '../firecracker/cpu-shield.js';
 import type { Snapshot } from '../store/index.js';
 import { deferred, throwIfAborted } from '../waiting.js';
 import type { Captured } from './capture.js';
@@ -30,7 +31,7 @@ export async function startAll(
   let firstChildMs = 0;
   try {
     await using launcher = await openLauncher(services, snapshot, options);
-    for await (const result of launchEach(services, launcher, identities, options.signal)) {
+    for await (const result of launchEach(services, launcher, source, identities, options.signal)) {
       if (result.status === 'rejected') throw result.reason;
       children[result.index] = result.value;
       firstChildMs ||= performance.now() - calledAt;
@@ -62,13 +63,13 @@ export async function startAll(
 /** Gives each child as it starts or fails. Those that were given belong to the caller. */
 export async function* startEach(
   services: Services,
-  snapshot: Snapshot,
+  source: Omit<Source, 'calledAt'>,
   identities: readonly VmIdentity[],
   options: LaunchOptions,
 ): AsyncGenerator<ChildResult, void> {
-  await using _snapshot = snapshot;
+  await using snapshot = source.snapshot;
   await using launcher = await services.track(openLauncher(services, snapshot, options));
-  yield* launchEach(services, launcher, identities, options.signal);
+  yield* launchEach(services, launcher, source, identities, options.signal);
 }
 
 export async function openLauncher(
@@ -87,6 +88,7 @@ export async function openLauncher(
 async function* launchEach(
   services: Services,
   launcher: Launcher,
+  { running }: Pick<Source, 'running'>,
   identities: readonly VmIdentity[],
   signal: AbortSignal | undefined,
 ): AsyncGenerator<ChildResult, void> {
@@ -96,6 +98,7 @@ async function* launchEach(
   const abort = (): void => stop.abort(signal?.reason);
   signal?.addEventListener('abort', abort);
 
+  if (running && services.shieldParents) launcher.shield = CpuShield.around(running);
   const ready: ChildResult[] = [];
   let arrival = deferred();
   const launches = identities.map(async (identity, index) => {
@@ -107,6 +110,7 @@ async function* launchEach(
     }
     arrival.resolve();
   });
+  const launched = Promise.all(launches).then(() => launcher.shield?.lowerSoon());
   try {
     for (let given = 0; given < identities.length; given++) {
       if (ready.length === 0) {
@@ -119,7 +123,7 @@ async function* launchEach(
   } finally {
     signal?.removeEventListener('abort', abort);
     stop.abort(null);
-    await Promise.all(launches);
+    await launched;
     await Promise.all(ready.map((result) => result.status === 'fulfilled' && result.value.close()));
   }
 }

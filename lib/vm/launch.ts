@@ -2,6 +2,7 @@ import { freemem } from 'node:os';
 import { join } from 'node:path';
 import { closedError, toVmforkError, VmforkError } from '../errors.js';
 import type { LoadConfig } from '../firecracker/api.js';
+import type { CpuShield } from '../firecracker/cpu-shield.js';
 import { loadLazily } from '../firecracker/lazy-load.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
 import type { ProcessSpec } from '../firecracker/quarters.js';
@@ -30,6 +31,7 @@ export class Launcher implements AsyncDisposable {
   readonly memory: MemoryMode;
   /** Why `auto` did not give `lazy`. */
   readonly fallback: string | undefined;
+  shield: CpuShield | undefined;
   readonly #services: Services;
   readonly #fill: FillOptions;
   readonly #whyNotLive: string | undefined;
@@ -99,6 +101,7 @@ export class Launcher implements AsyncDisposable {
     const diskMs = performance.now() - start;
     try {
       return await withProcess(services, specOf(machine, disks, services), signal, async (process) => {
+        this.shield?.keepOut(process);
         disks.shareWith(process.quarters);
         const guest = await this.#restore(process, machine);
         const timings = { startMs: performance.now() - start, ...(disks.list.length > 0 && { diskMs }) };

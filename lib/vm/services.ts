@@ -38,6 +38,7 @@ export interface Services {
   readonly pool: ProcessPool;
   /** Bounds the VMs that start at once. */
   readonly starts: Turnstile;
+  readonly shieldParents: boolean;
   readonly minFreeMiB: number;
   /** Aborted when the host closes. */
   readonly closing: AbortSignal;

@@ -135,8 +135,8 @@ export class Vm implements AsyncDisposable {
   /** Gives each child as it starts or fails. Leaving the loop early kills those that were not given yet. */
   async *forkSettled(options: ForkOptions = {}): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options, 'strategy');
-    const { snapshot } = await this.#captureFor(1, options);
-    yield* startEach(this.#services, snapshot, identities, options);
+    const source = await this.#captureFor(1, options);
+    yield* startEach(this.#services, source, identities, options);
   }
 
   /** Goes on from a snapshot, in a new process. If that cannot start, the VM is left as it was. */
@@ -236,7 +236,11 @@ export class Vm implements AsyncDisposable {
     });
   }
 
-  async #suspend(run: Run, snapshot: Snapshot, { signal, wasPaused }: WaitOptions & { wasPaused: boolean }): Promise<void> {
+  async #suspend(
+    run: Run,
+    snapshot: Snapshot,
+    { signal, wasPaused }: WaitOptions & { wasPaused: boolean },
+  ): Promise<void> {
     const { store } = this.#services;
     try {
       await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "binding/exports.hpp"
+#include "os/cpu-shield.hpp"
 #include "os/spawn.hpp"
 #include "os/unix-listener.hpp"
 
@@ -49,6 +50,21 @@ Napi::Value childExited(const Arguments& arguments, Runtime& runtime) {
 
 Napi::Value killChild(const Arguments& arguments, Runtime&) {
   unwrap<Child>(arguments[0])->process()->kill();
+  return {};
+}
+
+Napi::Value makeChildPrompt(const Arguments& arguments, Runtime&) {
+  for (const pid_t thread : unwrap<Child>(arguments[0])->process()->threads()) makePrompt(thread);
+  return {};
+}
+
+Napi::Value raiseShield(const Arguments& arguments, Runtime& runtime) {
+  return wrap(arguments.Env(),
+              CpuShield::raise(runtime.engine.timers, unwrap<Child>(arguments[0])->process()));
+}
+
+Napi::Value keepOut(const Arguments& arguments, Runtime&) {
+  unwrap<CpuShield>(arguments[0])->keepOut(unwrap<Child>(arguments[1])->process());
   return {};
 }
 
@@ -116,6 +132,9 @@ void exportSystem(Exports& exports) {
   exports.add("spawn", spawn);
   exports.add("childExited", childExited);
   exports.add("killChild", killChild);
+  exports.add("makePrompt", makeChildPrompt);
+  exports.add("raiseShield", raiseShield);
+  exports.add("keepOut", keepOut);
   exports.add("whenReadable", whenReadable);
   exports.add("readPipe", readPipe);
   exports.add("writePipe", writePipe);

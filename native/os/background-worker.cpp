@@ -129,9 +129,7 @@ void BackgroundWorker::applyPriority() {
 
 Clock::duration BackgroundWorker::cpuTime() {
   clockid_t clock{};
-  timespec time{};
-  if (::pthread_getcpuclockid(thread_.native_handle(), &clock) == 0) ::clock_gettime(clock, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  return ::pthread_getcpuclockid(thread_.native_handle(), &clock) == 0 ? timeOn(clock) : Clock::duration();
 }
 
 }  // namespace vmfork

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <csignal>
+#include <filesystem>
 
 #include "os/error.hpp"
 
@@ -39,6 +40,17 @@ bool Process::hasExited() const {
 
 void Process::kill() const {
   if (!isSelf()) ::syscall(SYS_pidfd_send_signal, exitFd(), SIGKILL, nullptr, 0);
+}
+
+std::vector<pid_t> Process::threads() const {
+  std::vector<pid_t> threads;
+  std::error_code error;
+  std::filesystem::directory_iterator entry("/proc/" + std::to_string(pid_) + "/task", error);
+  for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    threads.push_back(std::stoi(entry->path().filename().string()));
+  }
+  // Checked afterwards: a pid that is still alive now cannot have been reused during the listing.
+  return hasExited() ? std::vector<pid_t>() : threads;
 }
 
 bool Process::allowsReading() const {

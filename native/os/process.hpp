@@ -7,6 +7,7 @@
 #include <mutex>
 #include <span>
 #include <unordered_map>
+#include <vector>
 
 #include "os/descriptor.hpp"
 
@@ -24,6 +25,8 @@ class Process {
   int exitFd() const { return pidfd_.get(); }
   bool hasExited() const;
   void kill() const;
+  // None once it has exited.
+  std::vector<pid_t> threads() const;
 
   bool allowsReading() const;
   // Copies each remote range to the local one at the same index. Throws PARENT_LOST once it has gone.

@@ -11,8 +11,14 @@
 
 namespace vmfork {
 
-void becomePromptThread(const char* name) {
-  ::pthread_setname_np(::pthread_self(), name);
+Clock::duration timeOn(clockid_t clock) {
+  timespec time{};
+  ::clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+void makePrompt(pid_t thread) {
+  if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
   // The first version of struct sched_attr, which glibc does not declare.
   struct {
     uint32_t size, policy;
@@ -20,10 +26,15 @@ void becomePromptThread(const char* name) {
     int32_t nice;
     uint32_t priority;
     uint64_t sliceNanoseconds, deadline, period;
-  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
-  // The flag resets the slice in processes that this thread spawns.
+  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, 100'000, 0, 0};
+  // The flag resets the slice in the threads and processes that this one starts.
   attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
-  ::syscall(SYS_sched_setattr, 0, &attributes, 0);
+  ::syscall(SYS_sched_setattr, thread, &attributes, 0);
+}
+
+void becomePromptThread(const char* name) {
+  ::pthread_setname_np(::pthread_self(), name);
+  makePrompt(0);
 }
 
 void TaskPool::post(Task task) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -14,7 +16,11 @@ namespace vmfork {
 using Clock = std::chrono::steady_clock;
 using Task = std::function<void()>;
 
-// Names the calling thread and asks for short turns, which recent kernels grant ahead of busy vCPUs.
+Clock::duration timeOn(clockid_t clock);
+
+// Asks for short turns, which recent kernels grant ahead of busy vCPUs. A thread's share stays the same.
+void makePrompt(pid_t thread);
+// Names the calling thread, and makes it prompt.
 void becomePromptThread(const char* name);
 
 // Runs tasks on threads that start when they are first needed. Tasks must not throw.
