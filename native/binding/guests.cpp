@@ -121,14 +121,16 @@ PageRange pagesOf(const Arguments& arguments) {
 
 // The buffer owns the view, so its memory is unmapped only when JavaScript can no longer reach it.
 Napi::Value exposeView(Napi::Env env, Runtime& runtime, const std::shared_ptr<View>& view) {
-  auto* owner = new Handle{runtime.shared_from_this(), view, &typeid(View)};
+  auto owner = std::make_unique<Handle>(Handle{runtime.shared_from_this(), view, &typeid(View)});
   const auto finalize = [](Napi::Env, void*, Handle* collected) {
     const std::unique_ptr<Handle> owned(collected);
     owned->runtime->engine.dispose(std::move(owned->object));
   };
+  const auto buffer =
+      Napi::ArrayBuffer::New(env, view->mapping().data(), view->mapping().size(), finalize, owner.get());
+  std::ignore = owner.release();
   Napi::Object object = Napi::Object::New(env);
-  object.Set("buffer",
-             Napi::ArrayBuffer::New(env, view->mapping().data(), view->mapping().size(), finalize, owner));
+  object.Set("buffer", buffer);
   if (view->guest()) object.Set("guest", describe(env, view->guest()));
   return object;
 }

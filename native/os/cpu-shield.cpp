@@ -1,5 +1,6 @@
 #include "os/cpu-shield.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <sstream>
 #include <utility>
@@ -28,15 +29,16 @@ std::vector<int> cpusOfVcpus(const Process& process) {
   return cpus;
 }
 
-// Threads with any other set of CPUs are somebody else's business. Returns whether all were moved.
-bool move(const Process& process, const cpu_set_t& from, const cpu_set_t& to) {
-  bool movedAll = true;
+bool runsOn(pid_t thread, const cpu_set_t& cpus) {
+  cpu_set_t current;
+  return ::sched_getaffinity(thread, sizeof current, &current) == 0 && CPU_EQUAL(&current, &cpus);
+}
+
+// Threads with any other set of CPUs are somebody else's business.
+void move(const Process& process, const cpu_set_t& from, const cpu_set_t& to) {
   for (const pid_t thread : process.threads()) {
-    cpu_set_t current;
-    movedAll &= ::sched_getaffinity(thread, sizeof current, &current) == 0 && CPU_EQUAL(&current, &from) &&
-                ::sched_setaffinity(thread, sizeof to, &to) == 0;
+    if (runsOn(thread, from)) ::sched_setaffinity(thread, sizeof to, &to);
   }
-  return movedAll;
 }
 
 }  // namespace
@@ -47,6 +49,9 @@ std::shared_ptr<CpuShield> CpuShield::raise(Timers& timers, const std::shared_pt
   if (::sched_getaffinity(0, sizeof shield->all_, &shield->all_) != 0) return shield;
   if (::clock_getcpuclockid(vm->pid(), &clock) != 0) return shield;
 
+  const auto isFree = [&](pid_t thread) { return runsOn(thread, shield->all_); };
+  if (!std::ranges::all_of(vm->threads(), isFree)) return shield;
+
   const std::vector<int> cpus = cpusOfVcpus(*vm);
   cpu_set_t inside{};
   for (const int cpu : cpus) CPU_SET(cpu, &inside);
@@ -56,11 +61,8 @@ std::shared_ptr<CpuShield> CpuShield::raise(Timers& timers, const std::shared_pt
   CPU_XOR(&shield->outside_, &shield->all_, &inside);
 
   shield->confined_.push_back({vm, inside});
-  if (move(*vm, shield->all_, inside)) {
-    watch(timers, shield, clock);
-  } else {
-    shield->lower();
-  }
+  move(*vm, shield->all_, inside);
+  watch(timers, shield, clock);
   return shield;
 }
 
