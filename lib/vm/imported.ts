@@ -7,6 +7,9 @@ import { Launcher, type LaunchOptions, withProcess } from './launch.js';
 import { fileNameOf, fromConfig, toJson, vsockName } from './machine.js';
 import type { Services } from './services.js';
 
+/** Firecracker exits after a load that fails, sometimes before it has replied. */
+const refusals = ['FIRECRACKER_API', 'FIRECRACKER_EXITED'];
+
 /**
  * Gives a state that can be launched. Imported files come with no description, and only Firecracker can read
  * a vmstate, so one loads it without running it. Its writable drives are cloned as they are now.
@@ -49,7 +52,7 @@ export async function describeImported(
 }
 
 function explainRefusal(cause: unknown): never {
-  if (!hasCode(cause, 'FIRECRACKER_API', 'HANDSHAKE_FAILED')) throw cause;
+  if (!hasCode(cause, ...refusals, 'HANDSHAKE_FAILED')) throw cause;
   const message = `The imported snapshot does not load. Its vmstate and memory must belong together, and each drive must be at the path that the vmstate names. ${(cause as Error).message}`;
   throw new VmforkError('INVALID_FILE', message, { cause });
 }
@@ -67,7 +70,12 @@ async function inspect(services: Services, state: SavedState, options: LaunchOpt
       return () => (moves ? { ...config, vsockPath: `./${vsockName}` } : config);
     });
   // Its own vsock path may be in use, but asking to move a device that is not there fails the load.
+<<<<<<< ours
   return await attempt(true).catch((error) =>
     hasCode(error, 'FIRECRACKER_API') ? attempt(false) : Promise.reject(error),
+=======
+  return attempt(true).catch((error) =>
+    hasCode(error, ...refusals) ? attempt(false) : Promise.reject(error),
+>>>>>>> theirs
   );
 }
