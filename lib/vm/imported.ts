@@ -70,12 +70,7 @@ async function inspect(services: Services, state: SavedState, options: LaunchOpt
       return () => (moves ? { ...config, vsockPath: `./${vsockName}` } : config);
     });
   // Its own vsock path may be in use, but asking to move a device that is not there fails the load.
-<<<<<<< ours
   return await attempt(true).catch((error) =>
-    hasCode(error, 'FIRECRACKER_API') ? attempt(false) : Promise.reject(error),
-=======
-  return attempt(true).catch((error) =>
     hasCode(error, ...refusals) ? attempt(false) : Promise.reject(error),
->>>>>>> theirs
   );
 }
