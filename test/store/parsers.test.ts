@@ -96,6 +96,7 @@ test('hostile archives are refused, and write nothing', async () => {
   for (const [name, bytes] of archives) {
     await expect(importBytes(store, bytes), name).rejects.toMatchObject({ code: 'INVALID_FILE' });
   }
+  await expect(importBytes(store, good)).rejects.toThrow(/gzip that again/);
   const newer = gzipSync(await tarOf(start({ vmforkArchive: 2 })));
   await expect(importBytes(store, newer)).rejects.toMatchObject({ code: 'UNSUPPORTED_VERSION' });
   expect([readdirSync(parent), keptFiles(store.dir), readdirSync(store.scratchDir)]).toEqual([

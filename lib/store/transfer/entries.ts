@@ -20,6 +20,7 @@ export type SizeLimit = (name: string) => number;
 
 /** Guest memory is large, and higher levels take three times as long to save a tenth. */
 const gzipLevel = 1;
+const notGzip = 'it is not compressed with gzip (if a download unpacked it to a tar, gzip that again)';
 const chunkBytes = 256 * 1024;
 const digestBytes = 65;
 /** For tar's own headers and padding, and for what is buffered ahead of the reader. */
@@ -93,7 +94,8 @@ export async function readEntries(
   const parsing = <Value>(work: Promise<Value>): Promise<Value> =>
     work.catch((error: NodeJS.ErrnoException) => {
       throwIfAborted(signal);
-      throw sourceError ?? (error.name === 'VmforkError' ? error : invalidArchive(error.message, error));
+      const fault = error.message === 'incorrect header check' ? notGzip : error.message;
+      throw sourceError ?? (error.name === 'VmforkError' ? error : invalidArchive(fault, error));
     });
 
   try {
