@@ -40,7 +40,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        node: ['20.17', '24']
+        node: ["20.17", "24"]
     container:
       image: node:${{ matrix.node }}-bookworm
       options: --privileged --init

@@ -186,7 +186,7 @@ Answer Commands::afterFork(Request& request) {
     plan.argv = {guest_.hookPath()};
     if (access(plan.argv.front().c_str(), F_OK) < 0) return Reply{};
     plan.account = guest_.accounts().find("");
-    plan.cwd = "/";
+    plan.cwd = std::string("/");  // g++ 12 sees an overlap in assigning this literal
     plan.environment = guest_.environmentFor(plan.account);
     hookId = add(plan, request).id();
   }

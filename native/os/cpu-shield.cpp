@@ -44,7 +44,7 @@ void move(const Process& process, const cpu_set_t& from, const cpu_set_t& to) {
 }  // namespace
 
 std::shared_ptr<CpuShield> CpuShield::raise(Timers& timers, const std::shared_ptr<Process>& vm) {
-  const std::shared_ptr<CpuShield> shield(new CpuShield());
+  std::shared_ptr<CpuShield> shield(new CpuShield());
   clockid_t clock{};
   if (::sched_getaffinity(0, sizeof shield->all_, &shield->all_) != 0) return shield;
   if (::clock_getcpuclockid(vm->pid(), &clock) != 0) return shield;

@@ -9,7 +9,7 @@ struct PagePlace {
   const Layer* layer = nullptr;  // null where no layer has the page
   Slot slot = kZeroSlot;
 
-  bool isZeros() const { return slot == kZeroSlot; }
+  bool isZeros() const { return layer == nullptr || slot == kZeroSlot; }
   bool operator==(const PagePlace&) const = default;
   // Whether the page could have this checksum, which is known without reading it.
   bool mayMatch(std::optional<uint32_t> checksum) const {

@@ -17,7 +17,7 @@ struct Server::Arrival {
 
 std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std::string& path,
                                       Options options, Listener listener) {
-  const std::shared_ptr<Server> server(
+  std::shared_ptr<Server> server(
       new Server(engine, std::move(image), path, std::move(options), std::move(listener)));
   engine.background.standBack(Engine::kLoadTime);
   server->watch_ = engine.poller.watch(server->socket_.fd(), [server] {
