@@ -26,6 +26,7 @@ async function answer(commands: Commands): Promise<void> {
 async function bootCold(host: Host, files: BootFiles): Promise<{ ms: number }> {
   const { kernel, initrd, bootArgs, root, rootKind } = files;
   const drives = [{ path: root, kind: rootKind, readOnly: true }];
+  await host.warm({ count: 1 });
   const start = performance.now();
   await using vm = await host.boot({
     kernel,
@@ -46,7 +47,8 @@ async function bootCold(host: Host, files: BootFiles): Promise<{ ms: number }> {
   return { ms: performance.now() - start };
 }
 
-async function forkOne(parent: Sandbox, memory: MemoryMode): Promise<{ ms: number }> {
+async function forkOne(host: Host, parent: Sandbox, memory: MemoryMode): Promise<{ ms: number }> {
+  await host.warm({ count: 1 });
   const start = performance.now();
   await using fork = await parent.fork({ memory });
   await answer((fork.children[0] as Sandbox).commands);
@@ -85,7 +87,7 @@ async function main(files: BootFiles, samples: number): Promise<void> {
   await startHolder(parent);
   const ratios: number[] = [];
   for (const memory of modes) {
-    const forked = await sample({ atLeast: samples }, () => forkOne(parent, memory));
+    const forked = await sample({ atLeast: samples }, () => forkOne(host, parent, memory));
     const sizes = (await privateMiB(parent, memory)).map((size) => size.toFixed(1));
     ratios.push(cold.ms.p50 / forked.ms.p50);
     console.log(
@@ -97,7 +99,7 @@ async function main(files: BootFiles, samples: number): Promise<void> {
 }
 
 const fixtures = process.env.VMFORK_LINUX_FIXTURES;
-const samples = Number(process.argv[2] ?? 3);
+const samples = Number(process.argv[2] ?? 5);
 if (fixtures && Number.isInteger(samples) && samples > 0) await main(JSON.parse(fixtures).debian, samples);
 else {
   console.error('Usage: npm run bench:sandbox [-- samples]');

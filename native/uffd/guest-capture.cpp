@@ -5,6 +5,9 @@ namespace {
 
 // So few are left for the pause: the guest would write to as many again before the pause begins.
 constexpr int64_t kFewBlocks = 16;
+// So many are protected within a millisecond when a fork is called. A guest that writes no more than
+// that is spared the refaults of protection in the background.
+constexpr int64_t kSmallWorkingSetBlocks = 256;
 constexpr int kMaxPasses = 3;
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
 
@@ -31,7 +34,8 @@ void Guest::protectInSlices(std::optional<GuestPages::Tick> dueBy) {
 
 // Called under the lock.
 void Guest::scheduleProtection(GuestPages::Tick due) {
-  if (!protectsAhead_ || (protectionDue_ && static_cast<int16_t>(due - *protectionDue_) >= 0)) return;
+  if (!protectsAhead_ || counters_.writableBlocks.get() <= kSmallWorkingSetBlocks) return;
+  if (protectionDue_ && static_cast<int16_t>(due - *protectionDue_) >= 0) return;
   protectionDue_ = due;
   const int ticks = std::max<int>(1, static_cast<int16_t>(due - GuestPages::currentTick()));
   const auto protect = [weak = weak_from_this()] {
