@@ -4,8 +4,8 @@ import type { Lab } from './lab.js';
 import { type MethodName, methods } from './methods/index.js';
 import type { Subject } from './methods/method.js';
 import type { Row } from './results.js';
-import { type Effort, type Figures, repeat, summariseEach } from './sampling.js';
-import { memoryOf } from './system.js';
+import { type Effort, type Figures, repeat, single, summariseEach } from './sampling.js';
+import { memoryOf, stolenMs } from './system.js';
 
 /** A point on the experiment's axes. */
 export interface Scenario {
@@ -35,7 +35,8 @@ export type ForkFigure =
   | 'workingSetMs'
   | 'rewriteUsPerPage'
   | 'hostMiB'
-  | 'writtenMiB';
+  | 'writtenMiB'
+  | 'stolenMs';
 
 export interface ForkRow extends Row {
   figures: Figures<ForkFigure>;
@@ -44,6 +45,11 @@ export interface ForkRow extends Row {
 const writerMiB = 4;
 const workingSetMiB = 16;
 const rewriteMiB = 16;
+/** A hypervisor that takes this much has stopped the whole host, which says nothing about any method. */
+const maxStolenMs = 20;
+const maxRetakes = 2;
+/** A host that is itself a VM hands freed memory back about 2 s later, and may be throttled while it does. */
+const restMsPerGiB = 1500;
 
 /** A method at a point on the axes. */
 export interface Contender extends Scenario {
@@ -58,15 +64,26 @@ export async function measureForks<Key extends string>(
 ): Promise<Record<Key, ForkRow>> {
   const entries = Object.entries(contenders) as [Key, Contender][];
   const samples = entries.map((): Record<ForkFigure, number>[] => []);
+  const retaken = entries.map(() => 0);
   await repeat(effort, async (index) => {
     for (const [place, [, contender]] of entries.entries()) {
       lab.progress(Object.values(labelsOf(contender)).join(' '));
-      samples[place]?.push(await takeSample(lab, contender, index + 2));
+      for (let retakes = 0; ; retakes++) {
+        const figures = await takeSample(lab, contender, index + 2);
+        if (contender.dirtyMiB >= 1024) await sleep((restMsPerGiB * contender.dirtyMiB) / 1024);
+        if (figures.stolenMs > maxStolenMs && retakes < maxRetakes && !lab.quick) continue;
+        samples[place]?.push(figures);
+        retaken[place] = (retaken[place] ?? 0) + retakes;
+        break;
+      }
     }
   });
   const rows = entries.map(([key, contender], place) => [
     key,
-    { labels: labelsOf(contender), figures: summariseEach(samples[place] ?? []) },
+    {
+      labels: labelsOf(contender),
+      figures: { ...summariseEach(samples[place] ?? []), retaken: single(retaken[place] ?? 0) },
+    },
   ]);
   return Object.fromEntries(rows);
 }
@@ -109,6 +126,7 @@ async function trial(
   await probe.fill(pattern);
   if (!idle) await probe.startWriter({ offsetMiB: pattern.mib, mib: writerMiB });
   if (later) await sleep(1000);
+  const stolenBefore = await stolenMs();
   await probe.stall();
 
   const children: Subject[] = [];
@@ -126,6 +144,7 @@ async function trial(
   const workingSetMs = sinceStart();
   const drainedMs = await drainedAt;
   const stallMs = await probe.stall();
+  const stolenAfter = await stolenMs();
 
   if (!idle) await probe.stopWriter();
   const writtenMiB = (await drained) / mib;
@@ -148,5 +167,6 @@ async function trial(
     rewriteUsPerPage: (1000 * rewrite) / rewrittenPages,
     hostMiB,
     writtenMiB,
+    stolenMs: stolenAfter - stolenBefore,
   };
 }

@@ -29,6 +29,11 @@ export async function describeHost(firecracker: string, dir: string): Promise<Re
   };
 }
 
+/** CPU time that a hypervisor under this host has withheld since boot. It counts in steps of 10 ms. */
+export async function stolenMs(): Promise<number> {
+  return 10 * Number((await readFile('/proc/stat', 'utf8')).split(/ +/, 9)[8]);
+}
+
 export interface MemoryUse {
   /** Its share of every page that it maps. */
   pssMiB: number;

@@ -120,7 +120,7 @@ class StockSubject implements Subject {
   }
 }
 
-async function writeZeros(path: string, bytes: number): Promise<void> {
+export async function writeZeros(path: string, bytes: number): Promise<void> {
   const file = await open(path, 'w');
   const zeros = Buffer.alloc(mib);
   for (let done = 0; done < bytes; done += mib) await file.write(zeros);

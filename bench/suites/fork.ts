@@ -1,7 +1,10 @@
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type ForkFigure, type ForkRow, measureFork, measureForks } from '../fork-trial.js';
-import { effort, type Lab, type Suite } from '../lab.js';
+import { mib } from '../guest.js';
+import { effort, type Lab, type Suite, scratch } from '../lab.js';
 import { methods } from '../methods/index.js';
+import { writeZeros } from '../methods/stock.js';
 import { atLeast, atMost, type Row } from '../results.js';
 import { sample } from '../sampling.js';
 
@@ -24,12 +27,14 @@ export const forkSuite: Suite = async (lab) => {
       unshielded16: unshielded,
       unshieldedLater16: { ...unshielded, later: true },
     },
-    effort(lab, 9),
+    effort(lab, 7),
   );
   const { best, live, later, best16, live16, later16 } = headline;
-  const live100 = await measureFork(lab, { ...ours, children: lab.quick ? 20 : 100 }, effort(lab, 5));
+  const live100 = await measureFork(lab, { ...ours, children: lab.quick ? 20 : 100 }, effort(lab, 3));
   const little = await measureFork(lab, { ...ours, dirtyMiB: 16, guestMiB: 5 * dirtyMiB }, effort(lab, 100));
-  const much = await measureFork(lab, { ...ours, dirtyMiB: 4 * dirtyMiB }, effort(lab, 5));
+  const much = await measureFork(lab, { ...ours, dirtyMiB: 4 * dirtyMiB }, effort(lab, 3));
+
+  const floor = await stallsWithoutFork(lab, dirtyMiB);
 
   const ratio = (figure: ForkFigure, a: ForkRow, b: ForkRow): number =>
     a.figures[figure].p50 / b.figures[figure].p50;
@@ -37,7 +42,7 @@ export const forkSuite: Suite = async (lab) => {
   return {
     tables: [
       { title: 'Forks against best stock', rows: [diff, ...Object.values(headline), live100, little, much] },
-      { title: "The host's own noise", rows: [await stallWithoutFork(lab)] },
+      { title: "The host's own noise", rows: floor },
     ],
     targets: [
       atLeast(120, 'Stall with one child, times shorter', ratio('stallMs', best, live)),
@@ -57,17 +62,25 @@ export const forkSuite: Suite = async (lab) => {
   };
 };
 
-/** The floor under every stall: what a plain VM sees in the time that a drain takes. */
-async function stallWithoutFork(lab: Lab): Promise<Row> {
+/** The floor under every stall: what a plain VM sees while the host does a drain's work without vmfork. */
+async function stallsWithoutFork(lab: Lab, sizeMiB: number): Promise<Row[]> {
   lab.progress('no fork at all');
   await using method = await methods['Full snapshot'](lab);
   await using vm = await method.boot(128);
   await vm.probe.startWriter({ mib: 4 });
-  const forMs = lab.quick ? 100 : 1000;
-  const figures = await sample(effort(lab, 15), async () => {
-    await vm.probe.stall();
-    await sleep(forMs);
-    return { stallMs: await vm.probe.stall() };
-  });
-  return { labels: { what: `A plain VM that writes for ${forMs} ms and is not forked` }, figures };
+  await using dir = await scratch(lab.dir);
+  const during = async (what: string, work: (index: number) => Promise<unknown>): Promise<Row> => {
+    const figures = await sample(effort(lab, 5), async (index) => {
+      await vm.probe.stall();
+      await work(index);
+      return { stallMs: await vm.probe.stall() };
+    });
+    return { labels: { 'a plain VM that is not forked, while the host': what }, figures };
+  };
+  return [
+    await during(`idles for ${sizeMiB} ms`, () => sleep(sizeMiB)),
+    await during(`writes a file of ${sizeMiB} MiB`, (index) =>
+      writeZeros(join(dir.path, `${index}`), sizeMiB * mib),
+    ),
+  ];
 }

@@ -57,10 +57,14 @@ onEachBench('a served guest', (binary) => {
   test.each([true, false])(
     'is captured whole after it has cooled, with protectAhead %s',
     async (protectAhead) => {
-      const parent = await load(await firstInstant(binary), { protectAhead });
+      const parent = await load(await firstInstant(binary, { memoryMiB: 64 }), { protectAhead });
       await fill(parent, 0, modelBytes, 1);
-      if (protectAhead) await eventually(() => expect(parent.guest.stats().writableBytes).toBeLessThan(mib));
-      expect(parent.guest.stats().dirtyBytes).toBeGreaterThanOrEqual(modelBytes);
+      // A small working set is left writable, so the guest writes far beyond the model too.
+      await parent.probe.fill({ offsetMiB: 16, mib: 40, seed: 1 });
+      const writable = () => parent.guest.stats().writableBytes;
+      if (protectAhead) await eventually(() => expect(writable()).toBeLessThanOrEqual(16 * mib));
+      else expect(writable()).toBeGreaterThanOrEqual(modelBytes + 40 * mib);
+      expect(parent.guest.stats().dirtyBytes).toBeGreaterThanOrEqual(modelBytes + 40 * mib);
       await fill(parent, 0, 4 * mib, 2, 9);
       const instant = await fork(parent);
       await fill(parent, 0, modelBytes, 3);
