@@ -60,7 +60,7 @@ export interface HostOptions extends WaitOptions {
   firecracker?: string;
   /** Idle Firecracker processes to keep ready once a VM runs. Default: 16. */
   pool?: number;
-  /** How many VMs may be starting at once. Default: 4 for each CPU, and at least 8. */
+  /** How many VMs may be starting at once. Default: 4 for each CPU, and at least 16. */
   concurrency?: number;
   /** Starts children away from the CPUs on which their parent is busy. Default: true. */
   shieldParents?: boolean;
@@ -324,7 +324,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   }
 }
 
-/** A start mostly waits for KVM, so a few share a CPU. More would only delay the first child. */
+/** A start mostly waits for KVM, so several share a CPU, and each further wave waits again. */
 function defaultConcurrency(): number {
-  return Math.min(Math.max(8, 4 * availableParallelism()), maxChildren);
+  return Math.min(Math.max(16, 4 * availableParallelism()), maxChildren);
 }
