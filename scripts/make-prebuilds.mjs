@@ -26,7 +26,8 @@ for (const source of ['package.json', 'binding.gyp', 'native']) {
 say('compiling the prebuilds');
 const options = ['--napi', '--strip', '--tag-libc', `--target=${process.versions.node}`];
 // With its own C++ library the addon asks less of the host, and cannot meet a mismatched one in it.
-const env = { ...gypEnvironment(), LDFLAGS: '-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL' };
+// That library's unused parts, and a static libgcc, would raise the glibc floor. Node needs libgcc_s anyway.
+const env = { ...gypEnvironment(), LDFLAGS: '-static-libstdc++ -Wl,--exclude-libs,ALL,--gc-sections' };
 run(['prebuildify', ...options, `--cwd=${stage}`, '--out=.'], compilerRemedy, env);
 
 const built = join(stage, 'build/Release');

@@ -42,7 +42,7 @@ describe('the contents', () => {
     const headersOf = (name: string) => project.run(['objdump', '-p', join(prebuilds, name)], withFullPath);
     const addon = await headersOf('vmfork.glibc.node');
     for (const [, library] of addon.matchAll(/NEEDED\s+(\S+)/g))
-      expect(library).toMatch(/^(libc|libm|ld-linux.*)\.so/);
+      expect(library).toMatch(/^(libc|libm|libgcc_s|ld-linux.*)\.so/);
     const minors = [...addon.matchAll(/GLIBC_2\.(\d+)/g)].map(([, minor]) => Number(minor));
     expect(minors).not.toEqual([]);
     expect(Math.max(...minors)).toBeLessThanOrEqual(glibcFloor[1]);
