@@ -98,10 +98,12 @@ async function drainSpeed(
   lab.progress('the drain');
   const dirtyMiB = lab.quick ? 64 : 1024;
   let snapshot: Snapshot | undefined;
-  const figures = await sample(effort(lab, 3), async () => {
+  const figures = await sample(effort(lab, 5), async () => {
     await snapshot?.close();
     await using vm = await bootVm(host, lab.guest, 1.25 * dirtyMiB);
     await probeOf(vm).fill({ mib: dirtyMiB, seed: 1 });
+    // Pages that were just freed are far cheaper than others on a host that is a VM. Both get such pages.
+    await plainWrite(join(lab.dir, 'plain'), dirtyMiB);
     const writeMs = await plainWrite(join(lab.dir, 'plain'), dirtyMiB);
     snapshot = await vm.checkpoint();
     const { drained } = snapshot;
