@@ -60,7 +60,11 @@ step_examples() {
 }
 
 step_bench() {
-  if [[ -f bench/tsconfig.json ]]; then npm run bench -- --quick; else echo 'Skipped: there is no bench/.'; fi
+  if command -v firecracker >/dev/null && [[ -w /dev/kvm ]]; then
+    npm run bench -- --quick
+  else
+    npm run bench -- --quick --simulator
+  fi
 }
 
 step_package() {

@@ -88,6 +88,19 @@ std::vector<char*> pointersTo(std::vector<std::string>& texts) {
   return pointers;
 }
 
+bool existsOnPath(const std::string& program) {
+  const char* path = getenv("PATH");
+  if (path == nullptr || program.find('/') != std::string::npos) return true;
+  for (std::string_view rest = path;;) {
+    const size_t end = rest.find(':');
+    std::string file(rest.substr(0, end));
+    if (!file.empty()) file.push_back('/');
+    if (access(file.append(program).c_str(), F_OK) == 0) return true;
+    if (end == std::string_view::npos) return false;
+    rest.remove_prefix(end + 1);
+  }
+}
+
 // Runs in the new process, and returns only the step that failed.
 Step execute(const Launch& plan, const StandardFiles& files, char** argv, char** environment) {
   for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
@@ -102,6 +115,8 @@ Step execute(const Launch& plan, const StandardFiles& files, char** argv, char**
   // execvp searches the PATH of this very variable.
   environ = environment;
   execvp(argv[0], argv);
+  // It also says this of a missing program, if the user may not search a directory on the PATH.
+  if (errno == EACCES) errno = existsOnPath(argv[0]) ? EACCES : ENOENT;
   return Step::Program;
 }
 

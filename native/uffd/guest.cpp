@@ -4,8 +4,8 @@ namespace vmfork {
 
 std::shared_ptr<Guest> Guest::start(Engine& engine, std::shared_ptr<Process> process, Userfault userfault,
                                     Layout layout, ImagePtr image, const GuestOptions& options) {
-  std::shared_ptr<Guest> guest(new Guest(engine, std::move(process), std::move(userfault),
-                                               std::move(layout), std::move(image), options));
+  std::shared_ptr<Guest> guest(new Guest(engine, std::move(process), std::move(userfault), std::move(layout),
+                                         std::move(image), options));
   const std::lock_guard lock(guest->lifeMutex_);
   guest->faultWatch_ = engine.poller.watch(guest->userfault_.fd(), [guest] { return guest->serve(); });
   if (guest->process_->isSelf()) return guest;

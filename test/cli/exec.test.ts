@@ -29,6 +29,8 @@ test("its own failures have codes apart from the command's", async () => {
   const { fails } = await withAgents('box');
   await Promise.all([
     fails(127, /no-such-program/, 'exec', 'box', '--', 'no-such-program'),
+    fails(127, /no-such-program/, 'exec', 'box', '--env', 'PATH=/root/bin', '--', 'no-such-program'),
+    fails(126, /passwd/, 'exec', 'box', '--env', 'PATH=/root/bin:/etc', '--', 'passwd'),
     fails(126, /passwd/, 'exec', 'box', '--', '/etc/passwd'),
     fails(124, /TIMEOUT/, 'exec', '--timeout', '50ms', 'box', '--', 'sleep', '600'),
     fails(137, /^$/, 'exec', 'box', '-c', 'kill -9 $$'),
