@@ -38,6 +38,8 @@ export type ForkFigure =
   | 'writtenMiB'
   | 'stolenMs';
 
+type Sample = Record<ForkFigure, number>;
+
 export interface ForkRow extends Row {
   figures: Figures<ForkFigure>;
 }
@@ -62,28 +64,24 @@ export async function measureForks<Key extends string>(
   contenders: Record<Key, Contender>,
   effort: Effort,
 ): Promise<Record<Key, ForkRow>> {
-  const entries = Object.entries(contenders) as [Key, Contender][];
-  const samples = entries.map((): Record<ForkFigure, number>[] => []);
-  const retaken = entries.map(() => 0);
+  const tallies = (Object.entries(contenders) as [Key, Contender][]).map(([key, contender]) => ({
+    key,
+    contender,
+    labels: labelsOf(contender),
+    samples: [] as Sample[],
+    retaken: 0,
+  }));
   await repeat(effort, async (index) => {
-    for (const [place, [, contender]] of entries.entries()) {
-      lab.progress(Object.values(labelsOf(contender)).join(' '));
-      for (let retakes = 0; ; retakes++) {
-        const figures = await takeSample(lab, contender, index + 2);
-        if (contender.dirtyMiB >= 1024) await sleep((restMsPerGiB * contender.dirtyMiB) / 1024);
-        if (figures.stolenMs > maxStolenMs && retakes < maxRetakes && !lab.quick) continue;
-        samples[place]?.push(figures);
-        retaken[place] = (retaken[place] ?? 0) + retakes;
-        break;
-      }
+    for (const tally of tallies) {
+      lab.progress(Object.values(tally.labels).join(' '));
+      const { figures, retakes } = await takeUndisturbed(lab, tally.contender, index + 2);
+      tally.samples.push(figures);
+      tally.retaken += retakes;
     }
   });
-  const rows = entries.map(([key, contender], place) => [
+  const rows = tallies.map(({ key, labels, samples, retaken }) => [
     key,
-    {
-      labels: labelsOf(contender),
-      figures: { ...summariseEach(samples[place] ?? []), retaken: single(retaken[place] ?? 0) },
-    },
+    { labels, figures: { ...summariseEach(samples), retaken: single(retaken) } },
   ]);
   return Object.fromEntries(rows);
 }
@@ -107,7 +105,20 @@ function labelsOf(contender: Contender): Row['labels'] {
   return { method, guestMiB: guestMiBOf(contender), dirtyMiB, children, variant };
 }
 
-async function takeSample(lab: Lab, contender: Contender, seed: number): Promise<Record<ForkFigure, number>> {
+async function takeUndisturbed(
+  lab: Lab,
+  contender: Contender,
+  seed: number,
+): Promise<{ figures: Sample; retakes: number }> {
+  for (let retakes = 0; ; retakes++) {
+    const figures = await takeSample(lab, contender, seed);
+    if (contender.dirtyMiB >= 1024) await sleep((restMsPerGiB * contender.dirtyMiB) / 1024);
+    const mayRetake = retakes < maxRetakes && !lab.quick;
+    if (!(mayRetake && figures.stolenMs > maxStolenMs)) return { figures, retakes };
+  }
+}
+
+async function takeSample(lab: Lab, contender: Contender, seed: number): Promise<Sample> {
   await using method = await methods[contender.method](lab);
   await using parent = await method.boot(guestMiBOf(contender));
   const pattern = { mib: spanMiBOf(contender), seed, stride: contender.scattered ? 4 : 1 };
@@ -115,11 +126,7 @@ async function takeSample(lab: Lab, contender: Contender, seed: number): Promise
   return await trial(parent, contender, pattern);
 }
 
-async function trial(
-  parent: Subject,
-  scenario: Scenario,
-  pattern: Pattern,
-): Promise<Record<ForkFigure, number>> {
+async function trial(parent: Subject, scenario: Scenario, pattern: Pattern): Promise<Sample> {
   const { children: count = 1, idle, later, emptyPool } = scenario;
   const { probe } = parent;
   await parent.prepare(emptyPool ? 0 : count);

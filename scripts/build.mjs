@@ -64,11 +64,11 @@ function buildNativeCode() {
 }
 
 function compileTypeScript() {
-  const projects = [{ config: 'tsconfig.json', from: 'lib', to: 'dist' }];
   // The benchmarks import the compiled library, so they come second.
-  if (existsSync('bench/tsconfig.json')) {
-    projects.push({ config: 'bench/tsconfig.json', from: 'bench', to: 'dist/bench' });
-  }
+  const projects = [
+    { config: 'tsconfig.json', from: 'lib', to: 'dist' },
+    { config: 'bench/tsconfig.json', from: 'bench', to: 'dist/bench' },
+  ];
   const sourcesOf = ({ from }) => filesUnder(from).filter((path) => /(?<!\.d)\.ts$/.test(path));
   const inputs = [
     'package.json',
