@@ -12,6 +12,8 @@ constexpr auto kSupervisionPeriod = std::chrono::milliseconds(100);
 // The worker stands back only this long after it was last idle or finished a job, and only with few jobs.
 constexpr auto kPatience = std::chrono::milliseconds(400);
 constexpr size_t kMaxRestingJobs = 2;
+// With no CPU to spare, all that it got would be taken from starting children, so it waits longer for them.
+constexpr auto kStarvedPatience = std::chrono::seconds(5);
 
 bool setPolicy(pthread_t thread, int policy) {
   const sched_param parameters{};
@@ -107,7 +109,9 @@ void BackgroundWorker::work() {
 
 std::optional<Clock::time_point> BackgroundWorker::restEnd() const {
   if (stopped_ || hurries_ > 0 || unfinished_ > kMaxRestingJobs) return std::nullopt;
-  const Clock::time_point end = std::min(patienceEnd_, standBackUntil_.load(std::memory_order_relaxed));
+  const Clock::time_point wanted = standBackUntil_.load(std::memory_order_relaxed);
+  const Clock::time_point end = starved_ ? std::min(patienceEnd_ + kStarvedPatience, wanted + kSupervisionPeriod)
+                                         : std::min(patienceEnd_, wanted);
   return end > Clock::now() ? std::optional(end) : std::nullopt;
 }
 
