@@ -35,8 +35,9 @@ Server::Server(Engine& engine, ImagePtr image, const std::string& path, Options 
       socket_(path, options_.owner) {}
 
 void Server::close() {
-  socket_.shutDown();
+  // In this order: a socket that is shut down is always ready, and a fault thread would spin on it.
   engine_.poller.forget(watch_);
+  socket_.shutDown();
   // A Firecracker that has connected already would wait for ever.
   acceptAll();
 }
