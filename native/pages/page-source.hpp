@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "os/error.hpp"
 #include "pages/block-set.hpp"
@@ -8,6 +9,13 @@
 namespace vmfork {
 
 class Image;
+
+// Some pages of one block, and where to put them.
+struct BlockRequest {
+  BlockNumber block = 0;
+  PageMask pages = 0;
+  PageBuffer out;
+};
 
 // Where the pages of a capture are until they reach its layer: in a running guest, or in a scratch file.
 class PageSource {
@@ -18,6 +26,10 @@ class PageSource {
   virtual PageMask pagesIn(BlockNumber block) const = 0;
   // Copies some of those. Returns false, having copied nothing of use, once the block is released.
   virtual bool read(BlockNumber block, PageMask pages, PageBuffer out) = 0;
+  // The same for the drain, whose blocks are not released yet. A source may do it more cheaply in one go.
+  virtual void readAll(std::span<const BlockRequest> requests) {
+    for (const auto& [block, pages, out] : requests) read(block, pages, out);
+  }
 
   // The layer now has every block before `end`.
   virtual void releaseBefore(BlockNumber /*end*/) {}

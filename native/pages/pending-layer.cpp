@@ -82,10 +82,14 @@ void PendingLayer::start() {
 LayerPtr PendingLayer::drainSome(const PageMap& below) {
   if (!writer_) start();
   BlockNumber block = savedBefore_;
-  for (uint32_t used = 0; block < saved_.size() && used < kBatchBlocks; ++block) {
+  std::vector<BlockRequest> batch;
+  for (; block < saved_.size() && batch.size() < kBatchBlocks; ++block) {
     const PageMask pages = source_->pagesIn(block);
-    if (pages != 0) save(block, pages, {&buffer_[used++ * kBlockBytes], firstPageOf(block)}, below);
+    if (pages != 0)
+      batch.push_back({block, pages, {&buffer_[batch.size() * kBlockBytes], firstPageOf(block)}});
   }
+  source_->readAll(batch);
+  for (const BlockRequest& request : batch) save(request, below);
   writer_->flush();
   savedBefore_ = block;
   source_->releaseBefore(block);
@@ -96,11 +100,11 @@ LayerPtr PendingLayer::drainSome(const PageMap& below) {
   return layer;
 }
 
-void PendingLayer::save(BlockNumber block, PageMask pages, PageBuffer buffer, const PageMap& below) {
-  source_->read(block, pages, buffer);
-  SavedBlock& saved = saved_[block];
+void PendingLayer::save(const BlockRequest& request, const PageMap& below) {
+  const PageBuffer buffer = request.out;
+  SavedBlock& saved = saved_[request.block];
   saved.firstSlot = writer_->nextSlot();
-  forEachRun(block, pages, [&](PageRange run) {
+  forEachRun(request.block, request.pages, [&](PageRange run) {
     std::array<uint32_t, kBlockPages> checksums{};
     checksumPages(buffer.at(run.first), std::span(checksums).first(run.count));
     for (PageNumber page = run.first; page < run.end(); ++page) {

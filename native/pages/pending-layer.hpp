@@ -55,7 +55,7 @@ class PendingLayer {
   };
 
   void start();
-  void save(BlockNumber block, PageMask pages, PageBuffer buffer, const PageMap& below);
+  void save(const BlockRequest& request, const PageMap& below);
   PageMask readSaved(BlockNumber block, PageMask wanted, PageBuffer out) const;
 
   const std::shared_ptr<PageSource> source_;

@@ -1,8 +1,20 @@
 #include "uffd/frozen-memory.hpp"
 
-#include <array>
+#include <algorithm>
 
 namespace vmfork {
+namespace {
+
+// The kernel locks and walks the guest's page tables once for each range.
+void append(std::vector<iovec>& ranges, std::byte* start, size_t bytes) {
+  if (!ranges.empty() && static_cast<std::byte*>(ranges.back().iov_base) + ranges.back().iov_len == start) {
+    ranges.back().iov_len += bytes;
+  } else {
+    ranges.push_back({start, bytes});
+  }
+}
+
+}  // namespace
 
 FrozenMemory::FrozenMemory(std::shared_ptr<Process> process, Layout layout, BlockSet blocks,
                            std::vector<Contents> contents, SettledListener onSettled)
@@ -22,7 +34,8 @@ uint32_t FrozenMemory::preserve(BlockNumber block) {
   if (pages == 0 || !needs(block)) return 0;
   try {
     Copy copy(new std::byte[bytesIn(std::bit_width(pages))]);
-    readGuest(block, pages, {copy.get(), firstPageOf(block)});
+    const BlockRequest request{block, pages, {copy.get(), firstPageOf(block)}};
+    readGuest({&request, 1});
     const std::lock_guard lock(mutex_);
     if (block >= releasedBefore_ && !failure_) copies_.emplace(block, std::move(copy));
     return std::popcount(pages);
@@ -40,16 +53,33 @@ void FrozenMemory::lose(BlockNumber block, PageMask pages) {
 }
 
 bool FrozenMemory::read(BlockNumber block, PageMask pages, PageBuffer out) {
-  const PageMask present = pages & contents_[block].present;
-  Whereabouts place = locate(block);
-  if (place.isInGuest() && present != 0) {
-    try {
-      readGuest(block, present, out);
-    } catch (const Error&) {
-      if (locate(block).isInGuest()) throw;
-    }
-    place = locate(block);
+  const BlockRequest request{block, pages, out};
+  try {
+    if (locate(block).isInGuest()) readGuest({&request, 1});
+  } catch (const Error&) {
+    if (locate(block).isInGuest()) throw;
   }
+  return finishRead(request);
+}
+
+void FrozenMemory::readAll(std::span<const BlockRequest> requests) {
+  const auto isInGuest = [this](const BlockRequest& request) { return locate(request.block).isInGuest(); };
+  if (!std::ranges::all_of(requests, isInGuest)) return PageSource::readAll(requests);
+  try {
+    readGuest(requests);
+  } catch (const Error&) {
+    // They may have been set aside meanwhile.
+    return PageSource::readAll(requests);
+  }
+  for (const BlockRequest& request : requests) finishRead(request);
+}
+
+// What was read from the guest counts only if the block has not been set aside since.
+bool FrozenMemory::finishRead(const BlockRequest& request) const {
+  const BlockNumber block = request.block;
+  const PageBuffer out = request.out;
+  const PageMask present = request.pages & contents_[block].present;
+  const Whereabouts place = locate(block);
   if (place.released) return false;
   if (place.copy) {
     const PageBuffer copy{place.copy.get(), firstPageOf(block)};
@@ -57,7 +87,7 @@ bool FrozenMemory::read(BlockNumber block, PageMask pages, PageBuffer out) {
       std::memcpy(out.at(run.first), copy.at(run.first), bytesIn(run.count));
     });
   }
-  forEachRun(block, pages & ~present, [&](PageRange run) { out.zero(run); });
+  forEachRun(block, request.pages & ~present, [&](PageRange run) { out.zero(run); });
   return true;
 }
 
@@ -90,16 +120,17 @@ bool FrozenMemory::needs(BlockNumber block) const {
   return !failure_ && block >= releasedBefore_ && !copies_.contains(block);
 }
 
-void FrozenMemory::readGuest(BlockNumber block, PageMask pages, PageBuffer out) const {
-  std::array<iovec, kBlockPages / 2> local{};
-  std::array<iovec, kBlockPages / 2> remote{};
-  size_t count = 0;
-  forEachRun(block, pages, [&](PageRange run) {
-    const AddressRange source = layout_.addressesOf(run);
-    local[count] = {out.at(run.first), source.bytes};
-    remote[count++] = {reinterpret_cast<void*>(source.start), source.bytes};
-  });
-  process_->readMemory(std::span(local).first(count), std::span(remote).first(count));
+void FrozenMemory::readGuest(std::span<const BlockRequest> requests) const {
+  std::vector<iovec> local;
+  std::vector<iovec> remote;
+  for (const BlockRequest& request : requests) {
+    forEachRun(request.block, request.pages & contents_[request.block].present, [&](PageRange run) {
+      const AddressRange source = layout_.addressesOf(run);
+      append(local, request.out.at(run.first), source.bytes);
+      append(remote, reinterpret_cast<std::byte*>(source.start), source.bytes);
+    });
+  }
+  if (!local.empty()) process_->readMemory(local, remote);
 }
 
 }  // namespace vmfork

@@ -37,6 +37,7 @@ class FrozenMemory : public PageSource {
     return contents_[block].present | contents_[block].zeros;
   }
   bool read(BlockNumber block, PageMask pages, PageBuffer out) override;
+  void readAll(std::span<const BlockRequest> requests) override;
   void releaseBefore(BlockNumber end) override;
   void onSettled(const std::shared_ptr<Image>& image) override { onSettled_(*this, image); }
   void onAbandoned(const Error& reason) override;
@@ -52,7 +53,8 @@ class FrozenMemory : public PageSource {
 
   Whereabouts locate(BlockNumber block) const;
   bool needs(BlockNumber block) const;
-  void readGuest(BlockNumber block, PageMask pages, PageBuffer out) const;
+  void readGuest(std::span<const BlockRequest> requests) const;
+  bool finishRead(const BlockRequest& request) const;
 
   const std::shared_ptr<Process> process_;
   const Layout layout_;
