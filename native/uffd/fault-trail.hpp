@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -12,9 +13,14 @@ namespace vmfork {
 class FaultTrail {
   friend class TrailWalker;
 
+  std::optional<uint32_t> find(PageNumber page, Fill fill) const;
+  bool continuesLast(Fill fill) const;
+  void record(PageNumber page, Fill fill);
+
   std::mutex mutex_;
   std::vector<Fill> fills_;
   std::unordered_map<PageNumber, uint32_t> positions_;  // of each faulting page in fills_
+  std::map<PageNumber, uint32_t> sweeps_;  // the same by first page, of fills that are part of a sweep
   bool hasRecorder_ = false;
 };
 
@@ -30,9 +36,12 @@ class TrailWalker {
 
   // Notes a fault and its fill, and adds what is likely to follow to `ahead`.
   void step(PageNumber page, Fill fill, std::deque<Fill>& ahead);
+  // Adds the next stretch of the trail, for a guest that has caught up with the last.
+  void hasten(std::deque<Fill>& ahead);
 
  private:
   void replayAfter(uint32_t position, std::deque<Fill>& ahead);
+  void extendWindow(std::deque<Fill>& ahead);
 
   const std::shared_ptr<FaultTrail> trail_;
   bool records_ = false;

@@ -10,6 +10,19 @@ constexpr int kBatchesPerTurn = 8;
 // Filling ahead pauses this often to look for new faults.
 constexpr uint32_t kPagesBetweenLooks = 16;
 
+// The part of a fill that lies in its first block.
+Fill firstPieceOf(const Fill& fill) {
+  return {fill.pages.within(PageRange::ofBlocks(fill.pages.firstBlock())), fill.forWriting};
+}
+
+Fill takePiece(std::deque<Fill>& queue) {
+  const Fill piece = firstPieceOf(queue.front());
+  PageRange& rest = queue.front().pages;
+  rest = {piece.pages.end(), rest.count - piece.pages.count};
+  if (rest.count == 0) queue.pop_front();
+  return piece;
+}
+
 }  // namespace
 
 bool Guest::serve() {
@@ -17,8 +30,9 @@ bool Guest::serve() {
     int batches = 0;
     do {
       if (serveEvents() && ++batches == kBatchesPerTurn) break;
-      fillAhead(readAhead_.empty() ? replay_ : readAhead_, readAhead_.empty());
-    } while (!closing_ && !(readAhead_.empty() && replay_.empty()));
+      fillAhead();
+    } while (!closing_ && !nextQueue().empty());
+    releaseHeld();
   } catch (...) {
     close(currentError());
   }
@@ -66,6 +80,7 @@ void Guest::serveFault(Address address, uint64_t flags) {
   engine_.background.standBack(Engine::kFaultTime);
   pages_.doubt(*page);
   if (pages_.isPresent(*page)) return wake();
+  if (holdBehindReplay(*page)) return;
   const Fill whole{planFill(pages_, *page, region, fillPages_), (flags & UFFD_PAGEFAULT_FLAG_WRITE) != 0};
   lock.unlock();
 
@@ -95,13 +110,38 @@ bool Guest::fill(Fill request) {
   return complete;
 }
 
-void Guest::fillAhead(std::deque<Fill>& queue, bool isReplay) {
+// A guest that has caught up with a replay would fault again on every block. It gets no further by that, so
+// its page goes to the end of the queue, and it then finds the rest filled. Called under the lock.
+bool Guest::holdBehindReplay(PageNumber page) {
+  dropFilledPieces();
+  if (replay_.empty() || !firstPieceOf(nextQueue().front()).pages.contains(page)) return false;
+  if (held_ && !pages_.isPresent(*held_)) return false;
+  releaseHeld();
+  held_ = page;
+  replay_.push_back(takePiece(nextQueue()));
+  walker_.hasten(replay_);
+  return true;
+}
+
+// Read-ahead and replay overlap. Called under the lock.
+void Guest::dropFilledPieces() {
+  while (!nextQueue().empty()) {
+    const PageRange pages = firstPieceOf(nextQueue().front()).pages;
+    if ((pages.maskIn(pages.firstBlock()) & ~pages_.presentIn(pages.firstBlock())) != 0) return;
+    takePiece(nextQueue());
+  }
+}
+
+// If the replay did not get to its page, the guest faults again.
+void Guest::releaseHeld() {
+  if (const auto page = std::exchange(held_, std::nullopt)) userfault_.wake(layout_.addressesOf({*page, 1}));
+}
+
+void Guest::fillAhead() {
+  std::deque<Fill>& queue = nextQueue();
   const int64_t before = counters_.filledPages.get();
   for (uint32_t pages = 0; pages < kPagesBetweenLooks && !queue.empty();) {
-    Fill& next = queue.front();
-    const Fill piece{next.pages.within(PageRange::ofBlocks(next.pages.firstBlock())), next.forWriting};
-    next.pages = {piece.pages.end(), next.pages.count - piece.pages.count};
-    if (next.pages.count == 0) queue.pop_front();
+    const Fill piece = takePiece(queue);
     pages += piece.pages.count;
     try {
       // A trail may come from a guest that was laid out differently.
@@ -111,7 +151,7 @@ void Guest::fillAhead(std::deque<Fill>& queue, bool isReplay) {
       queue.clear();
     }
   }
-  if (isReplay) counters_.replayedPages += counters_.filledPages.get() - before;
+  if (&queue == &replay_) counters_.replayedPages += counters_.filledPages.get() - before;
 }
 
 std::unique_lock<std::mutex> Guest::lockForFault() {

@@ -43,7 +43,11 @@ class Guest : public std::enable_shared_from_this<Guest> {
   bool serveEvents();
   void serveFault(Address address, uint64_t flags);
   bool fill(Fill request);
-  void fillAhead(std::deque<Fill>& queue, bool isReplay);
+  void fillAhead();
+  bool holdBehindReplay(PageNumber page);
+  void dropFilledPieces();
+  void releaseHeld();
+  std::deque<Fill>& nextQueue() { return readAhead_.empty() ? replay_ : readAhead_; }
   std::unique_lock<std::mutex> lockForFault();
 
   void protectInSlices(std::optional<GuestPages::Tick> dueBy);
@@ -65,6 +69,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   TrailWalker walker_;
   std::deque<Fill> readAhead_;
   std::deque<Fill> replay_;
+  std::optional<PageNumber> held_;
 
   std::mutex mutex_;
   std::atomic<bool> faultWaits_ = false;
