@@ -1,10 +1,11 @@
 import { EventEmitter, setMaxListeners } from 'node:events';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
-import { checkBoolean, checkInteger, checkOptions, checkText } from './arguments.js';
+import { checkInteger, checkOptions, checkText } from './arguments.js';
 import { closedError, hasCode, rethrow, toVmforkError, VmforkError } from './errors.js';
 import { type FirecrackerBinary, findFirecracker } from './firecracker/binary.js';
 import { Cgroups } from './firecracker/cgroups.js';
+import { checkShielding, type Shielding } from './firecracker/cpu-shield.js';
 import { checkJailerOptions, Jailer, type JailerOptions } from './firecracker/jail.js';
 import { Networks } from './firecracker/network/index.js';
 import { ProcessPool } from './firecracker/pool.js';
@@ -62,8 +63,11 @@ export interface HostOptions extends WaitOptions {
   pool?: number;
   /** How many VMs may be starting at once. Default: 4 for each CPU, and at least 16. */
   concurrency?: number;
-  /** Starts children away from the CPUs on which their parent is busy. Default: true. */
-  shieldParents?: boolean;
+  /**
+   * Starts children away from the CPUs on which their parent is busy. Those still take their share of many
+   * children, unless this is `strict`. Default: true.
+   */
+  shieldParents?: boolean | 'strict';
   /** Runs every VM under Firecracker's jailer. It needs root. */
   jailer?: boolean | JailerOptions;
   /** The budget for cached flat memory files. Default: 8 GiB. */
@@ -82,7 +86,7 @@ export interface WarmOptions extends WaitOptions {
 interface Settings {
   pool: number;
   concurrency: number;
-  shieldParents: boolean;
+  shieldParents: Shielding;
   minFreeMiB: number;
 }
 
@@ -150,7 +154,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     const settings = {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
       concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
-      shieldParents: checkBoolean('shieldParents', options.shieldParents ?? true),
+      shieldParents: checkShielding(options.shieldParents ?? true),
       minFreeMiB: checkInteger('minFreeMiB', options.minFreeMiB ?? 128, 0, 2 ** 31),
     };
     const jailerOptions = checkJailerOptions(options.jailer ?? false);

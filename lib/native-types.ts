@@ -125,7 +125,7 @@ export interface Addon {
   /** Lets the threads that it has now go ahead of busy vCPUs. */
   makePrompt(child: Handle<'child'>): void;
   /** Dropping it gives every process its CPUs back. */
-  raiseShield(parent: Handle<'child'>): Handle<'shield'>;
+  raiseShield(parent: Handle<'child'>, isStrict: boolean): Handle<'shield'>;
   keepOut(shield: Handle<'shield'>, child: Handle<'child'>): void;
   /** Does not keep the process alive. */
   whenReadable(pipe: Handle<'pipe'>): Promise<void>;

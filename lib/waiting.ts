@@ -85,6 +85,16 @@ export async function allOrUndo<Value>(
   throw failure.reason;
 }
 
+/** Gives a function whose calls all resolve once there have been `count` of them. */
+export function barrier(count: number): () => Promise<void> {
+  const { promise, resolve } = deferred();
+  let missing = count;
+  return () => {
+    if (--missing === 0) resolve();
+    return promise;
+  };
+}
+
 /** Lets a bounded number of tasks run at once, in order of arrival. */
 export class Turnstile {
   #free: number;

@@ -31,7 +31,8 @@ export interface LoadConfig {
   vmstate: string;
   backend: { type: 'Uffd' | 'File'; path: string };
   trackDirtyPages: boolean;
-  resume: boolean;
+  /** `parked` holds only the vCPUs, and not the devices, which spares a request before `resume`. */
+  state: 'running' | 'parked' | 'paused';
   /** Replaces the path in the vmstate. */
   vsockPath?: string;
 }
@@ -103,19 +104,18 @@ export class FirecrackerApi {
     await this.#call(put('/actions', { action_type: 'InstanceStart' }));
   }
 
-  /** Without `resume` the VM is left fully paused: a load alone parks only its vCPUs. */
-  async load({ vmstate, backend, trackDirtyPages, resume, vsockPath }: LoadConfig): Promise<void> {
+  async load({ vmstate, backend, trackDirtyPages, state, vsockPath }: LoadConfig): Promise<void> {
     const tracking = isAtLeast(this.version, '1.13.0') ? 'track_dirty_pages' : 'enable_diff_snapshots';
     const load = put('/snapshot/load', {
       snapshot_path: vmstate,
       mem_backend: { backend_type: backend.type, backend_path: backend.path },
       [tracking]: trackDirtyPages,
-      resume_vm: resume,
+      resume_vm: state === 'running',
       ...(vsockPath && { vsock_override: { uds_path: vsockPath } }),
     });
     // A failed load ends Firecracker, and a request behind it would make it panic before it replies.
     await this.#call(load);
-    if (!resume) await this.pause();
+    if (state === 'paused') await this.pause();
   }
 
   async pause(): Promise<void> {

@@ -122,7 +122,7 @@ function pausedLoad(process: FirecrackerProcess, vmstate: Buffer): Parameters<ty
   return {
     vmstate: process.quarters.newFile('vmstate', false, vmstate).theirs,
     trackDirtyPages: false,
-    resume: false,
+    state: 'paused',
   };
 }
 

@@ -244,7 +244,7 @@ async function continueLazily(first: Run, services: Services, signal: AbortSigna
       if (first.isOver) throw await (first.parts.vmm as FirecrackerProcess).explainExit();
       const { disks } = first.parts;
       first.ownsDisks = false;
-      return await launcher.launch(signal, disks).catch(async (error) => {
+      return await launcher.launch(signal, { disks }).catch(async (error) => {
         await disks.close();
         throw error;
       });

@@ -58,6 +58,7 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
   try {
     const { ours, theirs } = vmm.newFile(newId('vmstate'));
     vmstateFile = ours;
+    await disks.checkNotReplaced();
     await disks.flush();
     throwIfAborted(manner.signal);
     plan = await tracker.plan(strategy, theirs);

@@ -84,11 +84,13 @@ export class Disks {
     }
   }
 
+  async checkNotReplaced(): Promise<void> {
+    for (const disk of this.list) await checkNotReplaced(disk);
+  }
+
   /** Firecracker fsyncs every drive inside the pause, and this leaves it little to do. */
   async flush(): Promise<void> {
-    for (const disk of this.list) {
-      const { drive, path } = disk;
-      await checkNotReplaced(disk);
+    for (const { drive, path } of this.list) {
       if (drive.readOnly) continue;
       const file = await open(path).catch(rethrow);
       await file

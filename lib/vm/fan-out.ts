@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { CpuShield } from '../firecracker/cpu-shield.js';
 import type { Snapshot } from '../store/index.js';
-import { deferred, throwIfAborted } from '../waiting.js';
+import { barrier, deferred, throwIfAborted } from '../waiting.js';
 import type { Captured } from './capture.js';
 import { Fork } from './fork.js';
 import { describeImported } from './imported.js';
@@ -31,7 +31,9 @@ export async function startAll(
   let firstChildMs = 0;
   try {
     await using launcher = await openLauncher(services, snapshot, options);
-    for await (const result of launchEach(services, launcher, source, identities, options.signal)) {
+    // Nobody gets a child before the last has started, and a busy one would only hold up the other loads.
+    const plan = { running: source.running, together: identities.length > 1 };
+    for await (const result of launchEach(services, launcher, plan, identities, options.signal)) {
       if (result.status === 'rejected') throw result.reason;
       children[result.index] = result.value;
       firstChildMs ||= performance.now() - calledAt;
@@ -88,7 +90,7 @@ export async function openLauncher(
 async function* launchEach(
   services: Services,
   launcher: Launcher,
-  { running }: Pick<Source, 'running'>,
+  { running, together = false }: Pick<Source, 'running'> & { together?: boolean },
   identities: readonly VmIdentity[],
   signal: AbortSignal | undefined,
 ): AsyncGenerator<ChildResult, void> {
@@ -98,19 +100,31 @@ async function* launchEach(
   const abort = (): void => stop.abort(signal?.reason);
   signal?.addEventListener('abort', abort);
 
-  if (running && services.shieldParents) launcher.shield = CpuShield.around(running);
+  const shield = CpuShield.around(running, services.shieldParents);
+  const allLoaded = barrier(identities.length);
+  const startOne = async (identity: VmIdentity): Promise<Vm> => {
+    const run = await launcher.launch(stop.signal, { shield, parked: together });
+    if (together) run.unpark(allLoaded(), stop.signal);
+    const vm = services.adopt(run, identity);
+    await run.unparked?.catch(async (error) => {
+      // A listener for `start` may have killed it.
+      if (run.intent && !services.closing.aborted) return;
+      await vm.close();
+      throw (await vm.exited).error ?? error;
+    });
+    return vm;
+  };
   const ready: ChildResult[] = [];
   let arrival = deferred();
   const launches = identities.map(async (identity, index) => {
     try {
-      const value = services.adopt(await launcher.launch(stop.signal), identity);
-      ready.push({ index, status: 'fulfilled', value });
+      ready.push({ index, status: 'fulfilled', value: await startOne(identity) });
     } catch (reason) {
       ready.push({ index, status: 'rejected', reason: reason as Error });
     }
     arrival.resolve();
   });
-  const launched = Promise.all(launches).then(() => launcher.shield?.lowerSoon());
+  const launched = Promise.all(launches).then(() => shield?.lowerSoon());
   try {
     for (let given = 0; given < identities.length; given++) {
       if (ready.length === 0) {

@@ -63,7 +63,7 @@ async function inspect(services: Services, state: SavedState, options: LaunchOpt
     withProcess(services, { outside: state.linked }, options.signal, async (process) => {
       for (const [name, file] of Object.entries(state.files)) process.quarters.share(name, file.path, 'read');
       const moves = movesVsock && process.api.canMoveVsock;
-      await launcher.load(process, { resume: false, vsockPath: moves ? vsockName : undefined });
+      await launcher.load(process, { state: 'paused', vsockPath: moves ? vsockName : undefined });
       const config = await process.api.config();
       await process.kill();
       // Any path with a directory makes each launch move the socket.

@@ -20,6 +20,15 @@ export interface LaunchOptions extends FillOptions, WaitOptions {
   memory?: MemoryMode | 'auto';
 }
 
+/** How one run starts. */
+export interface Start {
+  /** The run takes these over, and nothing is cloned. */
+  disks?: Disks;
+  shield?: CpuShield;
+  /** Loads the VM but holds its vCPUs, for `Run.unpark`. */
+  parked?: boolean;
+}
+
 /** What a VM costs the host before its guest touches anything. */
 const overheadMiB = 2;
 const mappedReason = "Its memory is 'mapped', and only 'lazy' memory can be frozen.";
@@ -31,7 +40,6 @@ export class Launcher implements AsyncDisposable {
   readonly memory: MemoryMode;
   /** Why `auto` did not give `lazy`. */
   readonly fallback: string | undefined;
-  shield: CpuShield | undefined;
   readonly #services: Services;
   readonly #fill: FillOptions;
   readonly #whyNotLive: string | undefined;
@@ -62,15 +70,14 @@ export class Launcher implements AsyncDisposable {
     return new Launcher(services, state.retain(), choice, { fillBytes, replay }, flatFile);
   }
 
-  /** With `disks`, the run takes those over and nothing is cloned. */
-  launch(signal: AbortSignal | undefined, disks?: Disks): Promise<Run> {
-    return this.#services.track(this.#services.starts.run(() => this.#launch(signal, disks), signal));
+  launch(signal: AbortSignal | undefined, start: Start = {}): Promise<Run> {
+    const { track, starts } = this.#services;
+    return track(starts.run(() => this.#launch(signal, start), signal));
   }
 
-  /** Loads the state into a process, and leaves it paused unless told to resume. */
   async load(
     process: FirecrackerProcess,
-    config: Pick<LoadConfig, 'resume' | 'vsockPath'>,
+    config: Pick<LoadConfig, 'state' | 'vsockPath'>,
   ): Promise<MemoryGuest | undefined> {
     const canFreeze = this.#whyNotLive === undefined;
     const vmstate = process.quarters.newFile('vmstate', false, this.state.vmstate).theirs;
@@ -90,7 +97,7 @@ export class Launcher implements AsyncDisposable {
     return this.close();
   }
 
-  async #launch(signal: AbortSignal | undefined, inherited: Disks | undefined): Promise<Run> {
+  async #launch(signal: AbortSignal | undefined, { disks: inherited, shield, parked }: Start): Promise<Run> {
     const start = performance.now();
     const services = this.#services;
     const machine = fromJson(this.state.machine);
@@ -101,9 +108,9 @@ export class Launcher implements AsyncDisposable {
     const diskMs = performance.now() - start;
     try {
       return await withProcess(services, specOf(machine, disks, services), signal, async (process) => {
-        this.shield?.keepOut(process);
+        shield?.keepOut(process);
         disks.shareWith(process.quarters);
-        const guest = await this.#restore(process, machine);
+        const guest = await this.#restore(process, machine, parked ? 'parked' : 'running');
         const timings = { startMs: performance.now() - start, ...(disks.list.length > 0 && { diskMs }) };
         const vsockPath = machine.vsock && join(process.quarters.dir, machine.vsock);
         const memory = this.memory;
@@ -123,7 +130,11 @@ export class Launcher implements AsyncDisposable {
   }
 
   /** A vmstate that somebody else made names their files. They are swapped for ours before the guest runs. */
-  async #restore(process: FirecrackerProcess, machine: Machine): Promise<MemoryGuest | undefined> {
+  async #restore(
+    process: FirecrackerProcess,
+    machine: Machine,
+    state: 'running' | 'parked',
+  ): Promise<MemoryGuest | undefined> {
     const { api } = process;
     const foreign = machine.drives.filter(({ kind, recordedAs }) => kind === 'block' && recordedAs);
     const movesVsock = machine.vsock?.includes('/') ?? false;
@@ -133,14 +144,14 @@ export class Launcher implements AsyncDisposable {
     }
     if (movesVsock) machine.vsock = vsockName;
     const guest = await this.load(process, {
-      resume: foreign.length === 0,
+      state: foreign.length > 0 ? 'paused' : state,
       vsockPath: movesVsock ? vsockName : undefined,
     });
     for (const drive of foreign) {
       await api.replaceDrive(drive.id, fileNameOf(drive));
       drive.recordedAs = undefined;
     }
-    if (foreign.length > 0) await api.resume();
+    if (foreign.length > 0 && state === 'running') await api.resume();
     return guest;
   }
 

@@ -5,7 +5,7 @@ import { newId } from '../ids.js';
 import type { MemoryGuest, MemoryImage, MemoryMode } from '../memory/index.js';
 import { native } from '../native.js';
 import type { Json, Origin, SavedState } from '../store/index.js';
-import { abortable, ignore } from '../waiting.js';
+import { abortable, ignore, optional } from '../waiting.js';
 import type { Disks } from './disks.js';
 import type { Machine } from './machine.js';
 import type { Services } from './services.js';
@@ -59,6 +59,8 @@ export class Run {
   isOver = false;
   /** Cleared when another run takes the disks over. */
   ownsDisks = true;
+  /** Set for a run that was loaded parked. It settles when the guest runs, or never will. */
+  unparked: Promise<void> | undefined;
   readonly #draining = new Set<MemoryImage>();
   readonly #holdsProcess: boolean;
 
@@ -70,6 +72,12 @@ export class Run {
     if (this.#holdsProcess) native().holdProcess(1);
     services.runs.add(this);
     this.ended = this.#watch().finally(() => services.runs.delete(this));
+  }
+
+  /** Lets the guest of a parked run go, when its time has come. */
+  unpark(time: Promise<void>, signal: AbortSignal): void {
+    const resuming = time.then(() => this.parts.vmm.api.resume());
+    this.unparked = optional(abortable(resuming, signal));
   }
 
   /** Notes an image that depends on this process until it is drained. This does not keep the image open. */

@@ -1,3 +1,4 @@
+import type { Shielding } from '../firecracker/cpu-shield.js';
 import type { ProcessPool } from '../firecracker/pool.js';
 import type { Abilities } from '../firecracker/proof.js';
 import type { Grounds } from '../firecracker/quarters.js';
@@ -38,7 +39,7 @@ export interface Services {
   readonly pool: ProcessPool;
   /** Bounds the VMs that start at once. */
   readonly starts: Turnstile;
-  readonly shieldParents: boolean;
+  readonly shieldParents: Shielding;
   readonly minFreeMiB: number;
   /** Aborted when the host closes. */
   readonly closing: AbortSignal;

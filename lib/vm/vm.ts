@@ -42,6 +42,8 @@ export class Vm implements AsyncDisposable {
     this.#services = services;
     this.#run = run;
     this.#begin(run, identity.metadata);
+    // A pause or a capture must not come before the guest's start.
+    if (run.unparked) this.#turns.run(async () => run.unparked).catch(ignore);
   }
 
   get state(): VmState {

@@ -60,7 +60,8 @@ Napi::Value makeChildPrompt(const Arguments& arguments, Runtime&) {
 
 Napi::Value raiseShield(const Arguments& arguments, Runtime& runtime) {
   return wrap(arguments.Env(),
-              CpuShield::raise(runtime.engine.timers, unwrap<Child>(arguments[0])->process()));
+              CpuShield::raise(runtime.engine.timers, runtime.engine.beaters,
+                               unwrap<Child>(arguments[0])->process(), flagOf(arguments[1])));
 }
 
 Napi::Value keepOut(const Arguments& arguments, Runtime&) {

@@ -10,14 +10,10 @@
 #include <utility>
 
 namespace vmfork {
+namespace {
 
-Clock::duration timeOn(clockid_t clock) {
-  timespec time{};
-  ::clock_gettime(clock, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
-void makePrompt(pid_t thread) {
+// Zero is the kernel's default.
+void setSlice(pid_t thread, uint64_t nanoseconds) {
   if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
   // The first version of struct sched_attr, which glibc does not declare.
   struct {
@@ -26,10 +22,26 @@ void makePrompt(pid_t thread) {
     int32_t nice;
     uint32_t priority;
     uint64_t sliceNanoseconds, deadline, period;
-  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, 100'000, 0, 0};
+  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, nanoseconds, 0, 0};
   // The flag resets the slice in the threads and processes that this one starts.
   attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
   ::syscall(SYS_sched_setattr, thread, &attributes, 0);
+}
+
+}  // namespace
+
+Clock::duration timeOn(clockid_t clock) {
+  timespec time{};
+  ::clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
+
+void makePrompt(pid_t thread) {
+  setSlice(thread, 100'000);
+}
+
+void makeOrdinary(pid_t thread) {
+  setSlice(thread, 0);
 }
 
 void becomePromptThread(const char* name) {

@@ -20,6 +20,7 @@ Clock::duration timeOn(clockid_t clock);
 
 // Asks for short turns, which recent kernels grant ahead of busy vCPUs. A thread's share stays the same.
 void makePrompt(pid_t thread);
+void makeOrdinary(pid_t thread);
 // Names the calling thread, and makes it prompt.
 void becomePromptThread(const char* name);
 

@@ -15,6 +15,8 @@ struct Engine {
   void stop() {
     processes.killAll();
     urgent.stop();
+    // Before the timers, which lower the shields of the processes that were just killed.
+    beaters.stop();
     general.stop();
     bulk.stop();
     protector.stop();
@@ -43,6 +45,7 @@ struct Engine {
   Timers timers;
   BackgroundWorker background{timers};
   TaskPool urgent{"vmfork-urgent", 8};  // a fork is waiting for these
+  TaskPool beaters{"vmfork-beat", 4};
   TaskPool general{"vmfork-general", 4};
   TaskPool bulk{"vmfork-bulk", 2};  // these read or write a whole image
   TaskPool protector{"vmfork-protect", 1};

@@ -59,6 +59,31 @@ onEachBench((binary) => {
     },
   );
 
+  for (const [shieldParents, letIn] of [
+    [true, 2],
+    ['strict', 0],
+  ]) {
+    testUnless(
+      oneCpu,
+      `with ${shieldParents}, the parent's CPU takes ${letIn} of two children for each CPU`,
+      async () => {
+        const count = 2 * availableParallelism();
+        const { host, vm } = await busyParent(binary, { shieldParents });
+        let seen: { isUp: boolean; isFree: boolean }[];
+        host.on('start', (child) => {
+          const isFree = cpuSetsOf(child).includes(allCpus);
+          seen.push({ isFree, isUp: !cpuSetsOf(vm).includes(allCpus) });
+        });
+        for (let tries = 0; tries < 100 && !seen?.every(({ isUp }) => isUp); tries++) {
+          seen = [];
+          await using fork = await vm.fork({ count });
+          await expectFreed(vm, ...fork.children);
+        }
+        expect(seen.filter(({ isFree }) => isFree)).toHaveLength(letIn);
+      },
+    );
+  }
+
   testUnless(oneCpu, 'overlapping and failed forks leave nobody confined', async () => {
     const { host, vm } = await busyParent(binary);
     const stop = new AbortController();

@@ -122,6 +122,7 @@ test('a wrong option is named, and nothing is started or captured', async () => 
     [() => vm.kill({ force: 1 }), TypeError, 'force'],
     [() => host.restore('x', { strategy: 'live' }), TypeError, 'strategy'],
     [() => host.attach({}), TypeError, 'apiSocket'],
+    [() => Host.open({ shieldParents: 'full' }), TypeError, "true, false or 'strict'"],
     [() => host.warm({ like: vm.id }), TypeError, 'like'],
   ] as const;
   for (const [call, kind, named] of cases) {
