@@ -24,6 +24,8 @@ export interface Scenario {
   later?: boolean;
   /** Starts no Firecracker beforehand. */
   emptyPool?: boolean;
+  /** Sends the children their commands only when the call has returned, and not as each is loaded. */
+  awaited?: boolean;
 }
 
 export type ForkFigure =
@@ -99,8 +101,8 @@ function guestMiBOf(scenario: Scenario): number {
 }
 
 function labelsOf(contender: Contender): Row['labels'] {
-  const { method, dirtyMiB, children = 1, scattered, idle, repeated, later, emptyPool } = contender;
-  const variants = Object.entries({ scattered, idle, repeated, later, 'empty pool': emptyPool });
+  const { method, dirtyMiB, children = 1, scattered, idle, repeated, later, emptyPool, awaited } = contender;
+  const variants = Object.entries({ scattered, idle, repeated, later, awaited, 'empty pool': emptyPool });
   const variant = variants.flatMap(([name, isOn]) => (isOn ? [name] : [])).join(', ');
   return { method, guestMiB: guestMiBOf(contender), dirtyMiB, children, variant };
 }
@@ -127,7 +129,7 @@ async function takeSample(lab: Lab, contender: Contender, seed: number): Promise
 }
 
 async function trial(parent: Subject, scenario: Scenario, pattern: Pattern): Promise<Sample> {
-  const { children: count = 1, idle, later, emptyPool } = scenario;
+  const { children: count = 1, idle, later, emptyPool, awaited } = scenario;
   const { probe } = parent;
   await parent.prepare(emptyPool ? 0 : count);
   await probe.fill(pattern);
@@ -141,10 +143,14 @@ async function trial(parent: Subject, scenario: Scenario, pattern: Pattern): Pro
   const start = performance.now();
   const sinceStart = (): number => performance.now() - start;
   // A child inherits the running writer. Stopping it is its first command, so that it leaves the CPU to the rest.
+  const command = ({ probe }: Subject): void => {
+    replies.push((idle ? probe.ping() : probe.stopWriter()).then(sinceStart));
+  };
   const { pauseMs, drained } = await parent.fork(count, (child) => {
     children.push(child);
-    replies.push((idle ? child.probe.ping() : child.probe.stopWriter()).then(sinceStart));
+    if (!awaited) command(child);
   });
+  if (awaited) children.forEach(command);
   const drainedAt = drained.then(sinceStart);
   const replyMs = await Promise.all(replies);
   await children[0]?.probe.touch({ mib: Math.min(workingSetMiB, pattern.mib) });

@@ -6,7 +6,7 @@ import { type BootFiles, buildImage, Sandbox } from 'vmfork/sandbox';
 import { Lease } from '#lib/lease.js';
 import { AgentClient, Commands, dialVsock } from '#lib/sandbox/agent/index.js';
 import { printed } from './guest.js';
-import { type Figures, sample } from './sampling.js';
+import { type Summary, sample } from './sampling.js';
 import { describeHost, memoryOf } from './system.js';
 
 const patienceMs = 600_000;
@@ -23,7 +23,7 @@ async function answer(commands: Commands): Promise<void> {
 }
 
 /** The least that a boot can do: it copies no file, stays out of lazy memory, and starts no Python. */
-async function bootCold(host: Host, files: BootFiles): Promise<{ ms: number }> {
+async function bootCold(host: Host, files: BootFiles): Promise<number> {
   const { kernel, initrd, bootArgs, root, rootKind } = files;
   const drives = [{ path: root, kind: rootKind, readOnly: true }];
   await host.warm({ count: 1 });
@@ -44,15 +44,17 @@ async function bootCold(host: Host, files: BootFiles): Promise<{ ms: number }> {
     requestTimeoutMs: patienceMs,
   });
   await answer(new Commands(agent));
-  return { ms: performance.now() - start };
+  return performance.now() - start;
 }
 
-async function forkOne(host: Host, parent: Sandbox, memory: MemoryMode): Promise<{ ms: number }> {
+/** Each parent is new, so that all of Python's memory is dirty. */
+async function forkOne(host: Host, memory: MemoryMode): Promise<number> {
+  await using parent = await prepareParent(host);
   await host.warm({ count: 1 });
   const start = performance.now();
   await using fork = await parent.fork({ memory });
   await answer((fork.children[0] as Sandbox).commands);
-  return { ms: performance.now() - start };
+  return performance.now() - start;
 }
 
 async function privateMiB(parent: Sandbox, memory: MemoryMode): Promise<number[]> {
@@ -61,9 +63,13 @@ async function privateMiB(parent: Sandbox, memory: MemoryMode): Promise<number[]
   return await Promise.all(fork.children.map(async ({ pid }) => (await memoryOf([pid])).privateMiB));
 }
 
-async function startHolder({ commands }: Sandbox): Promise<void> {
-  const python = await commands.spawn(['python3', '-ISc', holder]);
-  for await (const _line of python.stdout.iterator({ destroyOnReturn: false })) return python.disconnect();
+async function prepareParent(host: Host): Promise<Sandbox> {
+  const parent = await Sandbox.create(host, 'python');
+  const python = await parent.commands.spawn(['python3', '-ISc', holder]);
+  for await (const _line of python.stdout.iterator({ destroyOnReturn: false })) {
+    await python.disconnect();
+    return parent;
+  }
   throw new Error('Python ended before it held its memory.');
 }
 
@@ -76,30 +82,32 @@ async function main(files: BootFiles, samples: number): Promise<void> {
 
   const patience = { bootTimeoutMs: patienceMs, requestTimeoutMs: patienceMs };
   await buildImage(host, { from: files, name: 'python', memoryMiB, ...patience });
-  const cold = await sample({ atLeast: samples }, () => bootCold(host, files));
-  const times = ({ ms }: Figures<'ms'>): string => `${ms.p50.toFixed(0)} / ${ms.p99.toFixed(0)}`;
+  // They take turns, because an emulator's speed drifts, and depends on what ran in the same memory before.
+  const ms = await sample({ atLeast: samples }, async () => ({
+    cold: await bootCold(host, files),
+    lazy: await forkOne(host, 'lazy'),
+    mapped: await forkOne(host, 'mapped'),
+  }));
+  const times = ({ p50, p99 }: Summary): string => `${p50.toFixed(0)} / ${p99.toFixed(0)}`;
+  const gain = (memory: MemoryMode): number => ms.cold.p50 / ms[memory].p50;
   console.log(
     `\n| Start | First answer in ms, median / slowest of ${samples} | Times sooner | Private MiB of ${children} children |`,
   );
-  console.log(`|---|---|---|---|\n| Cold boot | ${times(cold)} | | |`);
+  console.log(`|---|---|---|---|\n| Cold boot | ${times(ms.cold)} | | |`);
 
-  await using parent = await Sandbox.create(host, 'python');
-  await startHolder(parent);
-  const ratios: number[] = [];
+  await using parent = await prepareParent(host);
   for (const memory of modes) {
-    const forked = await sample({ atLeast: samples }, () => forkOne(host, parent, memory));
     const sizes = (await privateMiB(parent, memory)).map((size) => size.toFixed(1));
-    ratios.push(cold.ms.p50 / forked.ms.p50);
     console.log(
-      `| Fork, ${memory} | ${times(forked)} | ${ratios.at(-1)?.toFixed(1)} | ${sizes.join(', ')} |`,
+      `| Fork, ${memory} | ${times(ms[memory])} | ${gain(memory).toFixed(1)} | ${sizes.join(', ')} |`,
     );
   }
-  const verdict = (ratios[0] as number) >= wantedRatio ? 'met' : 'MISSED';
+  const verdict = gain('lazy') >= wantedRatio ? 'met' : 'MISSED';
   console.log(`\nTarget, a default (lazy) fork at least ${wantedRatio} times sooner: ${verdict}`);
 }
 
 const fixtures = process.env.VMFORK_LINUX_FIXTURES;
-const samples = Number(process.argv[2] ?? 5);
+const samples = Number(process.argv[2] ?? 7);
 if (fixtures && Number.isInteger(samples) && samples > 0) await main(JSON.parse(fixtures).debian, samples);
 else {
   console.error('Usage: npm run bench:sandbox [-- samples]');

@@ -72,13 +72,18 @@ export class BareVm implements AsyncDisposable {
     await startGuestProbe(guest, { console: this.#console, vsockPath: join(this.dir, 'v.sock') }, memoryMiB);
   }
 
-  load(vmstate: string, type: 'File' | 'Uffd', path: string, tracksDirtyPages = false): Promise<void> {
+  load(
+    vmstate: string,
+    type: 'File' | 'Uffd',
+    path: string,
+    { tracksDirtyPages = false, parked = false } = {},
+  ): Promise<void> {
     const backend = { backend_type: type, backend_path: path };
     const body = {
       snapshot_path: vmstate,
       mem_backend: backend,
       enable_diff_snapshots: tracksDirtyPages,
-      resume_vm: true,
+      resume_vm: !parked,
     };
     return this.call(put('/snapshot/load', body));
   }

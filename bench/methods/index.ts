@@ -11,11 +11,10 @@ export const methods = {
   'vmfork copy': (lab) => vmforkMethod(lab, { strategy: 'copy' }),
   'vmfork live': (lab) => vmforkMethod(lab, { strategy: 'live' }),
   'vmfork live, no shield': (lab) => vmforkMethod(lab, { strategy: 'live' }, { shieldParents: false }),
+  'vmfork live, strict shield': (lab) => vmforkMethod(lab, { strategy: 'live' }, { shieldParents: 'strict' }),
 } as const satisfies Record<string, (lab: Lab) => Promise<Method>>;
 
 export type MethodName = keyof typeof methods;
 
 /** Those that the experiment compares. */
-export const methodNames = (Object.keys(methods) as MethodName[]).filter(
-  (name) => !name.endsWith('no shield'),
-);
+export const methodNames = (Object.keys(methods) as MethodName[]).filter((name) => !name.endsWith('shield'));

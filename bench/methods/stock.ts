@@ -7,7 +7,7 @@ import { SharedFile } from '#lib/store/index.js';
 import { mib } from '../guest.js';
 import type { Lab } from '../lab.js';
 import { times } from '../sampling.js';
-import { BareHost, type BareVm } from './bare-firecracker.js';
+import { BareHost, type BareVm, setState } from './bare-firecracker.js';
 import type { Forked, Method, Subject } from './method.js';
 
 export type StockKind = 'full' | 'diff' | 'best' | 'agentenv';
@@ -80,14 +80,18 @@ class StockSubject implements Subject {
     await using image =
       memory.length > 1 ? await MemoryImage.open(memory.map(({ path }) => path)) : undefined;
     await using server = await image?.serve(join(host.dir, newId('socket')), { track: false });
-    await Promise.all(
+    // Siblings start together, as vmfork's do, since that is quicker for every method.
+    const parked = count > 1;
+    const children = await Promise.all(
       times(count, async () => {
         const vm = await host.take();
         const path = server?.path ?? (memory[0] as SharedFile).path;
-        await vm.load(vmstate, server ? 'Uffd' : 'File', path, kind !== 'full');
+        await vm.load(vmstate, server ? 'Uffd' : 'File', path, { tracksDirtyPages: kind !== 'full', parked });
         started(new StockSubject(this.#family, vm, memory));
+        return vm;
       }),
     );
+    if (parked) await Promise.all(children.map((vm) => vm.call(setState('Resumed'))));
     return { pauseMs, drained: this.#tidy(vmstate, dump, merged) };
   }
 

@@ -24,6 +24,7 @@ const variants: readonly Partial<Scenario>[] = [
   { idle: true },
   { repeated: true },
   { later: true },
+  { awaited: true },
   { emptyPool: true },
   { children: 100 },
   { guestMiB: 128 },

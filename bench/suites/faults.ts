@@ -4,11 +4,13 @@ import { type Backend, Specimen } from '../backends.js';
 import { mib, pageBytes } from '../guest.js';
 import { effort, type Lab, type Suite } from '../lab.js';
 import { atLeast, atMost, type Row, type Target } from '../results.js';
-import { type Figures, sample } from '../sampling.js';
+import { type Figures, repeat, summariseEach } from '../sampling.js';
 import { memoryOf } from '../system.js';
 
 type Access = 'read' | 'write' | 'random' | 'sparse';
-type Cost = Figures<'usPerPage' | 'filledMiB' | 'faults'>;
+type Sample = Record<'usPerPage' | 'filledMiB' | 'faults', number>;
+type Cost = Figures<keyof Sample>;
+type Costs = Record<Access, Cost>;
 
 const accesses: readonly Access[] = ['read', 'write', 'random', 'sparse'];
 
@@ -26,68 +28,73 @@ function planFor(access: Access, sweptMiB: number): TouchPlan {
 export const faultSuite: Suite = async (lab) => {
   const sweptMiB = lab.quick ? 16 : 256;
   const rows: Row[] = [];
+  /** The back ends take turns, one sample each, so that a host whose speed drifts treats them alike. */
   const measure = async (
-    name: string,
-    backend: Backend,
+    backends: Record<string, Backend>,
     access: Access,
     samples: number,
     chill?: () => Promise<void>,
-  ): Promise<Cost> => {
-    lab.progress(`${name} ${access}`);
-    const figures = await sample(effort(lab, samples), async () => {
-      await chill?.();
-      await using vm = await backend();
-      await vm.probe.ping();
-      const [before, faultsBefore] = [await memoryOf([vm.pid]), vm.faults?.() ?? Number.NaN];
-      const { ms, pages } = await vm.probe.touch(planFor(access, sweptMiB));
-      const filledMiB = (await memoryOf([vm.pid])).anonymousMiB - before.anonymousMiB;
-      return {
-        usPerPage: (1000 * ms) / pages,
-        filledMiB,
-        faults: (vm.faults?.() ?? Number.NaN) - faultsBefore,
-      };
+  ): Promise<Cost[]> => {
+    const tallies = Object.entries(backends).map(([name, backend]) => ({
+      name,
+      backend,
+      taken: [] as Sample[],
+    }));
+    await repeat(effort(lab, samples), async () => {
+      for (const { name, backend, taken } of tallies) {
+        lab.progress(`${name} ${access}`);
+        await chill?.();
+        taken.push(await touchOnce(backend, planFor(access, sweptMiB)));
+      }
     });
-    rows.push({ labels: { memory: name, cache: chill ? 'cold' : 'warm', access }, figures });
-    return figures;
+    return tallies.map(({ name, taken }) => {
+      const figures = summariseEach(taken);
+      rows.push({ labels: { memory: name, cache: chill ? 'cold' : 'warm', access }, figures });
+      return figures;
+    });
   };
-  const measureAll = async (
-    name: string,
-    backend: Backend,
-    samples: number,
-  ): Promise<Record<Access, Cost>> => {
-    const costs: Partial<Record<Access, Cost>> = {};
+  const measureAll = async (backends: Record<string, Backend>, samples: number): Promise<Costs[]> => {
+    const costs = Object.keys(backends).map(() => ({}) as Costs);
     for (const access of accesses) {
-      costs[access] = await measure(name, backend, access, access === 'random' ? 3 * samples : samples);
+      const measured = await measure(backends, access, access === 'random' ? 5 * samples : samples);
+      for (const [index, each] of costs.entries()) each[access] = measured[index] as Cost;
     }
-    return costs as Record<Access, Cost>;
+    return costs;
   };
 
   await using specimen = await Specimen.make(lab, lab.dir, sweptMiB);
   await using image = await MemoryImage.open([specimen.layer]);
   const lazy = (options: FillOptions): Backend => specimen.lazy(image, { replay: false, ...options });
-  await measureAll("the kernel's floor (fresh memory)", () => bootBlank(lab, specimen, sweptMiB), 1);
-  const file = await measureAll('mapped (File back end)', specimen.file, 3);
+  await measureAll({ "the kernel's floor (fresh memory)": () => bootBlank(lab, specimen, sweptMiB) }, 1);
   const plainHandler = await specimen.plainHandler();
-  const plain = plainHandler && (await measureAll('plain 4 KiB handler', plainHandler, 3));
-  const ours = await measureAll('lazy', lazy({}), 5);
+  const rivals = {
+    lazy: lazy({}),
+    'mapped (File back end)': specimen.file,
+    ...(plainHandler && { 'plain 4 KiB handler': plainHandler }),
+  };
+  const [ours, file, plain] = (await measureAll(rivals, 5)) as [Costs, Costs, Costs?];
   for (const kib of lab.quick ? [64] : [4, 16, 64, 256, 1024]) {
-    await measureAll(`lazy, ${kib} KiB fills`, lazy({ fillBytes: kib * 1024 }), 1);
+    await measureAll({ [`lazy, ${kib} KiB fills`]: lazy({ fillBytes: kib * 1024 }) }, 1);
   }
 
   const replayGains: number[] = [];
   for (const access of accesses) {
     await using fresh = await MemoryImage.open([specimen.layer]);
-    const first = await measure('lazy with replay, first sibling', specimen.lazy(fresh, {}), access, 1);
-    const later = await measure('lazy with replay, later siblings', specimen.lazy(fresh, {}), access, 3);
-    replayGains.push(first.faults.p50 / later.faults.p50);
+    const faultsOf = async (who: string, samples: number): Promise<number> => {
+      const [cost] = await measure(
+        { [`lazy with replay, ${who}`]: specimen.lazy(fresh, {}) },
+        access,
+        samples,
+      );
+      return (cost as Cost).faults.p50;
+    };
+    replayGains.push((await faultsOf('first sibling', 1)) / (await faultsOf('later siblings', 5)));
   }
 
   await using onDisk = await Specimen.make(lab, lab.diskDir, sweptMiB);
   await using coldImage = await MemoryImage.open([onDisk.layer]);
-  for (const access of ['read', 'random'] as const) {
-    await measure('mapped (File back end)', onDisk.file, access, 1, () => onDisk.chill());
-    await measure('lazy', onDisk.lazy(coldImage, { replay: false }), access, 1, () => onDisk.chill());
-  }
+  const cold = { 'mapped (File back end)': onDisk.file, lazy: onDisk.lazy(coldImage, { replay: false }) };
+  for (const access of ['read', 'random'] as const) await measure(cold, access, 1, () => onDisk.chill());
 
   const us = (cost: Cost): number => cost.usPerPage.p50;
   const againstPlain: Target[] = !plain
@@ -112,6 +119,16 @@ export const faultSuite: Suite = async (lab) => {
     ],
   };
 };
+
+async function touchOnce(backend: Backend, plan: TouchPlan): Promise<Sample> {
+  await using vm = await backend();
+  await vm.probe.ping();
+  const faults = (): number => vm.faults?.() ?? Number.NaN;
+  const [before, faultsBefore] = [await memoryOf([vm.pid]), faults()];
+  const { ms, pages } = await vm.probe.touch(plan);
+  const filledMiB = (await memoryOf([vm.pid])).anonymousMiB - before.anonymousMiB;
+  return { usPerPage: (1000 * ms) / pages, filledMiB, faults: faults() - faultsBefore };
+}
 
 async function bootBlank(lab: Lab, { host }: Specimen, sweptMiB: number): ReturnType<Backend> {
   const vm = await host.take();

@@ -13,7 +13,6 @@ export const forkSuite: Suite = async (lab) => {
   const dirtyMiB = lab.quick ? 32 : 1024;
   const stock = { method: 'best stock', dirtyMiB } as const;
   const ours = { method: 'vmfork live', dirtyMiB } as const;
-  const unshielded = { method: 'vmfork live, no shield', dirtyMiB, children: 16 } as const;
   const diff = await measureFork(lab, { method: 'stock Diff', dirtyMiB }, effort(lab, 3));
   const headline = await measureForks(
     lab,
@@ -24,13 +23,15 @@ export const forkSuite: Suite = async (lab) => {
       best16: { ...stock, children: 16 },
       live16: { ...ours, children: 16 },
       later16: { ...ours, children: 16, later: true },
-      unshielded16: unshielded,
-      unshieldedLater16: { ...unshielded, later: true },
+      unshielded16: { method: 'vmfork live, no shield', dirtyMiB, children: 16, later: true },
+      strict16: { method: 'vmfork live, strict shield', dirtyMiB, children: 16, later: true },
+      bestAwaited16: { ...stock, children: 16, awaited: true },
+      awaited16: { ...ours, children: 16, awaited: true },
+      live100: { ...ours, children: lab.quick ? 20 : 100 },
     },
     effort(lab, 7),
   );
-  const { best, live, later, best16, live16, later16 } = headline;
-  const live100 = await measureFork(lab, { ...ours, children: lab.quick ? 20 : 100 }, effort(lab, 3));
+  const { best, live, later, best16, live16, later16, unshielded16, strict16, live100 } = headline;
   const little = await measureFork(lab, { ...ours, dirtyMiB: 16, guestMiB: 5 * dirtyMiB }, effort(lab, 100));
   const much = await measureFork(lab, { ...ours, dirtyMiB: 4 * dirtyMiB }, effort(lab, 3));
 
@@ -41,18 +42,20 @@ export const forkSuite: Suite = async (lab) => {
   const spread = ({ figures: { stallMs } }: ForkRow): number => stallMs.p99 / stallMs.p50;
   return {
     tables: [
-      { title: 'Forks against best stock', rows: [diff, ...Object.values(headline), live100, little, much] },
+      { title: 'Forks against best stock', rows: [diff, ...Object.values(headline), little, much] },
       { title: "The host's own noise", rows: floor },
     ],
     targets: [
       atLeast(120, 'Stall with one child, times shorter', ratio('stallMs', best, live)),
       atLeast(120, 'Stall with 16 children, times shorter', ratio('stallMs', best16, live16)),
+      atLeast(120, 'The same with a strict shield', ratio('stallMs', best16, strict16)),
       atMost(2, `Stall at ${4 * dirtyMiB} MiB dirty over that at 16 MiB`, ratio('stallMs', much, little)),
       atMost(5, 'Stall, p99 over p50', Math.max(spread(little), spread(live))),
       atLeast(8, 'First reply at once after the writes, times sooner', ratio('firstReplyMs', best, live)),
       atLeast(16, 'First reply a second later, times sooner', ratio('firstReplyMs', best, later)),
       atLeast(4, 'Last reply of 16 at once, times sooner', ratio('lastReplyMs', best16, live16)),
       atLeast(5.5, 'Last reply of 16 a second later, times sooner', ratio('lastReplyMs', best16, later16)),
+      atLeast(5.5, 'The same with no shield', ratio('lastReplyMs', best16, unshielded16)),
       atMost(
         7,
         `Last reply of ${live100.labels.children} over that of 16`,
