@@ -57,6 +57,7 @@ TrailWalker::TrailWalker(std::shared_ptr<FaultTrail> trail) : trail_(std::move(t
   if (!trail_) return;
   const std::lock_guard lock(trail_->mutex_);
   records_ = !std::exchange(trail_->hasRecorder_, true);
+  if (records_) ownFrom_ = trail_->fills_.size();
 }
 
 TrailWalker::~TrailWalker() {
@@ -71,7 +72,7 @@ void TrailWalker::step(PageNumber page, Fill fill, std::deque<Fill>& ahead) {
   const std::optional<uint32_t> position = trail_->find(page, fill);
   if (records_ && (!position || trail_->continuesLast(fill))) {
     trail_->record(page, fill);
-  } else if (position) {
+  } else if (position && *position < ownFrom_) {
     replayAfter(*position, ahead);
   }
 }

@@ -45,6 +45,7 @@ class TrailWalker {
 
   const std::shared_ptr<FaultTrail> trail_;
   bool records_ = false;
+  uint32_t ownFrom_ = UINT32_MAX;  // what it recorded itself is no guide to it
   uint32_t windowStart_ = 0;
   uint32_t windowEnd_ = 0;
   uint32_t reach_;

@@ -63,5 +63,15 @@ TEST_P(Trails, ALoneTouchInsideASweepStartsNoReplay) {
   EXPECT_TRUE(ahead.empty());
 }
 
+TEST(Trail, IsNotReplayedToTheGuestThatRecordsIt) {
+  TrailWalker first(std::make_shared<FaultTrail>());
+  std::deque<Fill> ahead;
+  // Two sweeps run side by side, and each overtakes its read-ahead.
+  for (PageNumber page = 0; page < 4 * kFillPages; page += kBlockPages) {
+    for (const PageNumber at : {page, kSweptPages + page}) first.step(at, sweepFrom(at), ahead);
+  }
+  EXPECT_TRUE(ahead.empty());
+}
+
 }  // namespace
 }  // namespace vmfork::test
