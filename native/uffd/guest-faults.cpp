@@ -27,11 +27,16 @@ Fill takePiece(std::deque<Fill>& queue) {
 
 bool Guest::serve() {
   try {
-    int batches = 0;
-    do {
-      if (serveEvents() && ++batches == kBatchesPerTurn) break;
-      fillAhead();
-    } while (!closing_ && !nextQueue().empty());
+    for (int batches = serveEvents(); batches < kBatchesPerTurn && !closing_;) {
+      if (!nextQueue().empty()) {
+        fillAhead();
+        batches += serveEvents();
+      } else if (!held_ && lingerer_.tryBriefly([this] { return serveEvents(); })) {
+        ++batches;
+      } else {
+        break;
+      }
+    }
     releaseHeld();
   } catch (...) {
     close(currentError());

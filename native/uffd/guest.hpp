@@ -1,5 +1,6 @@
 #pragma once
 
+#include "os/lingerer.hpp"
 #include "uffd/engine.hpp"
 #include "uffd/fault-trail.hpp"
 
@@ -70,6 +71,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   std::deque<Fill> readAhead_;
   std::deque<Fill> replay_;
   std::optional<PageNumber> held_;
+  Lingerer lingerer_;
 
   std::mutex mutex_;
   std::atomic<bool> faultWaits_ = false;
