@@ -72,10 +72,7 @@ Napi::Value keepOut(const Arguments& arguments, Runtime&) {
 Napi::Value whenReadable(const Arguments& arguments, Runtime& runtime) {
   const auto pipe = unwrap<Descriptor>(arguments[0]);
   return runtime.promise(arguments.Env(), Runtime::Hold::Nothing, [&](Runtime::Reply reply) {
-    runtime.engine.poller.watch(pipe->get(), [pipe, reply] {
-      reply.resolve();
-      return false;
-    });
+    runtime.engine.poller.watchOnce(pipe->get(), [pipe, reply] { reply.resolve(); });
   });
 }
 

@@ -28,7 +28,20 @@ Poller::Poller(size_t threads)
 }
 
 Poller::WatchId Poller::watch(int fd, Handler handler) {
+  return add(fd, std::move(handler), false);
+}
+
+void Poller::watchOnce(int fd, std::function<void()> task) {
+  const auto handler = [task = std::move(task)] {
+    task();
+    return false;
+  };
+  add(fd, handler, true);
+}
+
+Poller::WatchId Poller::add(int fd, Handler handler, bool isOnce) {
   auto watch = std::make_shared<Watch>();
+  watch->isOnce = isOnce;
   watch->fd = fd;
   watch->handler = std::move(handler);
   const std::lock_guard lock(mutex_);
@@ -72,6 +85,7 @@ void Poller::work() {
     if (id == kStop) return;
     const auto watch = find(id);
     if (!watch) continue;
+    if (watch->isOnce) forget(id);
     std::unique_lock turn(watch->turn);
     const bool again = watch->handler();
     turn.unlock();

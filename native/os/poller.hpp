@@ -24,6 +24,8 @@ class Poller {
   ~Poller() { stop(); }
 
   WatchId watch(int fd, Handler handler);
+  // The descriptor is forgotten before the call, so watching it again in answer needs no second one.
+  void watchOnce(int fd, std::function<void()> task);
   // A call in progress may still finish; the handler is destroyed after it.
   void forget(WatchId id);
   void stop();
@@ -33,10 +35,12 @@ class Poller {
     Descriptor ownCopy;
     int fd = -1;
     Handler handler;
+    bool isOnce = false;
     // Orders one call before the next. epoll does too, but not in a way that ThreadSanitizer sees.
     std::mutex turn;
   };
 
+  WatchId add(int fd, Handler handler, bool isOnce);
   void work();
   std::shared_ptr<Watch> find(WatchId id);
   int arm(int operation, int fd, WatchId id) const;
