@@ -110,8 +110,9 @@ void BackgroundWorker::work() {
 std::optional<Clock::time_point> BackgroundWorker::restEnd() const {
   if (stopped_ || hurries_ > 0 || unfinished_ > kMaxRestingJobs) return std::nullopt;
   const Clock::time_point wanted = standBackUntil_.load(std::memory_order_relaxed);
-  const Clock::time_point end = starved_ ? std::min(patienceEnd_ + kStarvedPatience, wanted + kSupervisionPeriod)
-                                         : std::min(patienceEnd_, wanted);
+  const Clock::time_point end = starved_
+                                    ? std::min(patienceEnd_ + kStarvedPatience, wanted + kSupervisionPeriod)
+                                    : std::min(patienceEnd_, wanted);
   return end > Clock::now() ? std::optional(end) : std::nullopt;
 }
 

@@ -56,7 +56,7 @@ std::shared_ptr<CpuShield> CpuShield::raise(Timers& timers, TaskPool& beaters,
   if (count == 0 || count < std::ssize(shield->vcpus_) || 2 * count > CPU_COUNT(&shield->all_)) return shield;
   CPU_XOR(&shield->outside_, &shield->all_, &inside);
 
-  shield->confined_.push_back({vm, inside});
+  shield->confined_.push_back({vm, inside, threads});
   move(threads, shield->all_, inside);
   watch(timers, shield, clock);
   return shield;
@@ -93,8 +93,8 @@ void CpuShield::keepOut(const std::shared_ptr<Process>& process) {
   // One child leaves the VM's CPUs quiet.
   if (++arrivals_ == 2) startBeats();
   if (!isStrict_ && arrivals_ % (CPU_COUNT(&all_) / std::ssize(vcpus_)) == 0) return;
-  confined_.push_back({process, outside_});
-  move(process->threads(), all_, outside_);
+  confined_.push_back({process, outside_, process->threads()});
+  move(confined_.back().threads, all_, outside_);
 }
 
 void CpuShield::startBeats() {
@@ -115,11 +115,12 @@ void CpuShield::lower() {
   const std::vector<Confined> confined = std::exchange(confined_, {});
   const auto beats = std::exchange(beats_, nullptr);
   lock.unlock();
-  for (const auto& [weak, cpus] : confined) {
+  for (const auto& [weak, cpus, threads] : confined) {
     const auto process = weak.lock();
-    if (!process) continue;
-    // A thread that began during the first pass may have inherited the narrow set.
-    for (int pass = 0; pass < 2; ++pass) move(process->threads(), cpus, all_);
+    if (!process || process->hasExited()) continue;
+    move(threads, cpus, all_);
+    // Threads that began since have inherited the narrow set, and none of them starts others.
+    move(process->threads(), cpus, all_);
   }
   if (!beats) return;
   *beats = false;

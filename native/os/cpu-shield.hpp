@@ -30,6 +30,7 @@ class CpuShield {
   struct Confined {
     std::weak_ptr<Process> process;
     cpu_set_t cpus;
+    std::vector<pid_t> threads;  // for when no descriptor is left to list them again
   };
   struct Vcpu {
     pid_t thread;
