@@ -1,6 +1,7 @@
 // A family of VMs and snapshots, each beside the plain array that it must equal, and what can be done to them.
 import { readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
+import { setImmediate } from 'node:timers/promises';
 import { expect } from 'vitest';
 import type { Fork, ForkOptions, Host, Snapshot, Vm } from 'vmfork';
 import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
@@ -182,8 +183,12 @@ export class Family {
     const victim = this.pick(this.members);
     await this.#rewrite(victim);
     const hold = await holdDrains();
+    const safe = new Set<Member>();
     try {
       await this.fork(victim, {});
+      for (const member of this.members) {
+        if ((await Promise.race([member.drained, setImmediate('draining')])) !== 'draining') safe.add(member);
+      }
       this.members = this.members.filter((member) => member !== victim);
       if (this.random(2) === 0) await victim.vm.kill({ force: true });
       else process.kill(victim.vm.pid as number, 'SIGKILL');
@@ -192,7 +197,8 @@ export class Family {
       hold.release();
     }
     for (const member of this.members) {
-      if (!(await isLost(member.drained))) continue;
+      // One that faults before its drain fails is killed first. Nobody needs that drain then, and it resolves.
+      if (!(await isLost(member.drained)) && (safe.has(member) || !member.vm.run.isOver)) continue;
       expect(await member.vm.exited).toMatchObject({ reason: 'failed', error: { code: 'PARENT_LOST' } });
       this.members = this.members.filter((other) => other !== member);
     }

@@ -46,7 +46,10 @@ async function play(binary: string, seed: number, allowedFailure?: RegExp): Prom
           if (!allowedFailure?.test(error.message)) throw error;
           failures++;
         });
-        expect(family.members.filter(({ vm }) => vm.state !== 'running')).toEqual([]);
+        for (const { vm } of family.members) {
+          const exit = vm.state === 'exited' && (await vm.exited);
+          expect({ state: vm.state, exit }).toEqual({ state: 'running', exit: false });
+        }
       }
     }
     await family.end();
