@@ -107,7 +107,7 @@ async function main(files: BootFiles, samples: number): Promise<void> {
 }
 
 const fixtures = process.env.VMFORK_LINUX_FIXTURES;
-const samples = Number(process.argv[2] ?? 7);
+const samples = Number(process.argv[2] ?? 5);
 if (fixtures && Number.isInteger(samples) && samples > 0) await main(JSON.parse(fixtures).debian, samples);
 else {
   console.error('Usage: npm run bench:sandbox [-- samples]');

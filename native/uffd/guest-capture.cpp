@@ -9,6 +9,7 @@ constexpr int64_t kFewBlocks = 16;
 // that is spared the refaults of protection in the background.
 constexpr int64_t kSmallWorkingSetBlocks = 256;
 constexpr int kMaxPasses = 3;
+constexpr auto kProtectionBurst = std::chrono::microseconds(400);
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
 
 }  // namespace
@@ -24,7 +25,13 @@ void Guest::protectAhead() {
 }
 
 void Guest::protectInSlices(std::optional<GuestPages::Tick> dueBy) {
+  auto burstEnd = Clock::now() + kProtectionBurst;
   for (BlockNumber next = 0; next != BlockSet::kNone && !closing_;) {
+    if (Clock::now() > burstEnd) {
+      // The vCPU or a fault thread may be waiting for this CPU. Unlike a yield, a sleep does not cost a tick.
+      std::this_thread::sleep_for(std::chrono::microseconds(1));
+      burstEnd = Clock::now() + kProtectionBurst;
+    }
     // A mutex is not fair, and this loop would win it every time.
     faultWaits_.wait(true);
     const std::lock_guard lock(mutex_);
