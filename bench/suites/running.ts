@@ -98,7 +98,7 @@ async function drainSpeed(
   lab.progress('the drain');
   const dirtyMiB = lab.quick ? 64 : 1024;
   let snapshot: Snapshot | undefined;
-  const figures = await sample(effort(lab, 5), async () => {
+  const figures = await sample(effort(lab, 11), async () => {
     await snapshot?.close();
     await using vm = await bootVm(host, lab.guest, 1.25 * dirtyMiB);
     await probeOf(vm).fill({ mib: dirtyMiB, seed: 1 });
@@ -137,7 +137,7 @@ async function restoreToReply(lab: Lab, host: Host, snapshot: Snapshot): Promise
   };
   // The first makes the flat file, which is not counted.
   await once('mapped');
-  return sample(effort(lab, 40), async () => ({ lazy: await once('lazy'), mapped: await once('mapped') }));
+  return sample(effort(lab, 150), async () => ({ lazy: await once('lazy'), mapped: await once('mapped') }));
 }
 
 async function besideNoisyNeighbour(
