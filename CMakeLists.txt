@@ -62,8 +62,8 @@ endif()
 add_executable(vmfork-launch native/launcher/main.cpp)
 target_link_options(vmfork-launch PRIVATE -static)
 
-add_subdirectory(native/probe)
-add_subdirectory(native/simulator)
+add_subdirectory(native/testing/probe)
+add_subdirectory(native/testing/simulator)
 add_subdirectory(native/agent)
 
 # Optimising instrumented code takes longer than the tests spend in these.

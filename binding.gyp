@@ -6,7 +6,7 @@
     "cflags_cc!": ["-fno-exceptions", "-fno-rtti", "-std=gnu++17", "-std=gnu++20"],
     "cflags_cc": ["-std=c++20"]
   },
-  "includes": ["native/probe/target.gypi", "native/simulator/target.gypi", "native/agent/target.gypi"],
+  "includes": ["native/testing/probe/target.gypi", "native/testing/simulator/target.gypi", "native/agent/target.gypi"],
   "targets": [
     {
       "target_name": "vmfork",

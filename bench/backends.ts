@@ -6,8 +6,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { type FillOptions, MemoryImage } from 'vmfork/memory';
 import type { Probe } from 'vmfork/testing';
-import { newId } from '#lib/ids.js';
-import { findOnPath } from '#lib/run-tool.js';
+import { newId } from '#lib/base/ids.js';
+import { findOnPath } from '#lib/base/run-tool.js';
 import type { Lab } from './lab.js';
 import { BareHost } from './methods/bare-firecracker.js';
 

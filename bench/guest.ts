@@ -2,9 +2,9 @@ import { readFile } from 'node:fs/promises';
 import type { Duplex } from 'node:stream';
 import type { Host, Vm } from 'vmfork';
 import { checksumOf, fillPattern, Probe, probeGuest } from 'vmfork/testing';
-import { programPath } from '#lib/programs.js';
+import { programPath } from '#lib/base/programs.js';
+import { prepareBootFiles } from '#lib/images/index.js';
 import { AgentClient, Commands, dialVsock, Files } from '#lib/sandbox/agent/index.js';
-import { prepareBootFiles } from '#lib/sandbox/images/index.js';
 
 export const mib = 2 ** 20;
 export const pageBytes = 4096;

@@ -1,7 +1,7 @@
 import { mkdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Host, type HostOptions } from 'vmfork';
-import { newId } from '#lib/ids.js';
+import { newId } from '#lib/base/ids.js';
 import type { Guest } from './guest.js';
 import type { SuiteResult } from './results.js';
 import type { Effort } from './sampling.js';

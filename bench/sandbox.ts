@@ -3,7 +3,7 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { Host, type MemoryMode } from 'vmfork';
 import { type BootFiles, buildImage, Sandbox } from 'vmfork/sandbox';
-import { Lease } from '#lib/lease.js';
+import { Lease } from '#lib/base/lease.js';
 import { AgentClient, Commands, dialVsock } from '#lib/sandbox/agent/index.js';
 import { printed } from './guest.js';
 import { type Summary, sample } from './sampling.js';

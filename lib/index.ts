@@ -1,5 +1,5 @@
-export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './check-host.js';
-export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './errors.js';
+export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './base/errors.js';
+export type { WaitOptions } from './base/waiting.js';
 export type { DriveKind } from './firecracker/api.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
@@ -10,9 +10,11 @@ export {
   installFirecracker,
 } from './firecracker/install.js';
 export type { JailerOptions } from './firecracker/jail.js';
-export { type GuestNetwork, guestNetwork, type NetworkOptions } from './firecracker/network/index.js';
-export { Host, type HostOptions, type WarmOptions } from './host.js';
+export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './host/checks.js';
+export { Host, type HostOptions, type WarmOptions } from './host/host.js';
+export type { Vms } from './host/registry.js';
 export type { ByteRange, FaultLatency, FillOptions, GuestStats, MemoryMode } from './memory/index.js';
+export { type GuestNetwork, guestNetwork, type NetworkOptions } from './network/index.js';
 export {
   type Comparison,
   type Damage,
@@ -55,7 +57,6 @@ export type { ChildResult } from './vm/fan-out.js';
 export { Fork, type ForkFacts, type ForkTimings } from './vm/fork.js';
 export type { LaunchOptions } from './vm/launch.js';
 export type { ForkOptions, RestoreOptions } from './vm/options.js';
-export type { Vms } from './vm/registry.js';
 export type { RunMemory, VmExit } from './vm/run.js';
 export type { HostEvents, VmIdentity } from './vm/services.js';
 export type { Strategy } from './vm/strategies.js';
@@ -67,4 +68,3 @@ export {
   type VmState,
   type VmStats,
 } from './vm/vm.js';
-export type { WaitOptions } from './waiting.js';

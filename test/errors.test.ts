@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
 import { VmforkError } from 'vmfork/memory';
-import { toVmforkError } from '#lib/errors.js';
+import { toVmforkError } from '#lib/base/errors.js';
 
 const read = (path: string) => readFileSync(new URL(`../${path}`, import.meta.url), 'utf8');
 const captures = (text: string, pattern: RegExp) => [...text.matchAll(pattern)].map((match) => match[1]);
@@ -14,7 +14,7 @@ function sourcesIn(dir: string): string {
     .join('\n');
 }
 
-const union = /type VmforkErrorCode =[^;]+;/.exec(read('lib/errors.ts'))?.[0] ?? '';
+const union = /type VmforkErrorCode =[^;]+;/.exec(read('lib/base/errors.ts'))?.[0] ?? '';
 const codes = captures(union, /'(\w+)'/g);
 const library = sourcesIn('lib').replace(union, '');
 const addonCodes = captures(

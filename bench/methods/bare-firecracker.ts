@@ -1,12 +1,12 @@
 import { join } from 'node:path';
 import { Duplex } from 'node:stream';
 import type { Probe } from 'vmfork/testing';
-import { ApiConnection, type ApiRequest, refusal } from '#lib/api-connection.js';
+import { ApiConnection, type ApiRequest, refusal } from '#lib/base/api-connection.js';
 import { findFirecracker } from '#lib/firecracker/binary.js';
 import { Cgroups } from '#lib/firecracker/cgroups.js';
-import { Networks } from '#lib/firecracker/network/index.js';
 import { FirecrackerProcess } from '#lib/firecracker/process.js';
 import { type Grounds, Quarters } from '#lib/firecracker/quarters.js';
+import { Networks } from '#lib/network/index.js';
 import { type Guest, printed, probeOf, startGuestProbe } from '../guest.js';
 import { type Lab, scratch } from '../lab.js';
 

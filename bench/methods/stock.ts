@@ -2,7 +2,7 @@ import { copyFile, open, stat, unlink } from 'node:fs/promises';
 import { join } from 'node:path';
 import { MemoryImage } from 'vmfork/memory';
 import type { Probe } from 'vmfork/testing';
-import { newId } from '#lib/ids.js';
+import { newId } from '#lib/base/ids.js';
 import { SharedFile } from '#lib/store/index.js';
 import { mib } from '../guest.js';
 import type { Lab } from '../lab.js';

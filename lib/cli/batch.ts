@@ -1,4 +1,4 @@
-import { Turnstile, throwIfAborted } from '../waiting.js';
+import { Semaphore, throwIfAborted } from '../base/waiting.js';
 import type { Context } from './context.js';
 import { exitCodeFor, reportFailure } from './failures.js';
 import { labelOf, type Named } from './names.js';
@@ -12,7 +12,7 @@ export async function forEach<Item extends Named>(
   verb: string,
   work: (item: Item) => Promise<unknown>,
 ): Promise<number> {
-  const turns = new Turnstile(atOnce);
+  const turns = new Semaphore(atOnce);
   let finished = 0;
   const attempt = (item: Item): Promise<unknown> => {
     output.progress(`${verb} ${items.length > 1 ? `${finished + 1} of ${items.length}` : labelOf(item)}`);

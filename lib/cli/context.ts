@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
 import type { Host } from '../index.js';
 import { defaultStoreDir } from '../store/layout.js';
 import { simulator } from '../testing/index.js';

@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
 import { inspect } from 'node:util';
-import { toVmforkError, VmforkError, type VmforkErrorCode } from '../errors.js';
+import { toVmforkError, VmforkError, type VmforkErrorCode } from '../base/errors.js';
 import { withFlagNames } from './flag-names.js';
 import type { Output } from './output.js';
 

@@ -1,5 +1,5 @@
 // Finds what a word on the command line stands for: an id, a name, the start of an id, or a pattern of names.
-import { VmforkError } from '../errors.js';
+import { VmforkError } from '../base/errors.js';
 import type { SnapshotInfo } from '../index.js';
 import { byName, shortId } from './text.js';
 

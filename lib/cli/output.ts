@@ -1,4 +1,4 @@
-import { hasCode, toVmforkError } from '../errors.js';
+import { hasCode, toVmforkError } from '../base/errors.js';
 import { plain, plainLines, toJson } from './text.js';
 
 const colours = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 } as const;

@@ -1,7 +1,7 @@
-import { type ApiConnection, type ApiReply, type ApiRequest, refusal } from '../api-connection.js';
-import { hasCode, VmforkError } from '../errors.js';
+import { type ApiConnection, type ApiReply, type ApiRequest, refusal } from '../base/api-connection.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { optional } from '../base/waiting.js';
 import { checkVmstateReply, vmstateRequest } from '../memory/vmstate.js';
-import { optional } from '../waiting.js';
 import { isAtLeast } from './binary.js';
 
 export type DriveKind = 'block' | 'pmem';

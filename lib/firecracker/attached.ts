@@ -1,11 +1,11 @@
 import { lchownSync, mkdirSync, writeFileSync } from 'node:fs';
 import { rm, stat } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
-import { ApiConnection, type ApiReply } from '../api-connection.js';
-import { hasCode, rethrow, VmforkError } from '../errors.js';
-import { newId } from '../ids.js';
-import { holding, native } from '../native.js';
-import { ignore } from '../waiting.js';
+import { ApiConnection, type ApiReply } from '../base/api-connection.js';
+import { hasCode, rethrow, VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { holding, native } from '../base/native.js';
+import { ignore } from '../base/waiting.js';
 import { FirecrackerApi } from './api.js';
 import type { SharedPath, Vmm, VmmExit } from './vmm.js';
 

@@ -1,8 +1,8 @@
 import { execFile } from 'node:child_process';
 import { realpath, stat } from 'node:fs/promises';
 import { resolve } from 'node:path';
-import { hasCode, VmforkError } from '../errors.js';
-import { findOnPath, isExecutable } from '../run-tool.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { findOnPath, isExecutable } from '../base/run-tool.js';
 import { cachedFirecracker } from './install.js';
 
 export interface FirecrackerBinary {

@@ -2,9 +2,9 @@ import { randomBytes } from 'node:crypto';
 import { mkdir, readdir, readFile, readlink, rmdir, writeFile } from 'node:fs/promises';
 import { basename, dirname, join, relative } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { checkInteger, checkOptions, outOfRange, wrongType } from '../arguments.js';
-import { closedError, hasCode, toVmforkError, VmforkError } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { checkInteger, checkOptions, outOfRange, wrongType } from '../base/arguments.js';
+import { closedError, hasCode, toVmforkError, VmforkError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 
 /** Limits on one VM's Firecracker process. */
 export interface Limits {

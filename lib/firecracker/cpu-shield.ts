@@ -1,6 +1,6 @@
-import { wrongType } from '../arguments.js';
-import { native } from '../native.js';
-import type { Handle } from '../native-types.js';
+import { wrongType } from '../base/arguments.js';
+import { native } from '../base/native.js';
+import type { Handle } from '../base/native-types.js';
 import { FirecrackerProcess } from './process.js';
 import type { Vmm } from './vmm.js';
 

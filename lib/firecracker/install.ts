@@ -6,9 +6,9 @@ import { isAbsolute, join, posix } from 'node:path';
 import type { Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
 import { extract } from 'tar-stream';
-import { checkOptions, checkText, outOfRange, wrongType } from '../arguments.js';
-import { hasCode, toVmforkError, VmforkError } from '../errors.js';
-import { abortable, ignore, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { checkOptions, checkText, outOfRange, wrongType } from '../base/arguments.js';
+import { hasCode, toVmforkError, VmforkError } from '../base/errors.js';
+import { abortable, ignore, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 
 export interface DownloadProgress {
   receivedBytes: number;

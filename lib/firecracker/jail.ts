@@ -1,10 +1,10 @@
 import { randomInt } from 'node:crypto';
 import { mkdir, open, rm, stat, writeFile } from 'node:fs/promises';
 import { basename, dirname, join, resolve } from 'node:path';
-import { checkInteger, checkOptions, checkText } from '../arguments.js';
-import { VmforkError } from '../errors.js';
-import { findOnPath, isExecutable } from '../run-tool.js';
-import { ignore } from '../waiting.js';
+import { checkInteger, checkOptions, checkText } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import { findOnPath, isExecutable } from '../base/run-tool.js';
+import { ignore } from '../base/waiting.js';
 
 export interface JailerOptions {
   /** Default: the `jailer` beside Firecracker, or else on PATH. */

@@ -1,6 +1,6 @@
 import { join } from 'node:path';
+import { ignore, optional } from '../base/waiting.js';
 import type { MemoryGuest, MemoryImage, ServeOptions } from '../memory/index.js';
-import { ignore, optional } from '../waiting.js';
 import type { LoadConfig } from './api.js';
 import type { FirecrackerProcess } from './process.js';
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { native } from '../native.js';
-import type { Handle } from '../native-types.js';
+import { native } from '../base/native.js';
+import type { Handle } from '../base/native-types.js';
 
 const fullPipeRetryMs = 5;
 

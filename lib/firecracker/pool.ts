@@ -1,5 +1,5 @@
-import { closedError, rethrow } from '../errors.js';
-import { ignore, tracked } from '../waiting.js';
+import { closedError, rethrow } from '../base/errors.js';
+import { ignore, tracked } from '../base/waiting.js';
 import { FirecrackerProcess } from './process.js';
 import { type Grounds, type ProcessSpec, Quarters } from './quarters.js';
 

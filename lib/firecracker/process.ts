@@ -1,12 +1,12 @@
 import { constants } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { ApiConnection } from '../api-connection.js';
-import { hasCode, VmforkError } from '../errors.js';
-import { holding, native } from '../native.js';
-import type { Handle, NativeChild } from '../native-types.js';
-import { programPath } from '../programs.js';
-import { ignore } from '../waiting.js';
+import { ApiConnection } from '../base/api-connection.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { holding, native } from '../base/native.js';
+import type { Handle, NativeChild } from '../base/native-types.js';
+import { programPath } from '../base/programs.js';
+import { ignore } from '../base/waiting.js';
 import { FirecrackerApi } from './api.js';
 import { pump, writeAll } from './pipe.js';
 import type { Quarters } from './quarters.js';

@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import { release } from 'node:os';
-import { closedError, hasCode, VmforkError } from '../errors.js';
+import { closedError, hasCode, VmforkError } from '../base/errors.js';
 import { MemoryImage } from '../memory/index.js';
 import { type FirecrackerBinary, isAtLeast } from './binary.js';
 import { haltingGuest } from './halting-guest.js';

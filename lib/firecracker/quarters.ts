@@ -1,12 +1,12 @@
 import { chmodSync, chownSync, linkSync, mkdirSync, symlinkSync, writeFileSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
-import { VmforkError } from '../errors.js';
-import { newId } from '../ids.js';
+import { VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import type { Namespace, NetworkOptions, Networks } from '../network/index.js';
 import type { FirecrackerBinary } from './binary.js';
 import type { Cgroup, Cgroups, Limits } from './cgroups.js';
 import { fastDirInJail, type Jail, type Jailer } from './jail.js';
-import type { Namespace, NetworkOptions, Networks } from './network/index.js';
 import type { SharedPath } from './vmm.js';
 
 /** What must be known of a VM before its process starts. */

@@ -1,9 +1,9 @@
 import { lstat, mkdir, statfs } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { VmforkError } from '../errors.js';
-import { Lease } from '../lease.js';
-import { ignore } from '../waiting.js';
+import { VmforkError } from '../base/errors.js';
+import { Lease } from '../base/lease.js';
+import { ignore } from '../base/waiting.js';
 
 /**
  * A private directory for sockets and vmstates, after clearing away those of hosts that have died.

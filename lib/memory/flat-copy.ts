@@ -1,6 +1,6 @@
-import { native } from '../native.js';
-import type { Handle } from '../native-types.js';
-import { ignore, optional } from '../waiting.js';
+import { native } from '../base/native.js';
+import type { Handle } from '../base/native-types.js';
+import { ignore, optional } from '../base/waiting.js';
 
 /** The copies of one image, by range. Held weakly, so that those of views that nobody closes are collected. */
 export type FlatCopies = Map<string, WeakRef<FlatCopy>>;

@@ -1,8 +1,8 @@
-import { checkOptions } from '../arguments.js';
-import { VmforkError } from '../errors.js';
-import { holding, native } from '../native.js';
-import type { Handle, NativeCounters, NativeGuest } from '../native-types.js';
-import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { checkOptions } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import { holding, native } from '../base/native.js';
+import type { Handle, NativeCounters, NativeGuest } from '../base/native-types.js';
+import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { MemoryImage } from './image.js';
 import { checkTarget, type LayerTarget } from './options.js';
 

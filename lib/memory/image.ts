@@ -6,11 +6,11 @@ import {
   checkOptions,
   outOfRange,
   wrongType,
-} from '../arguments.js';
-import { closedError, hasCode } from '../errors.js';
-import { native } from '../native.js';
-import type { Handle } from '../native-types.js';
-import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../waiting.js';
+} from '../base/arguments.js';
+import { closedError, hasCode } from '../base/errors.js';
+import { native } from '../base/native.js';
+import type { Handle } from '../base/native-types.js';
+import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { type FlatCopies, FlatCopy } from './flat-copy.js';
 import { MemoryLayer } from './layer.js';
 import {

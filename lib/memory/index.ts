@@ -1,5 +1,5 @@
-export { type ErrorFacts, VmforkError, type VmforkErrorCode } from '../errors.js';
-export type { WaitOptions } from '../waiting.js';
+export { type ErrorFacts, VmforkError, type VmforkErrorCode } from '../base/errors.js';
+export type { WaitOptions } from '../base/waiting.js';
 export type { FaultLatency, FreezeOptions, GuestStats, MemoryCapture, MemoryGuest } from './guest.js';
 export { type MapOptions, MemoryImage, type OpenImageOptions, type OverlayOptions } from './image.js';
 export type { MemoryLayer } from './layer.js';

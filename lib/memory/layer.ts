@@ -1,7 +1,7 @@
-import { checkBoolean, checkOptions } from '../arguments.js';
-import { native } from '../native.js';
-import type { Handle, NativeLayer } from '../native-types.js';
-import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { checkBoolean, checkOptions } from '../base/arguments.js';
+import { native } from '../base/native.js';
+import type { Handle, NativeLayer } from '../base/native-types.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { type ByteRange, checkPath, toRanges } from './options.js';
 
 /** One immutable file of an image. The handle keeps it open. */

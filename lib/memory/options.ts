@@ -1,7 +1,7 @@
 import { tmpdir } from 'node:os';
 import { resolve } from 'node:path';
-import { checkBoolean, checkInteger, checkText, outOfRange } from '../arguments.js';
-import type { Handle, NativeGuestOptions, NativeTarget } from '../native-types.js';
+import { checkBoolean, checkInteger, checkText, outOfRange } from '../base/arguments.js';
+import type { Handle, NativeGuestOptions, NativeTarget } from '../base/native-types.js';
 
 export const pageBytes = 4096;
 const maxFillBytes = 2 ** 21;

@@ -1,8 +1,8 @@
-import { checkBoolean, checkInteger, checkOptions } from '../arguments.js';
-import { closedError } from '../errors.js';
-import { holding, native } from '../native.js';
-import type { Handle, NativeGuest } from '../native-types.js';
-import { abortable, type Deferred, deferred, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { checkBoolean, checkInteger, checkOptions } from '../base/arguments.js';
+import { closedError } from '../base/errors.js';
+import { holding, native } from '../base/native.js';
+import type { Handle, NativeGuest } from '../base/native-types.js';
+import { abortable, type Deferred, deferred, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { MemoryGuest } from './guest.js';
 import { checkFill, checkPath, type FillOptions } from './options.js';
 

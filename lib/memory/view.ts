@@ -1,6 +1,6 @@
-import { native } from '../native.js';
-import type { NativeView } from '../native-types.js';
-import { deferred } from '../waiting.js';
+import { native } from '../base/native.js';
+import type { NativeView } from '../base/native-types.js';
+import { deferred } from '../base/waiting.js';
 import { type GuestStats, MemoryGuest } from './guest.js';
 import type { ByteRange } from './options.js';
 

@@ -1,7 +1,7 @@
-import { ApiConnection, type ApiReply, type ApiRequest, refusal } from '../api-connection.js';
-import { checkOptions, checkText } from '../arguments.js';
-import { VmforkError } from '../errors.js';
-import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
+import { ApiConnection, type ApiReply, type ApiRequest, refusal } from '../base/api-connection.js';
+import { checkOptions, checkText } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 
 /**
  * Saves the vmstate of a paused VM without its memory. Firecracker opens `path`, so a relative one starts

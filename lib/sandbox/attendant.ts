@@ -1,8 +1,8 @@
 import { createHash } from 'node:crypto';
-import { VmforkError } from '../errors.js';
+import { VmforkError } from '../base/errors.js';
+import { abortable, ignore } from '../base/waiting.js';
 import type { Run } from '../vm/run.js';
 import type { Vm } from '../vm/vm.js';
-import { abortable, ignore } from '../waiting.js';
 import { AgentClient } from './agent/client.js';
 import { dialVsock } from './agent/dial.js';
 import { Session } from './agent/session.js';

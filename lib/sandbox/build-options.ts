@@ -1,13 +1,20 @@
-import { checkBoolean, checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../arguments.js';
+import {
+  checkBoolean,
+  checkInteger,
+  checkOptions,
+  checkText,
+  outOfRange,
+  wrongType,
+} from '../base/arguments.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
-import { checkNetworkOptions, type NetworkOptions } from '../firecracker/network/index.js';
+import type { BootFiles, BootFilesOptions, BuildProgress } from '../images/index.js';
+import { checkNetworkOptions, type NetworkOptions } from '../network/index.js';
 import type { Metadata } from '../store/index.js';
 import { toKeepRequest } from '../store/snapshot.js';
 import { checkName } from '../store/values.js';
 import { maxMemoryMiB, maxVcpus } from '../vm/machine.js';
 import { type CommandLine, commandFields } from './agent/command-requests.js';
 import { checkCallback, checkDuration } from './agent/settings.js';
-import type { BootFiles, BootFilesOptions, BuildProgress } from './images/index.js';
 import { checkGrant, type Grant, type SandboxOptions } from './options.js';
 import type { Sandbox } from './sandbox.js';
 

@@ -1,8 +1,8 @@
 import { setMaxListeners } from 'node:events';
+import { deferred, optional, throwIfAborted } from '../base/waiting.js';
 import type { ChildResult } from '../vm/fan-out.js';
 import { Fork } from '../vm/fork.js';
 import type { Vm } from '../vm/vm.js';
-import { deferred, optional, throwIfAborted } from '../waiting.js';
 
 interface Closable {
   close(): Promise<void>;

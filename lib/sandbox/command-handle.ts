@@ -1,6 +1,6 @@
-import { checkOptions } from '../arguments.js';
-import { closedError, VmforkError } from '../errors.js';
-import { abortable, optional, type WaitOptions } from '../waiting.js';
+import { checkOptions } from '../base/arguments.js';
+import { closedError, VmforkError } from '../base/errors.js';
+import { abortable, optional, type WaitOptions } from '../base/waiting.js';
 import type { CommandExit, CommandReader, Sink } from './agent/command-reader.js';
 import { endStdin, type KillOptions, killCommand, writeStdin } from './agent/command-requests.js';
 import { printable } from './agent/guest-error.js';

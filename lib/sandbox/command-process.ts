@@ -1,6 +1,6 @@
 import { type Readable, Writable } from 'node:stream';
-import { checkOptions } from '../arguments.js';
-import { abortable, ignore, type WaitOptions } from '../waiting.js';
+import { checkOptions } from '../base/arguments.js';
+import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
 import type { CommandExit, CommandReader } from './agent/command-reader.js';
 import { StreamSink } from './agent/sinks.js';
 import { AttachedCommand } from './command-handle.js';

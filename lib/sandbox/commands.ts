@@ -1,6 +1,6 @@
-import { checkBoolean } from '../arguments.js';
-import { VmforkError } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { checkBoolean } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
 import { CommandReader, exitOf, type Opening } from './agent/command-reader.js';
 import {

@@ -1,6 +1,13 @@
 import { posix } from 'node:path';
-import { checkChoice, checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../arguments.js';
-import { hasCode } from '../errors.js';
+import {
+  checkChoice,
+  checkInteger,
+  checkOptions,
+  checkText,
+  outOfRange,
+  wrongType,
+} from '../base/arguments.js';
+import { hasCode } from '../base/errors.js';
 import type { AgentClient } from './agent/client.js';
 import { checkFileData, chunksOf, discard, type FileData } from './agent/file-data.js';
 import { protocolError, type Reply } from './agent/frames.js';

@@ -1,3 +1,11 @@
+export {
+  type BootFiles,
+  type BootFilesOptions,
+  type BuildProgress,
+  type ImageConfig,
+  prepareBootFiles,
+  type RootKind,
+} from '../images/index.js';
 export type { CommandExit } from './agent/command-reader.js';
 export type {
   CommandLine,
@@ -34,14 +42,6 @@ export {
   type WriteEntry,
   type WriteInfo,
 } from './files.js';
-export {
-  type BootFiles,
-  type BootFilesOptions,
-  type BuildProgress,
-  type ImageConfig,
-  prepareBootFiles,
-  type RootKind,
-} from './images/index.js';
 export type {
   SandboxCreateOptions,
   SandboxForkOptions,

@@ -1,4 +1,4 @@
-import { VmforkError } from '../errors.js';
+import { VmforkError } from '../base/errors.js';
 import type { Json, Metadata, Snapshot } from '../store/index.js';
 import { checkEnvs, checkPositions, optionalText, type StreamPositions } from './agent/settings.js';
 import { checkSettings, type SandboxSettings } from './options.js';

@@ -1,9 +1,9 @@
-import { checkOptions, wrongType } from '../arguments.js';
+import { checkOptions, wrongType } from '../base/arguments.js';
+import type { WaitOptions } from '../base/waiting.js';
 import type { CaptureOptions } from '../vm/capture.js';
 import type { LaunchOptions } from '../vm/launch.js';
 import { checkFanOut, type ForkOptions } from '../vm/options.js';
 import type { VmIdentity } from '../vm/services.js';
-import type { WaitOptions } from '../waiting.js';
 import { type AgentLimits, checkDuration, checkEnvs, checkLimits, defaultLimits } from './agent/settings.js';
 
 /** Children and snapshots inherit these. */

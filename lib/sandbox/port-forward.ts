@@ -1,9 +1,9 @@
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import { pipeline } from 'node:stream/promises';
-import { checkInteger } from '../arguments.js';
-import { closedError, rethrow } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { checkInteger } from '../base/arguments.js';
+import { closedError, rethrow } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
 
 const loopback = '127.0.0.1';

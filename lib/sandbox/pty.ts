@@ -1,4 +1,4 @@
-import { checkInteger, checkOptions, wrongType } from '../arguments.js';
+import { checkInteger, checkOptions, wrongType } from '../base/arguments.js';
 import type { AgentClient } from './agent/client.js';
 import { CommandReader, type Opening } from './agent/command-reader.js';
 import {

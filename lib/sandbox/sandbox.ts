@@ -1,5 +1,6 @@
-import { checkOptions, wrongType } from '../arguments.js';
-import { Host } from '../host.js';
+import { checkOptions, wrongType } from '../base/arguments.js';
+import { ignore, type WaitOptions } from '../base/waiting.js';
+import { Host } from '../host/host.js';
 import { Snapshot, type SnapshotReference } from '../store/index.js';
 import type { CaptureOptions } from '../vm/capture.js';
 import type { VmConsole } from '../vm/console.js';
@@ -8,7 +9,6 @@ import type { Fork } from '../vm/fork.js';
 import type { LaunchOptions } from '../vm/launch.js';
 import type { VmExit } from '../vm/run.js';
 import { type KillOptions, type SnapshotOptions, Vm, type VmState, type VmStats } from '../vm/vm.js';
-import { ignore, type WaitOptions } from '../waiting.js';
 import { Attendant } from './attendant.js';
 import { type Prepare, prepareAll, prepareEach } from './children.js';
 import { Commands } from './commands.js';

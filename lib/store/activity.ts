@@ -1,5 +1,5 @@
-import { closedError, toVmforkError } from '../errors.js';
-import { throwIfAborted } from '../waiting.js';
+import { closedError, toVmforkError } from '../base/errors.js';
+import { throwIfAborted } from '../base/waiting.js';
 
 /** The calls that are in progress on a store, so that closing it can end them first. */
 export class Activity {

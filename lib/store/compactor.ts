@@ -1,6 +1,6 @@
 import { join } from 'node:path';
+import { deferred, ignore } from '../base/waiting.js';
 import { MemoryImage, type MemoryLayer } from '../memory/index.js';
-import { deferred, ignore } from '../waiting.js';
 import type { StoreContext } from './context.js';
 import type { MergeCandidate, Restacking, Stack } from './database/stacks.js';
 import { withDirectory } from './file-system.js';

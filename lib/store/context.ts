@@ -1,5 +1,5 @@
 import { join } from 'node:path';
-import { Lease } from '../lease.js';
+import { Lease } from '../base/lease.js';
 import type { Activity } from './activity.js';
 import type { Database } from './database/client.js';
 import type { Origin } from './origin.js';

@@ -1,7 +1,7 @@
 import { constants, type FileHandle, mkdtemp, open, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, VmforkError } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 
 export const privateFile = 0o600;
 export const privateDirectory = 0o700;

@@ -1,7 +1,7 @@
 import { createHash, randomUUID } from 'node:crypto';
 import { link, readdir, readFile, stat, unlink, utimes } from 'node:fs/promises';
 import { join } from 'node:path';
-import { abortable, ignore } from '../waiting.js';
+import { abortable, ignore } from '../base/waiting.js';
 import type { StoreContext } from './context.js';
 import type { Garbage } from './database/files.js';
 import { allocatedBytes, unlessMissing } from './file-system.js';

@@ -1,7 +1,7 @@
 import { lstat, readdir } from 'node:fs/promises';
 import { join } from 'node:path';
-import { Lease } from '../lease.js';
-import { ignore } from '../waiting.js';
+import { Lease } from '../base/lease.js';
+import { ignore } from '../base/waiting.js';
 import { isLeaseAlive } from './context.js';
 import type { Garbage } from './database/files.js';
 import { allocatedBytes } from './file-system.js';

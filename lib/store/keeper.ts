@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
-import { wrongType } from '../arguments.js';
+import { wrongType } from '../base/arguments.js';
+import { abortable, ignore } from '../base/waiting.js';
 import type { MemoryImage } from '../memory/index.js';
-import { abortable, ignore } from '../waiting.js';
 import type { Compactor } from './compactor.js';
 import type { StoreContext } from './context.js';
 import type { Changed } from './database/files.js';

@@ -1,7 +1,7 @@
 import { chmod, link, mkdir, readdir, stat, writeFile } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { dirname, isAbsolute, join } from 'node:path';
-import { hasCode, VmforkError } from '../errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import {
   privateDirectory,
   privateFile,

@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { checkBoolean, checkChoice, checkInteger, checkOptions, wrongType } from '../arguments.js';
+import { checkBoolean, checkChoice, checkInteger, checkOptions, wrongType } from '../base/arguments.js';
 import { checkMetadata, checkName, isPlainObject, type Json, type Metadata } from './values.js';
 
 /** All that are given must hold. Numbers are compared only with numbers, and text only with text. */

@@ -1,7 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
-import { checkBoolean, checkInteger, checkOptions } from '../arguments.js';
-import { hasCode } from '../errors.js';
-import { abortable, type WaitOptions } from '../waiting.js';
+import { checkBoolean, checkInteger, checkOptions } from '../base/arguments.js';
+import { hasCode } from '../base/errors.js';
+import { abortable, type WaitOptions } from '../base/waiting.js';
 import { isLeaseAlive } from './context.js';
 import type { Pages } from './database/queries.js';
 import type { Ending } from './history-entries.js';

@@ -1,5 +1,5 @@
 import { stat } from 'node:fs/promises';
-import { hasCode, VmforkError } from '../errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import type { SavedState } from './saved-state.js';
 
 /** A read-only drive that stays the user's own file. */

@@ -1,7 +1,7 @@
 import { open } from 'node:fs/promises';
 import { machine, release } from 'node:os';
-import { checkOptions } from '../arguments.js';
-import { VmforkError } from '../errors.js';
+import { checkOptions } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
 import { checkName } from './values.js';
 
 /** Where a snapshot was taken. Firecracker restores one reliably only on the same three. */

@@ -1,4 +1,4 @@
-import { wrongType } from '../arguments.js';
+import { wrongType } from '../base/arguments.js';
 import { Compactor } from './compactor.js';
 import type { StoreContext } from './context.js';
 import { FlatFiles } from './flat-files.js';

@@ -1,4 +1,4 @@
-import { closedError } from '../errors.js';
+import { closedError } from '../base/errors.js';
 import type { MemoryImage } from '../memory/index.js';
 import type { LinkedDrive } from './linked-drives.js';
 import type { Origin } from './origin.js';

@@ -1,6 +1,6 @@
 import { unlink } from 'node:fs/promises';
-import { closedError } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { closedError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 
 /** An immutable file in the store's scratch directory, which goes with its last reference. */
 export class SharedFile {

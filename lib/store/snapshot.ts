@@ -1,7 +1,7 @@
 import { stat } from 'node:fs/promises';
-import { checkBoolean, checkOptions } from '../arguments.js';
-import { closedError } from '../errors.js';
-import { ignore, type WaitOptions } from '../waiting.js';
+import { checkBoolean, checkOptions } from '../base/arguments.js';
+import { closedError } from '../base/errors.js';
+import { ignore, type WaitOptions } from '../base/waiting.js';
 import type { KeepRequest, SnapshotInfo } from './database/names.js';
 import { allocatedBytes } from './file-system.js';
 import { diskFile, layerFile } from './layout.js';

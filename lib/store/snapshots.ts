@@ -1,9 +1,9 @@
 import { resolve } from 'node:path';
 import type { Writable } from 'node:stream';
-import { checkChoice, checkOptions, checkText, wrongType } from '../arguments.js';
-import { VmforkError } from '../errors.js';
+import { checkChoice, checkOptions, checkText, wrongType } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
 import type { ByteRange } from '../memory/index.js';
-import { abortable, ignore, type WaitOptions } from '../waiting.js';
 import type { SnapshotInfo } from './database/names.js';
 import { checkLinkedDrives } from './linked-drives.js';
 import { noSuchSnapshot } from './open-states.js';

@@ -1,9 +1,9 @@
 import { link } from 'node:fs/promises';
 import { basename, join } from 'node:path';
-import { cloneFile } from '../clone-file.js';
-import { hasCode, VmforkError } from '../errors.js';
+import { cloneFile } from '../base/clone-file.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { throwIfAborted } from '../base/waiting.js';
 import type { MemoryLayer } from '../memory/index.js';
-import { throwIfAborted } from '../waiting.js';
 import { finishAll, syncPath, withDirectory } from './file-system.js';
 import { diskFile, layerFile } from './layout.js';
 

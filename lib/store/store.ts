@@ -1,8 +1,8 @@
 import { join, resolve } from 'node:path';
-import { checkBoolean, checkInteger, checkOptions, checkText } from '../arguments.js';
-import { rethrow } from '../errors.js';
-import { Lease } from '../lease.js';
-import { abortable, ignore, type WaitOptions } from '../waiting.js';
+import { checkBoolean, checkInteger, checkOptions, checkText } from '../base/arguments.js';
+import { rethrow } from '../base/errors.js';
+import { Lease } from '../base/lease.js';
+import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
 import { Activity } from './activity.js';
 import { Database } from './database/client.js';
 import type { SuspendedVm } from './database/suspended.js';

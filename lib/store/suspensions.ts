@@ -1,5 +1,5 @@
-import { VmforkError } from '../errors.js';
-import { ignore } from '../waiting.js';
+import { VmforkError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 import { isLeaseAlive, type StoreContext } from './context.js';
 import type { SuspendedRow } from './database/suspended.js';
 import type { Keeper } from './keeper.js';

@@ -1,4 +1,4 @@
-import { outOfRange, wrongType } from '../arguments.js';
+import { outOfRange, wrongType } from '../base/arguments.js';
 
 export type Json = null | boolean | number | string | Json[] | { [key: string]: Json };
 export type Metadata = Record<string, Json>;

@@ -1,9 +1,9 @@
 import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
+import { abortable } from '../base/waiting.js';
 import type { ByteRange } from '../memory/index.js';
-import { abortable } from '../waiting.js';
 import type { StoredState } from './database/states.js';
 import { unlessMissing } from './file-system.js';
 import { diskFile, layerFile } from './layout.js';

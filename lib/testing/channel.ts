@@ -1,8 +1,8 @@
-// The host's end of the line protocol that native/probe/serial.hpp describes.
+// The host's end of the line protocol that native/testing/probe/serial.hpp describes.
 import { randomInt } from 'node:crypto';
 import type { Duplex } from 'node:stream';
-import { VmforkError } from '../errors.js';
-import { abortable, deferred, ignore, throwIfAborted, withTimeout } from '../waiting.js';
+import { VmforkError } from '../base/errors.js';
+import { abortable, deferred, ignore, throwIfAborted, withTimeout } from '../base/waiting.js';
 
 export interface Command {
   /** The method's name, for messages. */

@@ -1,4 +1,4 @@
-import { programPath } from '../programs.js';
+import { programPath } from '../base/programs.js';
 
 export type {
   DiskOptions,

@@ -1,6 +1,6 @@
 import type { Duplex } from 'node:stream';
-import { checkInteger, checkOptions, outOfRange, wrongType } from '../arguments.js';
-import type { WaitOptions } from '../waiting.js';
+import { checkInteger, checkOptions, outOfRange, wrongType } from '../base/arguments.js';
+import type { WaitOptions } from '../base/waiting.js';
 import { Channel, type Command } from './channel.js';
 import {
   type ArenaRange,

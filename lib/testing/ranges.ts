@@ -1,4 +1,4 @@
-import { checkBoolean, checkChoice, checkInteger, outOfRange } from '../arguments.js';
+import { checkBoolean, checkChoice, checkInteger, outOfRange } from '../base/arguments.js';
 
 export const pageBytes = 4096;
 const mibBytes = 2 ** 20;

@@ -1,6 +1,6 @@
-// The probe's arithmetic (native/probe/pattern.cpp), for models that keep a guest's arena in a plain array.
+// The probe's arithmetic (native/testing/probe/pattern.cpp), for models that keep a guest's arena in a plain array.
 // In each function, `bytes` stands for the part of the arena that starts at `arenaOffset`.
-import { checkOptions, wrongType } from '../arguments.js';
+import { checkOptions, wrongType } from '../base/arguments.js';
 import {
   checkBytes,
   checkSeed,

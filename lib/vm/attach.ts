@@ -1,9 +1,9 @@
 import { realpath, stat } from 'node:fs/promises';
-import { checkOptions, checkText } from '../arguments.js';
-import { closedError, VmforkError } from '../errors.js';
+import { checkOptions, checkText } from '../base/arguments.js';
+import { closedError, VmforkError } from '../base/errors.js';
+import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
 import { AttachedProcess } from '../firecracker/attached.js';
 import { MemoryImage } from '../memory/index.js';
-import { abortable, ignore, type WaitOptions } from '../waiting.js';
 import { copiedDisk, type Disk, Disks, identityOf } from './disks.js';
 import { fileNameOf, fromConfig, type MachineDrive } from './machine.js';
 import { Run } from './run.js';

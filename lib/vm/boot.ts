@@ -1,15 +1,22 @@
 import { open, stat } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
-import { checkBoolean, checkChoice, checkInteger, checkOptions, checkText, wrongType } from '../arguments.js';
-import { rethrow, VmforkError } from '../errors.js';
+import {
+  checkBoolean,
+  checkChoice,
+  checkInteger,
+  checkOptions,
+  checkText,
+  wrongType,
+} from '../base/arguments.js';
+import { rethrow, VmforkError } from '../base/errors.js';
+import { abortable, type WaitOptions, withTimeout } from '../base/waiting.js';
 import type { DriveKind } from '../firecracker/api.js';
 import { isAtLeast } from '../firecracker/binary.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
-import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../firecracker/network/index.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
 import { MemoryImage } from '../memory/index.js';
+import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../network/index.js';
 import type { Metadata } from '../store/index.js';
-import { abortable, type WaitOptions, withTimeout } from '../waiting.js';
 import { capture } from './capture.js';
 import type { VmConsole } from './console.js';
 import { copiedDisk, Disks, diskInPlace } from './disks.js';

@@ -1,9 +1,9 @@
 import { closeSync, constants, fstatSync, openSync, readFileSync, unlinkSync } from 'node:fs';
-import { toVmforkError, VmforkError } from '../errors.js';
+import { toVmforkError, VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { ignore, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import type { Vmm } from '../firecracker/vmm.js';
-import { newId } from '../ids.js';
 import { SavedState } from '../store/index.js';
-import { ignore, throwIfAborted, type WaitOptions } from '../waiting.js';
 import { type CapturedDisks, type DiskClone, releaseFiles } from './disks.js';
 import { toJson } from './machine.js';
 import type { Run } from './run.js';

@@ -1,4 +1,4 @@
-import { closedError } from '../errors.js';
+import { closedError } from '../base/errors.js';
 import { Snapshot } from '../store/index.js';
 import { type Captured, capture, type Manner } from './capture.js';
 import type { Run } from './run.js';

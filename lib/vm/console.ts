@@ -1,6 +1,6 @@
 import { Duplex } from 'node:stream';
+import { isolated } from '../base/waiting.js';
 import type { Vmm } from '../firecracker/vmm.js';
-import { isolated } from '../waiting.js';
 
 const maxKeptBytes = 2 ** 18;
 

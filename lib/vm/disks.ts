@@ -1,12 +1,12 @@
 import { open, stat, unlink } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
-import { type Cloned, cloneFile } from '../clone-file.js';
-import { rethrow, VmforkError } from '../errors.js';
+import { type Cloned, cloneFile } from '../base/clone-file.js';
+import { rethrow, VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { native } from '../base/native.js';
+import { allOrUndo, ignore } from '../base/waiting.js';
 import type { Quarters } from '../firecracker/quarters.js';
-import { newId } from '../ids.js';
-import { native } from '../native.js';
 import { type SavedStateFields, SharedFile } from '../store/index.js';
-import { allOrUndo, ignore } from '../waiting.js';
 import { fileNameOf, type MachineDrive } from './machine.js';
 
 /** What cloning one writable drive cost. */

@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
+import { barrier, deferred, throwIfAborted } from '../base/waiting.js';
 import { CpuShield } from '../firecracker/cpu-shield.js';
 import type { Snapshot } from '../store/index.js';
-import { barrier, deferred, throwIfAborted } from '../waiting.js';
 import type { Captured } from './capture.js';
 import { Fork } from './fork.js';
 import { describeImported } from './imported.js';

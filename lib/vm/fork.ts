@@ -1,8 +1,8 @@
-import { wrongType } from '../arguments.js';
-import { closedError } from '../errors.js';
+import { wrongType } from '../base/arguments.js';
+import { closedError } from '../base/errors.js';
+import { ignore } from '../base/waiting.js';
 import type { MemoryMode } from '../memory/index.js';
 import type { Snapshot } from '../store/index.js';
-import { ignore } from '../waiting.js';
 import type { CaptureTimings } from './capture.js';
 import type { DiskClone } from './disks.js';
 import type { Strategy } from './strategies.js';

@@ -1,5 +1,5 @@
 import { isAbsolute } from 'node:path';
-import { hasCode, VmforkError } from '../errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import type { VmConfig } from '../firecracker/api.js';
 import { SavedState } from '../store/index.js';
 import { copiedDisk, Disks, diskInPlace } from './disks.js';

@@ -1,6 +1,7 @@
 import { freemem } from 'node:os';
 import { join } from 'node:path';
-import { closedError, toVmforkError, VmforkError } from '../errors.js';
+import { closedError, toVmforkError, VmforkError } from '../base/errors.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import type { LoadConfig } from '../firecracker/api.js';
 import type { CpuShield } from '../firecracker/cpu-shield.js';
 import { loadLazily } from '../firecracker/lazy-load.js';
@@ -8,7 +9,6 @@ import type { FirecrackerProcess } from '../firecracker/process.js';
 import type { ProcessSpec } from '../firecracker/quarters.js';
 import type { FillOptions, MemoryGuest, MemoryMode } from '../memory/index.js';
 import { checkCompatible, type SavedState, type SharedFile } from '../store/index.js';
-import { abortable, throwIfAborted, type WaitOptions } from '../waiting.js';
 import { Disks } from './disks.js';
 import { fileNameOf, fromJson, type Machine, vsockName } from './machine.js';
 import { Run } from './run.js';

@@ -1,9 +1,9 @@
 import { isAbsolute } from 'node:path';
-import { checkBoolean, checkChoice, checkInteger, checkText, wrongType } from '../arguments.js';
-import { VmforkError } from '../errors.js';
+import { checkBoolean, checkChoice, checkInteger, checkText, wrongType } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
 import type { DriveKind, VmConfig } from '../firecracker/api.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
-import { checkNetworkOptions, type NetworkOptions } from '../firecracker/network/index.js';
+import { checkNetworkOptions, type NetworkOptions } from '../network/index.js';
 import type { Json, Metadata } from '../store/index.js';
 
 export interface MachineDrive {

@@ -1,4 +1,4 @@
-import { checkChoice, checkInteger, checkOptions, wrongType } from '../arguments.js';
+import { checkChoice, checkInteger, checkOptions, wrongType } from '../base/arguments.js';
 import { checkFillOptions } from '../memory/options.js';
 import { checkMetadata, checkName } from '../store/index.js';
 import type { CaptureOptions } from './capture.js';

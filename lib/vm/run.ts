@@ -1,11 +1,11 @@
-import { hasCode } from '../errors.js';
+import { hasCode } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { native } from '../base/native.js';
+import { abortable, ignore, optional } from '../base/waiting.js';
 import { memoryLimitError } from '../firecracker/quarters.js';
 import type { Vmm } from '../firecracker/vmm.js';
-import { newId } from '../ids.js';
 import type { MemoryGuest, MemoryImage, MemoryMode } from '../memory/index.js';
-import { native } from '../native.js';
 import type { Json, Origin, SavedState } from '../store/index.js';
-import { abortable, ignore, optional } from '../waiting.js';
 import type { Disks } from './disks.js';
 import type { Machine } from './machine.js';
 import type { Services } from './services.js';

@@ -1,9 +1,9 @@
+import type { Semaphore } from '../base/waiting.js';
 import type { Shielding } from '../firecracker/cpu-shield.js';
 import type { ProcessPool } from '../firecracker/pool.js';
 import type { Abilities } from '../firecracker/proof.js';
 import type { Grounds } from '../firecracker/quarters.js';
 import type { Metadata, Origin, Snapshot, Store } from '../store/index.js';
-import type { Turnstile } from '../waiting.js';
 import type { Fork } from './fork.js';
 import type { Run, VmExit } from './run.js';
 import type { Vm } from './vm.js';
@@ -38,7 +38,7 @@ export interface Services {
   readonly origin: Origin;
   readonly pool: ProcessPool;
   /** Bounds the VMs that start at once. */
-  readonly starts: Turnstile;
+  readonly starts: Semaphore;
   readonly shieldParents: Shielding;
   readonly minFreeMiB: number;
   /** Aborted when the host closes. */

@@ -1,12 +1,12 @@
 import { unlink } from 'node:fs/promises';
-import { VmforkError } from '../errors.js';
+import { VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { native } from '../base/native.js';
+import { ignore } from '../base/waiting.js';
 import type { SnapshotConfig } from '../firecracker/api.js';
 import { freeBytesIn } from '../firecracker/run-dir.js';
 import type { Vmm } from '../firecracker/vmm.js';
-import { newId } from '../ids.js';
 import { type MemoryGuest, MemoryImage } from '../memory/index.js';
-import { native } from '../native.js';
-import { ignore } from '../waiting.js';
 import type { Machine } from './machine.js';
 import type { Services } from './services.js';
 

@@ -1,6 +1,6 @@
+import type { WaitOptions } from '../base/waiting.js';
 import type { GuestStats } from '../memory/index.js';
 import type { KeepOptions } from '../store/index.js';
-import type { WaitOptions } from '../waiting.js';
 import type { CaptureOptions } from './capture.js';
 import type { RunMemory } from './run.js';
 

@@ -1,8 +1,8 @@
-import { checkBoolean, checkOptions } from '../arguments.js';
-import { hasCode, VmforkError } from '../errors.js';
+import { checkBoolean, checkOptions } from '../base/arguments.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { abortable, deferred, ignore, Semaphore, type WaitOptions } from '../base/waiting.js';
 import { checkCompatible, type Metadata, Snapshot, type SnapshotReference } from '../store/index.js';
 import { toKeepRequest } from '../store/snapshot.js';
-import { abortable, deferred, ignore, Turnstile, type WaitOptions } from '../waiting.js';
 import { type CaptureOptions, pause, resume } from './capture.js';
 import { type Checkpoint, takeCheckpoint } from './checkpoint.js';
 import { VmConsole } from './console.js';
@@ -29,7 +29,7 @@ export class Vm implements AsyncDisposable {
   readonly #services: Services;
   readonly #ending = deferred<VmExit>();
   /** Calls that change the VM take turns. */
-  readonly #turns = new Turnstile(1);
+  readonly #turns = new Semaphore(1);
   #run: Run;
   #phase: 'alive' | 'suspended' | 'exited' = 'alive';
 

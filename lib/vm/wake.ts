@@ -1,6 +1,6 @@
-import { closedError } from '../errors.js';
+import { closedError } from '../base/errors.js';
+import type { Vms } from '../host/registry.js';
 import { Launcher, type LaunchOptions } from './launch.js';
-import type { Vms } from './registry.js';
 import type { Run } from './run.js';
 import type { Services } from './services.js';
 import { Vm } from './vm.js';

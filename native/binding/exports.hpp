@@ -3,7 +3,8 @@
 #include "binding/runtime.hpp"
 #include "pages/pending-layer.hpp"
 
-// lib/native.ts describes every export, and TypeScript checks users' arguments before they come here.
+// lib/base/native-types.ts describes every export, and TypeScript checks users' arguments before they come
+// here.
 namespace vmfork::binding {
 
 using Arguments = Napi::CallbackInfo;

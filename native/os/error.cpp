@@ -7,7 +7,7 @@ namespace vmfork {
 Error systemError(const char* syscall, const std::string& subject, int errorNumber) {
   const std::string message = syscall + (subject.empty() ? "" : " of " + subject) +
                               " failed: " + std::generic_category().message(errorNumber) + ".";
-  // lib/errors.ts refines the code and adds the remedy, from the error number.
+  // lib/base/errors.ts refines the code and adds the remedy, from the error number.
   return {"SYSTEM_ERROR", message, syscall, errorNumber};
 }
 

@@ -6,7 +6,7 @@
 
 namespace vmfork {
 
-// A failure with one of the stable codes of lib/errors.ts.
+// A failure with one of the stable codes of lib/base/errors.ts.
 class Error : public std::runtime_error {
  public:
   Error(const char* code, const std::string& message, const char* syscall = "", int errorNumber = 0)

@@ -6,8 +6,8 @@ import { mkdir, readdir, rename, stat, utimes } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import { PassThrough } from 'node:stream';
-import { runTool, streamTool } from '#lib/run-tool.js';
-import { ignore } from '#lib/waiting.js';
+import { runTool, streamTool } from '#lib/base/run-tool.js';
+import { ignore } from '#lib/base/waiting.js';
 
 const flock = { program: 'flock', debianPackage: 'util-linux' };
 const rm = { program: 'rm', debianPackage: 'coreutils' };

@@ -1,8 +1,8 @@
 // Kernels and a root file system, from wherever this machine's apt gets its packages.
 import { readdir, realpath, rename, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { VmforkError } from '#lib/errors.js';
-import { runTool } from '#lib/run-tool.js';
+import { VmforkError } from '#lib/base/errors.js';
+import { runTool } from '#lib/base/run-tool.js';
 import { cached, remove } from './cache.mjs';
 
 const aptCache = { program: 'apt-cache', debianPackage: 'apt' };

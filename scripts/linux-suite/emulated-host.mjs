@@ -2,7 +2,7 @@
 import { existsSync } from 'node:fs';
 import { realpath } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
-import { nativeOverride, packageRoot } from '#lib/programs.js';
+import { nativeOverride, packageRoot } from '#lib/base/programs.js';
 import { cacheDir } from './cache.mjs';
 import { restoreHost, saveHost } from './saved-host.mjs';
 

@@ -1,9 +1,9 @@
 // The Debian guest that the suite boots, built by the library itself.
 import { copyFile, readFile, stat, writeFile } from 'node:fs/promises';
 import { basename, join } from 'node:path';
-import { packageRoot, programPath } from '#lib/programs.js';
-import { prepareBootFiles } from '#lib/sandbox/images/boot-files.js';
-import { cpioArchive, initEntry } from '#lib/sandbox/images/initrd.js';
+import { packageRoot, programPath } from '#lib/base/programs.js';
+import { prepareBootFiles } from '#lib/images/boot-files.js';
+import { cpioArchive, initEntry } from '#lib/images/initrd.js';
 import { cached } from './cache.mjs';
 import { debianRoot, guestKernelPackage, unpackKernel } from './debian.mjs';
 
@@ -41,7 +41,7 @@ async function besideItsModules(vmlinux, kernelPackage, signal) {
  * @param {string} kernel
  * @param {string} from
  * @param {AbortSignal} [signal]
- * @returns {Promise<import('#lib/sandbox/images/index.js').BootFiles>}
+ * @returns {Promise<import('#lib/images/index.js').BootFiles>}
  */
 async function buildWithoutAgent(kernel, from, signal) {
   const inputs = await builderSources();
@@ -79,7 +79,7 @@ async function builderSources() {
   const names = new Set(['boot-files.js']);
   const sources = [];
   for (const name of names) {
-    sources.push(await readFile(join(packageRoot, 'dist/sandbox/images', name), 'utf8'));
+    sources.push(await readFile(join(packageRoot, 'dist/images', name), 'utf8'));
     for (const [, imported] of sources.at(-1).matchAll(/ from '\.\/([\w-]+\.js)'/g)) names.add(imported);
   }
   return sources;

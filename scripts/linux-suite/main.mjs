@@ -2,9 +2,9 @@
 import { spawnSync } from 'node:child_process';
 import { constants, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
-import { Lease } from '#lib/lease.js';
-import { findTool } from '#lib/run-tool.js';
-import { ignore } from '#lib/waiting.js';
+import { Lease } from '#lib/base/lease.js';
+import { findTool } from '#lib/base/run-tool.js';
+import { ignore } from '#lib/base/waiting.js';
 import { say } from './cache.mjs';
 import { startEmulated } from './emulated-host.mjs';
 import { prepareGuestFiles } from './guest-files.mjs';

@@ -11,7 +11,7 @@ const bootTimeoutMs = 10_000;
 /**
  * Tries once per boot of this machine.
  * @param {string} firecracker
- * @param {import('#lib/sandbox/images/index.js').BootFiles} files
+ * @param {import('#lib/images/index.js').BootFiles} files
  * @param {AbortSignal} [signal]
  * @returns {Promise<boolean>}
  */
@@ -34,7 +34,7 @@ export async function kvmBootsLinux(firecracker, files, signal) {
 /**
  * Stops at the kernel's own announcement, so that the answer does not depend on the agent.
  * @param {string} firecracker
- * @param {import('#lib/sandbox/images/index.js').BootFiles} files
+ * @param {import('#lib/images/index.js').BootFiles} files
  * @param {string} dir
  * @param {AbortSignal} [signal]
  * @returns {Promise<boolean>}

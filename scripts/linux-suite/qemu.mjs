@@ -4,9 +4,9 @@ import { mkdtemp, open, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
-import { findTool } from '#lib/run-tool.js';
-import { makeOverlayDisk } from '#lib/sandbox/images/ext4.js';
-import { ignore } from '#lib/waiting.js';
+import { findTool } from '#lib/base/run-tool.js';
+import { ignore } from '#lib/base/waiting.js';
+import { makeOverlayDisk } from '#lib/images/ext4.js';
 
 export const qemuTool = { program: 'qemu-system-x86_64', debianPackage: 'qemu-system-x86' };
 const setpriv = { program: 'setpriv', debianPackage: 'util-linux' };

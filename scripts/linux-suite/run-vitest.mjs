@@ -1,7 +1,7 @@
 // Runs the suite, and ends with one plain line of totals.
 import { join } from 'node:path';
 import { createVitest, parseCLI } from 'vitest/node';
-import { packageRoot } from '#lib/programs.js';
+import { packageRoot } from '#lib/base/programs.js';
 import { report, runAndCount } from '../totals.mjs';
 
 const config = join(packageRoot, 'vitest.linux.config.ts');

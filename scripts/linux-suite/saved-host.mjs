@@ -4,11 +4,11 @@ import { constants } from 'node:fs';
 import { readFile, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
-import { findTool, runTool } from '#lib/run-tool.js';
-import { readWhole } from '#lib/sandbox/images/compression.js';
-import { cpioArchive } from '#lib/sandbox/images/initrd.js';
-import { readKernelImage } from '#lib/sandbox/images/kernel-image.js';
-import { withTimeout } from '#lib/waiting.js';
+import { findTool, runTool } from '#lib/base/run-tool.js';
+import { withTimeout } from '#lib/base/waiting.js';
+import { readWhole } from '#lib/images/compression.js';
+import { cpioArchive } from '#lib/images/initrd.js';
+import { readKernelImage } from '#lib/images/kernel-image.js';
 import { cached } from './cache.mjs';
 import { hostKernel } from './debian.mjs';
 import { hardwareArgs, Qemu, qemuTool } from './qemu.mjs';
@@ -76,7 +76,7 @@ export async function restoreHost({ dir }, { share, signal }) {
  * @param {string} modules
  * @param {string} release
  * @param {AbortSignal} [signal]
- * @returns {Promise<import('#lib/sandbox/images/initrd.js').InitrdEntry[]>}
+ * @returns {Promise<import('#lib/images/initrd.js').InitrdEntry[]>}
  */
 async function moduleEntries(modules, release, signal) {
   const args = ['--dirname', join(modules, '../..'), '--set-version', release, '--show-depends', '--all'];

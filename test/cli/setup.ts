@@ -5,8 +5,8 @@ import { tmpdir } from 'node:os';
 import { delimiter, join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished } from 'vitest';
+import { connectUnix } from '#lib/base/unix-socket.js';
 import { Channel } from '#lib/cli/holder/channel.js';
-import { connectUnix } from '#lib/unix-socket.js';
 
 export const main = fileURLToPath(new URL('../../dist/cli/main.js', import.meta.url));
 export const eventually = (read) => expect.poll(read, { timeout: 100_000, interval: 25 });
@@ -106,7 +106,7 @@ export function shell({ store = 'store', env: extra = {}, uid = undefined } = {}
     (await json('ls', ...flags)).map(({ name, state }) => `${name} ${state}`);
 
   let asked = 0;
-  /** Talks to the probe guest, whose protocol native/probe/serial.hpp describes. */
+  /** Talks to the probe guest, whose protocol native/testing/probe/serial.hpp describes. */
   const ask = async (vm, request) => {
     const tag = String(++asked).padStart(3, '0');
     await ok('send', vm, `@${tag}${request}`);

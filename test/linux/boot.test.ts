@@ -5,12 +5,12 @@ import * as fs from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { programPath } from '#lib/programs.js';
-import { findTool } from '#lib/run-tool.js';
-import { bootArgsFor, type RootKind } from '#lib/sandbox/images/boot-files.js';
-import { cpioArchive, initEntry } from '#lib/sandbox/images/initrd.js';
+import { programPath } from '#lib/base/programs.js';
+import { findTool } from '#lib/base/run-tool.js';
+import { bootArgsFor, type RootKind } from '#lib/images/boot-files.js';
+import { cpioArchive, initEntry } from '#lib/images/initrd.js';
 import { type HandStarted, startByHand } from '../contract/by-hand.js';
-import { debugfs, scratch } from '../sandbox/images/harness.js';
+import { debugfs, scratch } from '../images/harness.js';
 import { firecrackerPath, fixtures, guestTimeoutMs, isEmulated } from './fixtures.js';
 
 const hostTitle = `the emulated host${isEmulated ? '' : " (skipped: this machine's own KVM is in use)"}`;

@@ -5,8 +5,8 @@ import { join } from 'node:path';
 import { beforeAll, expect, onTestFinished, test, vi } from 'vitest';
 import type { Host } from 'vmfork';
 import { buildImage } from 'vmfork/sandbox';
-import { findTool } from '#lib/run-tool.js';
-import { scratch } from '../sandbox/images/harness.js';
+import { findTool } from '#lib/base/run-tool.js';
+import { scratch } from '../images/harness.js';
 import { fixtures, guestTimeoutMs, isEmulated, runDir } from './fixtures.js';
 import { create, openHost, patient, patientBuild, sh } from './sandboxes.js';
 

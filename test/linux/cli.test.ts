@@ -2,7 +2,7 @@
 import * as fs from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
-import { findTool } from '#lib/run-tool.js';
+import { findTool } from '#lib/base/run-tool.js';
 import { linesOf, shell } from '../cli/setup.js';
 import { firecrackerPath, fixtures, guestTimeoutMs } from './fixtures.js';
 

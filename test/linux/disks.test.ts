@@ -6,8 +6,8 @@ import { join } from 'node:path';
 import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import type { Host } from 'vmfork';
 import type { Sandbox } from 'vmfork/sandbox';
-import { runTool } from '#lib/run-tool.js';
-import { bootArgsFor } from '#lib/sandbox/images/boot-files.js';
+import { runTool } from '#lib/base/run-tool.js';
+import { bootArgsFor } from '#lib/images/boot-files.js';
 import { fixtures, guestTimeoutMs, runDir } from './fixtures.js';
 import { create, image, isRoot, openHost, program, sh } from './sandboxes.js';
 

@@ -1,4 +1,4 @@
-import type { BootFiles } from '#lib/sandbox/images/index.js';
+import type { BootFiles } from '#lib/images/index.js';
 
 export interface Fixtures {
   /** A minimal Debian with Python, ready to boot. Its files are shared between runs: never write to them. */

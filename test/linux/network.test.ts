@@ -2,7 +2,7 @@
 import { readlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
-import { hostAddress, Lab, whyNoLab } from '../firecracker/network-lab/lab.js';
+import { hostAddress, Lab, whyNoLab } from '../network/lab/lab.js';
 import { fixtures, runDir } from './fixtures.js';
 import { patientBuild, program } from './sandboxes.js';
 

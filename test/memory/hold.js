@@ -1,4 +1,4 @@
-import { native } from '#lib/native.js';
+import { native } from '#lib/base/native.js';
 
 /** Stops every drain, so that a test decides what happens before, during and after one. */
 export async function holdDrains() {

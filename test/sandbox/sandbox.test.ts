@@ -7,7 +7,7 @@ import { Host } from 'vmfork';
 import { buildImage, Sandbox } from 'vmfork/sandbox';
 import { probeGuest, simulator } from 'vmfork/testing';
 import { toLabels } from '#lib/sandbox/label.js';
-import { scratch } from './images/harness.js';
+import { scratch } from '../images/harness.js';
 
 async function openHost() {
   const host = await Host.open({ dir: join(scratch(), 'store'), firecracker: simulator, pool: 0 });

@@ -12,7 +12,7 @@ import {
 } from 'node:fs';
 import { join } from 'node:path';
 import { MemoryImage } from 'vmfork/memory';
-import { newId } from '#lib/ids.js';
+import { newId } from '#lib/base/ids.js';
 import { SavedState, SharedFile, Snapshot, Store } from '#lib/store/index.js';
 
 export const page = 4096;

@@ -1,5 +1,5 @@
 import { type Command, Option } from 'commander';
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import type { Metadata } from '../../index.js';
 import type { ImageDrive, RootKind } from '../../sandbox/index.js';
 import { action, type Context, examples, library } from '../context.js';

@@ -1,7 +1,7 @@
 import { stat } from 'node:fs/promises';
 import { type Command, Option } from 'commander';
-import { VmforkError } from '../../errors.js';
-import { ignore } from '../../waiting.js';
+import { VmforkError } from '../../base/errors.js';
+import { ignore } from '../../base/waiting.js';
 import { action, type Context, examples } from '../context.js';
 import { download } from '../copy/download.js';
 import { Tally } from '../copy/tally.js';

@@ -1,8 +1,8 @@
 import { PassThrough, type Readable } from 'node:stream';
 import { type Command, Option } from 'commander';
-import { hasCode, VmforkError } from '../../errors.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
+import { throwIfAborted } from '../../base/waiting.js';
 import type { CommandExit, PtySize } from '../../sandbox/index.js';
-import { throwIfAborted } from '../../waiting.js';
 import { action, type Context, examples } from '../context.js';
 import { exitCodes, type Failure, fromFailure, reportFailure, toFailure } from '../failures.js';
 import { Collected, type GuestOutput, Passed, Prefixed } from '../guest-output.js';

@@ -1,6 +1,6 @@
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
-import { hasCode, VmforkError } from '../../errors.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
 import type { BootOptions, DriveOptions, Strategy } from '../../index.js';
 import { probeGuest } from '../../testing/index.js';
 import { forEach } from '../batch.js';

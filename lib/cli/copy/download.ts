@@ -1,8 +1,8 @@
 import { lstat, mkdir, open, realpath, rename, rm, stat, symlink } from 'node:fs/promises';
 import { dirname, join, posix } from 'node:path';
-import { hasCode, VmforkError } from '../../errors.js';
-import { newId } from '../../ids.js';
-import { ignore } from '../../waiting.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
+import { newId } from '../../base/ids.js';
+import { ignore } from '../../base/waiting.js';
 import type { Context } from '../context.js';
 import { call } from '../holder/client.js';
 import type { GuestEntry, GuestPath } from '../holder/guest-files.js';

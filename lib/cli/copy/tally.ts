@@ -1,4 +1,4 @@
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import type { Output } from '../output.js';
 import { counted, formatBytes } from '../text.js';
 

@@ -1,7 +1,7 @@
 import { createReadStream, type Stats } from 'node:fs';
 import { lstat, readdir, readlink, stat } from 'node:fs/promises';
 import { basename, join, posix } from 'node:path';
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import type { Context } from '../context.js';
 import { call } from '../holder/client.js';
 import type { GuestPath } from '../holder/guest-files.js';

@@ -1,6 +1,6 @@
 import { setMaxListeners } from 'node:events';
+import { abortable, type Deferred, deferred, throwIfAborted } from '../../base/waiting.js';
 import type { PtySize } from '../../sandbox/index.js';
-import { abortable, type Deferred, deferred, throwIfAborted } from '../../waiting.js';
 import { toFailure } from '../failures.js';
 import type { Channel, Message, StreamName } from './channel.js';
 import type { Fleet } from './fleet.js';

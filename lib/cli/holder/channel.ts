@@ -1,5 +1,5 @@
 import type { Socket } from 'node:net';
-import { ignore } from '../../waiting.js';
+import { ignore } from '../../base/waiting.js';
 import type { Failure } from '../failures.js';
 
 export type StreamName = 'stdout' | 'stderr';

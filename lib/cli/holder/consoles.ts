@@ -1,9 +1,9 @@
 import { EventEmitter, once } from 'node:events';
 import { mkdir, readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, rethrow } from '../../errors.js';
+import { hasCode, rethrow } from '../../base/errors.js';
+import { ignore } from '../../base/waiting.js';
 import type { Vm } from '../../index.js';
-import { ignore } from '../../waiting.js';
 
 const maxKept = 100;
 

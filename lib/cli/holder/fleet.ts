@@ -1,9 +1,9 @@
 import { appendFileSync } from 'node:fs';
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
+import { ignore, Semaphore } from '../../base/waiting.js';
 import { Host, type Vm } from '../../index.js';
 import { Sandbox } from '../../sandbox/index.js';
 import { simulator } from '../../testing/index.js';
-import { ignore, Turnstile } from '../../waiting.js';
 import { listVms, type VmEntry } from '../inventory.js';
 import { labelOf, type Named, pickAll, pickOne } from '../names.js';
 import { Consoles } from './consoles.js';
@@ -141,7 +141,7 @@ export class Fleet implements AsyncDisposable {
   }
 
   async suspendAll(): Promise<void> {
-    const turns = new Turnstile(suspensionsAtOnce);
+    const turns = new Semaphore(suspensionsAtOnce);
     const suspend = (vm: Vm): Promise<void> =>
       this.driverOf(vm)
         .suspend()

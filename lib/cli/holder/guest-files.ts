@@ -1,8 +1,8 @@
 import { posix } from 'node:path';
-import { hasCode } from '../../errors.js';
-import { newId } from '../../ids.js';
+import { hasCode } from '../../base/errors.js';
+import { newId } from '../../base/ids.js';
+import { ignore } from '../../base/waiting.js';
 import type { FileOptions } from '../../sandbox/index.js';
-import { ignore } from '../../waiting.js';
 import type { Call } from './call.js';
 import type { Guest } from './fleet.js';
 

@@ -1,6 +1,7 @@
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { hasCode } from '../../errors.js';
+import { hasCode } from '../../base/errors.js';
+import { abortable, ignore } from '../../base/waiting.js';
 import {
   type CommandExit,
   CommandExitError,
@@ -8,7 +9,6 @@ import {
   type CommandLine,
   type PtySize,
 } from '../../sandbox/index.js';
-import { abortable, ignore } from '../../waiting.js';
 import { listVms } from '../inventory.js';
 import { pickOne, preferringLatest } from '../names.js';
 import type { Call } from './call.js';

@@ -1,6 +1,6 @@
 // The holder: a process that keeps a store's VMs running between commands. The first command that needs it starts it.
 import { inspect } from 'node:util';
-import { ignore } from '../../waiting.js';
+import { ignore } from '../../base/waiting.js';
 import { type Failure, toFailure } from '../failures.js';
 import { Fleet } from './fleet.js';
 import { Holder } from './holder.js';

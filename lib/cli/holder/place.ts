@@ -1,6 +1,6 @@
 import { lstat } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, rethrow, VmforkError } from '../../errors.js';
+import { hasCode, rethrow, VmforkError } from '../../base/errors.js';
 
 /** A store's holder lives inside it, so that every shell finds it whatever its environment. */
 export interface Place {

@@ -1,4 +1,5 @@
-import { hasCode, VmforkError } from '../../errors.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
+import { ignore, throwIfAborted } from '../../base/waiting.js';
 import type {
   BootOptions,
   Fork,
@@ -12,7 +13,6 @@ import type {
   VmIdentity,
 } from '../../index.js';
 import { Sandbox } from '../../sandbox/index.js';
-import { ignore, throwIfAborted } from '../../waiting.js';
 import { type Failure, fromFailure } from '../failures.js';
 import type { Call } from './call.js';
 import type { HeldVm } from './fleet.js';

@@ -1,8 +1,8 @@
 import { randomBytes } from 'node:crypto';
 import { isIP, isIPv4 } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../../arguments.js';
-import { closedError, VmforkError } from '../../errors.js';
+import { checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../../base/arguments.js';
+import { closedError, VmforkError } from '../../base/errors.js';
 import type { Dial } from './dial.js';
 import { printable } from './guest-error.js';
 import { RunningClock } from './running-clock.js';

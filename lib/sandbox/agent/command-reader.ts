@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
-import { hasCode, VmforkError } from '../../errors.js';
-import { abortError, deferred } from '../../waiting.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
+import { abortError, deferred } from '../../base/waiting.js';
 import { protocolError, type Reply } from './frames.js';
 import { nameOf } from './guest-error.js';
 import type { Dependent, Session } from './session.js';

@@ -1,5 +1,5 @@
 import { constants } from 'node:os';
-import { checkChoice, checkInteger, checkText, wrongType } from '../../arguments.js';
+import { checkChoice, checkInteger, checkText, wrongType } from '../../base/arguments.js';
 import type { Opening } from './command-reader.js';
 import type { Session } from './session.js';
 import {

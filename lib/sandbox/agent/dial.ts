@@ -1,10 +1,10 @@
 import type { Socket } from 'node:net';
 import { basename } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
-import { checkInteger, checkText, outOfRange } from '../../arguments.js';
-import { hasCode } from '../../errors.js';
-import { connectUnix } from '../../unix-socket.js';
-import { ignore } from '../../waiting.js';
+import { checkInteger, checkText, outOfRange } from '../../base/arguments.js';
+import { hasCode } from '../../base/errors.js';
+import { connectUnix } from '../../base/unix-socket.js';
+import { ignore } from '../../base/waiting.js';
 import { protocolError } from './frames.js';
 
 /** Opens a connection to the agent. It gives up when the signal fires. */

@@ -1,7 +1,7 @@
 import { Readable } from 'node:stream';
 import { isAnyArrayBuffer } from 'node:util/types';
-import { wrongType } from '../../arguments.js';
-import { ignore } from '../../waiting.js';
+import { wrongType } from '../../base/arguments.js';
+import { ignore } from '../../base/waiting.js';
 
 type Chunk = string | ArrayBufferLike | ArrayBufferView;
 

@@ -1,4 +1,4 @@
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 
 export const protocolVersion = 1;
 export const maxBodyBytes: number = 256 * 1024;

@@ -1,5 +1,5 @@
 import { constants } from 'node:os';
-import { toVmforkError, VmforkError, type VmforkErrorCode } from '../../errors.js';
+import { toVmforkError, VmforkError, type VmforkErrorCode } from '../../base/errors.js';
 import { protocolError, type Reply } from './frames.js';
 
 /** A guest must not be able to pose as a failure of the host, such as a lost parent. */

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
 import { setTimeout } from 'node:timers/promises';
-import { toVmforkError } from '../../errors.js';
+import { toVmforkError } from '../../base/errors.js';
 import type { Dial } from './dial.js';
 import { encodeFrame, FrameReader, protocolError, type Reply } from './frames.js';
 

@@ -1,4 +1,4 @@
-import { checkInteger } from '../../arguments.js';
+import { checkInteger } from '../../base/arguments.js';
 import type { Session } from './session.js';
 import type { RequestOptions } from './settings.js';
 

@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
-import { VmforkError } from '../../errors.js';
-import { abortError, type Deferred, deferred, ignore, throwIfAborted } from '../../waiting.js';
+import { VmforkError } from '../../base/errors.js';
+import { abortError, type Deferred, deferred, ignore, throwIfAborted } from '../../base/waiting.js';
 import type { Dial } from './dial.js';
 import { checkRequestSize, protocolVersion, type Reply } from './frames.js';
 import { guestError } from './guest-error.js';

@@ -1,6 +1,6 @@
 import { constants } from 'node:buffer';
-import { checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../../arguments.js';
-import type { WaitOptions } from '../../waiting.js';
+import { checkInteger, checkOptions, checkText, outOfRange, wrongType } from '../../base/arguments.js';
+import type { WaitOptions } from '../../base/waiting.js';
 
 export interface AgentLimits {
   /** How long a request, or a guest that has gone silent, is waited for. Default: 60 000. */

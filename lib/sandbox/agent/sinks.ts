@@ -1,5 +1,5 @@
 import { Readable } from 'node:stream';
-import { type Deferred, deferred, ignore } from '../../waiting.js';
+import { type Deferred, deferred, ignore } from '../../base/waiting.js';
 import type { Sink } from './command-reader.js';
 import { noBytes } from './frames.js';
 

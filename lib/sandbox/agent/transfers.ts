@@ -1,6 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
-import { VmforkError } from '../../errors.js';
-import { abortable, ignore } from '../../waiting.js';
+import { VmforkError } from '../../base/errors.js';
+import { abortable, ignore } from '../../base/waiting.js';
 import { bodiesOf, maxBodyBytes, noBytes, protocolError, Reply } from './frames.js';
 import type { Session } from './session.js';
 import type { RequestOptions } from './settings.js';

@@ -3,7 +3,7 @@
 import { fork } from 'node:child_process';
 import { fileURLToPath } from 'node:url';
 import { isMainThread, Worker } from 'node:worker_threads';
-import { ignore } from '../../waiting.js';
+import { ignore } from '../../base/waiting.js';
 import type { Reply, Request } from './messages.js';
 
 /** The way to the code that owns the database. */

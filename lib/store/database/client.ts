@@ -1,5 +1,5 @@
-import { closedError, toVmforkError, VmforkError } from '../../errors.js';
-import { type Deferred, deferred, ignore } from '../../waiting.js';
+import { closedError, toVmforkError, VmforkError } from '../../base/errors.js';
+import { type Deferred, deferred, ignore } from '../../base/waiting.js';
 import { type Channel, openChannel } from './channel.js';
 import type { Connection } from './connection.js';
 import type { HistoryEntry } from './history.js';

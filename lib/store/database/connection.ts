@@ -1,7 +1,7 @@
 import { rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import Sqlite from 'libsql';
-import { hasCode, toVmforkError, VmforkError } from '../../errors.js';
+import { hasCode, toVmforkError, VmforkError } from '../../base/errors.js';
 import { privateFile } from '../file-system.js';
 
 /** libsql aborts the process on any other type, booleans included. */

@@ -1,5 +1,5 @@
 // Writes the lineage.
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import { checkMetadata, type Metadata, quoted } from '../values.js';
 import type { Connection } from './connection.js';
 

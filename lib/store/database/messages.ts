@@ -1,4 +1,4 @@
-import { VmforkError, type VmforkErrorCode } from '../../errors.js';
+import { VmforkError, type VmforkErrorCode } from '../../base/errors.js';
 
 export interface Request {
   id: number;

@@ -1,4 +1,4 @@
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import type { Origin } from '../origin.js';
 import { type Metadata, quoted } from '../values.js';
 import type { Connection } from './connection.js';

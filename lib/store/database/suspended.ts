@@ -1,4 +1,4 @@
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import { type Json, quoted } from '../values.js';
 import type { Connection } from './connection.js';
 import { type Changed, changeFiles } from './files.js';

@@ -1,6 +1,6 @@
 // Owns the database, in a thread or a process of its own, so that no query, lock or fsync holds up the caller.
 import { parentPort, workerData } from 'node:worker_threads';
-import { ignore } from '../../waiting.js';
+import { ignore } from '../../base/waiting.js';
 import { type Connection, diagnose } from './connection.js';
 import { hasBacklog, writeHistory } from './history.js';
 import { type Reply, type Request, toFailure } from './messages.js';

@@ -5,7 +5,7 @@ import { pipeline } from 'node:stream/promises';
 import { ReadableStream } from 'node:stream/web';
 import { createGunzip, createGzip } from 'node:zlib';
 import { extract, pack } from 'tar-stream';
-import { ignore, throwIfAborted } from '../../waiting.js';
+import { ignore, throwIfAborted } from '../../base/waiting.js';
 import { privateFile } from '../file-system.js';
 import { quoted } from '../values.js';
 import { digestEntry, invalidArchive } from './manifest.js';

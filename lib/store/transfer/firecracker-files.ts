@@ -1,11 +1,11 @@
 // Snapshots as the plain files that Firecracker reads and writes.
 import { readdir, rename, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
-import { cloneFile } from '../../clone-file.js';
-import { hasCode, VmforkError } from '../../errors.js';
-import { newId } from '../../ids.js';
+import { cloneFile } from '../../base/clone-file.js';
+import { hasCode, VmforkError } from '../../base/errors.js';
+import { newId } from '../../base/ids.js';
+import { allOrUndo, ignore, throwIfAborted } from '../../base/waiting.js';
 import { MemoryImage } from '../../memory/index.js';
-import { allOrUndo, ignore, throwIfAborted } from '../../waiting.js';
 import { privateFile, readSmallFile, syncPath, unlessMissing, withDirectory } from '../file-system.js';
 import type { SavedState } from '../saved-state.js';
 import { SharedFile } from '../shared-file.js';

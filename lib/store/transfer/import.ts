@@ -1,5 +1,5 @@
-import { checkInteger, checkOptions, checkText, wrongType } from '../../arguments.js';
-import { newId } from '../../ids.js';
+import { checkInteger, checkOptions, checkText, wrongType } from '../../base/arguments.js';
+import { newId } from '../../base/ids.js';
 import type { KeepRequest } from '../database/names.js';
 import { checkOrigin, type Origin } from '../origin.js';
 import type { StoreParts } from '../parts.js';

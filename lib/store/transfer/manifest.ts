@@ -1,5 +1,5 @@
-import { checkInteger, wrongType } from '../../arguments.js';
-import { VmforkError } from '../../errors.js';
+import { checkInteger, wrongType } from '../../base/arguments.js';
+import { VmforkError } from '../../base/errors.js';
 import { checkOrigin, type Origin } from '../origin.js';
 import {
   checkJson,

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { createReadStream } from 'node:fs';
 import { type FileHandle, open } from 'node:fs/promises';
 import { join } from 'node:path';
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 import { finishAll, privateFile } from '../file-system.js';
 import type { SavedStateFields } from '../saved-state.js';
 import { SharedFile } from '../shared-file.js';

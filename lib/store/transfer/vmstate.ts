@@ -1,5 +1,5 @@
 import { setImmediate } from 'node:timers/promises';
-import { VmforkError } from '../../errors.js';
+import { VmforkError } from '../../base/errors.js';
 
 /** Firecracker's own limit. */
 export const maxVmstateBytes = 10_000_000;

@@ -8,7 +8,7 @@ import { buffer } from 'node:stream/consumers';
 import { setTimeout } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { describe, expect, test } from 'vitest';
-import { packageRoot } from '#lib/programs.js';
+import { packageRoot } from '#lib/base/programs.js';
 import { FrameReader } from '#lib/sandbox/agent/frames.js';
 import { dialUnixSocket } from '#lib/sandbox/agent/index.js';
 import {

@@ -7,7 +7,7 @@ import { buffer } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { setTimeout } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
-import { VmforkError } from '#lib/errors.js';
+import { VmforkError } from '#lib/base/errors.js';
 import { CommandExitError } from '#lib/sandbox/agent/index.js';
 import { awkwardNames, digest, eventually, failure, isRoot, seededBytes, startAgent } from './setup.js';
 

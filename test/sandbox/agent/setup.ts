@@ -6,7 +6,7 @@ import { connect, createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { expect, onTestFinished } from 'vitest';
-import { programPath } from '#lib/programs.js';
+import { programPath } from '#lib/base/programs.js';
 import { AgentClient, Commands, dialUnixSocket, Files, Pty } from '#lib/sandbox/agent/index.js';
 
 export const isRoot = process.getuid() === 0;

@@ -1,0 +1,113 @@
+import { readdir, realpath, stat } from 'node:fs/promises';
+import { release as hostRelease } from 'node:os';
+import { basename, dirname, join, resolve } from 'node:path';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { streamTool, type Tool } from '../base/run-tool.js';
+import { readHead } from './compression.js';
+import { type KernelImage, readKernelImage } from './kernel-image.js';
+import { readTar } from './read-tar.js';
+import { Tree } from './tree.js';
+import { Budget, type Workspace } from './workspace.js';
+
+export interface Kernel extends KernelImage {
+  label: string;
+  /** The paths of the files in its module directory, by base name. Empty if it has none. */
+  moduleFiles: Map<string, string | Buffer>;
+}
+
+const dpkgDeb: Tool = { program: 'dpkg-deb', debianPackage: 'dpkg' };
+const debMagic = '!<arch>\ndebian-binary';
+const maxPackageMiB = 4096;
+
+export async function findHostKernel(): Promise<string> {
+  const release = hostRelease();
+  const candidates = [
+    `/boot/vmlinuz-${release}`,
+    `/lib/modules/${release}/vmlinuz`,
+    '/boot/vmlinuz',
+    '/vmlinuz',
+  ];
+  const path = await firstExisting(candidates);
+  if (path) return path;
+  const message =
+    `This host has no kernel at ${candidates[0]}. Set kernel to a vmlinux, a vmlinuz or a Debian kernel ` +
+    'package (apt-cache depends linux-image-cloud-amd64 names one, and apt-get download fetches it).';
+  throw new VmforkError('FILE_NOT_FOUND', message, { path: candidates[0] });
+}
+
+export async function openKernel(
+  path: string,
+  modules: string | undefined,
+  workspace: Workspace,
+): Promise<Kernel> {
+  if (!(await stat(path)).isFile()) {
+    const message = `${path} is not a regular file. Name a vmlinux, a vmlinuz or a Debian kernel package.`;
+    throw new VmforkError('INVALID_FILE', message, { path });
+  }
+  if ((await readHead(path, debMagic.length)).toString('latin1') === debMagic) {
+    const kernel = await openPackage(path, workspace);
+    return modules ? { ...kernel, moduleFiles: await listModules(modules, kernel.release) } : kernel;
+  }
+  const image = await readKernelImage({ path, label: path }, workspace.signal);
+  modules ??= await findModules(dirname(await realpath(path)), image.release);
+  return {
+    ...image,
+    label: path,
+    moduleFiles: modules ? await listModules(modules, image.release) : new Map(),
+  };
+}
+
+async function openPackage(path: string, workspace: Workspace): Promise<Kernel> {
+  const { signal } = workspace;
+  const tree = new Tree();
+  const destination = { tree, workspace, budget: new Budget(maxPackageMiB), label: path, isLayer: false };
+  await streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, (tar) =>
+    readTar(tar, destination),
+  );
+
+  const moduleFiles: Kernel['moduleFiles'] = new Map();
+  let vmlinuz: string | Buffer | undefined;
+  for (const [name, node] of tree.walk()) {
+    if (node.type !== 'file') continue;
+    if (/^vmlinu[xz](-|$)/.test(basename(name))) vmlinuz = node.content;
+    else if (name.includes('lib/modules/')) moduleFiles.set(basename(name), node.content);
+  }
+  if (!vmlinuz) {
+    const message = `${path} holds no kernel. If it is a meta-package, use the linux-image package that it depends on.`;
+    throw new VmforkError('INVALID_FILE', message, { path });
+  }
+  return { ...(await readKernelImage({ path: vmlinuz, label: path }, signal)), label: path, moduleFiles };
+}
+
+/** Looks where distributions, unpacked packages and `make modules_install` put them. */
+function findModules(kernelDir: string, release: string): Promise<string | undefined> {
+  const parents = ['modules', 'lib/modules', '../lib/modules', '../usr/lib/modules', '/lib/modules'];
+  const candidates = parents.map((parent) => resolve(kernelDir, parent, release));
+  if (basename(kernelDir) === release) candidates.unshift(kernelDir);
+  return firstExisting(candidates, 'modules.builtin');
+}
+
+/** Takes the release's own directory, or the one above it. */
+async function listModules(dir: string, release: string): Promise<Kernel['moduleFiles']> {
+  const files: Kernel['moduleFiles'] = new Map();
+  const pending = [(await firstExisting([join(dir, release)])) ?? dir];
+  for (const parent of pending) {
+    for (const entry of await readdir(parent, { withFileTypes: true })) {
+      if (entry.isDirectory()) pending.push(join(parent, entry.name));
+      else if (!files.has(entry.name)) files.set(entry.name, join(parent, entry.name));
+    }
+  }
+  return files;
+}
+
+async function firstExisting(candidates: string[], containing = ''): Promise<string | undefined> {
+  for (const candidate of candidates) {
+    try {
+      await stat(join(candidate, containing));
+      return candidate;
+    } catch (error) {
+      if (!hasCode(error, 'ENOENT', 'ENOTDIR')) throw error;
+    }
+  }
+  return undefined;
+}

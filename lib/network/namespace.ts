@@ -1,0 +1,120 @@
+import { type FileHandle, open, readlink } from 'node:fs/promises';
+import { PassThrough } from 'node:stream';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { runTool, streamTool } from '../base/run-tool.js';
+import { ignore, type WaitOptions } from '../base/waiting.js';
+import { guestNetwork, type Link, pickFreeLink, tapMac, uplink } from './addresses.js';
+import { DnsRelay, hostNameServers, type RelayPorts } from './dns-relay.js';
+import type { NetworkOptions } from './options.js';
+import { namespaceRules } from './rules.js';
+import { ip, nft, runInside, unshare } from './tools.js';
+
+export interface Namespace extends AsyncDisposable {
+  /** A file to setns() into, until `close`. */
+  readonly path: string;
+  close(): Promise<void>;
+}
+
+export interface NamespaceOptions extends WaitOptions {
+  /** Who may open the tap without privilege. */
+  tapOwner?: { uid: number; gid: number };
+}
+
+const maxLinkAttempts = 16;
+
+/** Makes the settings that only a process inside can, then says who it is and waits to be let go. */
+const settleIn = `set -e
+echo 1 > /proc/sys/net/ipv4/ip_forward
+if [ -d /proc/sys/net/ipv6 ]; then echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6; fi
+read -r pid rest < /proc/self/stat
+echo "$pid"
+read -r rest || true`;
+
+/** It has no name, so it goes with its devices and rules once our descriptor and the VM are gone. */
+export class VmNamespace implements Namespace {
+  path = '';
+  readonly #onClosed: () => void;
+  #file: FileHandle | undefined;
+  #relay: DnsRelay | undefined;
+  #closing: Promise<void> | undefined;
+
+  constructor(onClosed: () => void) {
+    this.#onClosed = onClosed;
+  }
+
+  /** The caller closes the namespace if this fails. */
+  async build(options: NetworkOptions, { tapOwner, signal }: NamespaceOptions): Promise<void> {
+    await this.#open(signal);
+    const link = await this.#joinToHost(signal);
+    const ports = await this.#startRelay(options.dns ?? (await hostNameServers()), link);
+    await runInside(this.path, nft, ['-f', '-'], { input: namespaceRules(options, link, ports), signal });
+
+    const { tap, gateway, prefix } = guestNetwork;
+    const owner = tapOwner ? ` user ${tapOwner.uid} group ${tapOwner.gid}` : '';
+    const input = `tuntap add dev ${tap} mode tap${owner}
+      link set ${tap} address ${tapMac} up
+      address add ${gateway}/${prefix} dev ${tap}
+      link set ${uplink} up
+      address add ${link.source} peer ${link.hostAddress} dev ${uplink}
+      address add ${link.trustedSource} dev ${uplink}
+      route add default via ${link.hostAddress}\n`;
+    await runInside(this.path, ip, ['-batch', '-'], { input, signal });
+  }
+
+  /** Cuts the guest off. Deleting the inner end can never hit a link that another process now owns. */
+  async disconnect(): Promise<void> {
+    this.#relay?.close();
+    // If this fails there was no link yet, or else it goes with the namespace.
+    if (this.path) await runInside(this.path, ip, ['link', 'delete', uplink]).catch(ignore);
+  }
+
+  close(): Promise<void> {
+    this.#closing ??= this.disconnect()
+      .then(() => this.#file?.close())
+      .finally(this.#onClosed);
+    return this.#closing;
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  async #open(signal: AbortSignal | undefined): Promise<void> {
+    // Not process.pid, which differs when /proc belongs to an outer pid namespace.
+    const self = await readlink('/proc/self');
+    const input = new PassThrough();
+    await streamTool(unshare, ['--net', '/bin/sh', '-c', settleIn], { input, signal }, async (output) => {
+      for await (const pid of output) {
+        this.#file = await open(`/proc/${Number(String(pid))}/ns/net`);
+        this.path = `/proc/${self}/fd/${this.#file.fd}`;
+        input.end();
+      }
+    });
+  }
+
+  async #joinToHost(signal: AbortSignal | undefined): Promise<Link> {
+    for (let attempt = 1; ; attempt++) {
+      const link = await pickFreeLink();
+      const input = `link add ${link.name} type veth peer name ${uplink} netns ${this.path}
+        address add ${link.hostAddress} peer ${link.source}/31 dev ${link.name}
+        link set ${link.name} up\n`;
+      try {
+        await runTool(ip, ['-batch', '-'], { input, signal, env: { LC_ALL: 'C' } });
+        return link;
+      } catch (error) {
+        if (!isNameTaken(error) || attempt === maxLinkAttempts) throw error;
+      }
+    }
+  }
+
+  async #startRelay(servers: readonly string[], link: Link): Promise<RelayPorts | undefined> {
+    if (servers.length === 0) return undefined;
+    this.#relay = new DnsRelay(servers, link.trustedSource);
+    return this.#relay.listen(link.hostAddress);
+  }
+}
+
+function isNameTaken(error: unknown): boolean {
+  if (!(error instanceof VmforkError && hasCode(error, 'TOOL_FAILED'))) return false;
+  return /File exists\s+Command failed -:1$/.test(String(error.stderr));
+}

@@ -1,0 +1,143 @@
+import { execFileSync } from 'node:child_process';
+import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
+import { createServer } from 'node:http';
+import type { AddressInfo } from 'node:net';
+import { join } from 'node:path';
+import { afterEach, describe, expect, onTestFinished, test, vi } from 'vitest';
+import type { BootFiles } from '#lib/images/index.js';
+import { build, failure, listRoot, needing, pathsIn, readFromRoot, scratch } from './harness.js';
+import { compress, dockerSave, type Files, ociLayout, tarOf, tarOfFiles, writeFiles } from './samples.js';
+
+const empty = await tarOf([]);
+const image = {
+  config: { Env: ['PATH=/opt/bin', 'ODD=a "b"\n$c'], WorkingDir: '/work dir', User: '1000:1000' },
+  layers: [
+    await tarOf([
+      ...['gone', 'tree/deep/file', 'opaque/old', 'changed'].map((name) => ({ name, content: 'old' })),
+      { name: 'usr/lib', type: 'directory' },
+      { name: 'lib', type: 'symlink', linkname: 'usr/lib' },
+      { name: 'twin', type: 'link', linkname: 'changed' },
+    ]),
+    empty,
+    await tarOf([
+      ...['.wh.gone', '.wh.tree', 'opaque/new', 'opaque/.wh..wh..opq', 'lib/added'].map((name) => ({ name })),
+      { name: 'changed', content: 'new', mode: 0o2750, uid: 1000, gid: 1001 },
+    ]),
+    empty,
+  ],
+};
+const foreign = { layers: [await tarOfFiles({ foreign: '' })], architecture: 's390x' };
+
+async function expectTheImage(files: BootFiles) {
+  const root = await listRoot(files);
+  const paths = ['changed', 'etc', 'lib', 'opaque', 'opaque/new', 'twin', 'usr', 'usr/lib', 'usr/lib/added'];
+  expect(Object.keys(root).sort()).toEqual(paths);
+  expect(root.changed).toMatchObject({ mode: '102750', uid: 1000, gid: 1001 });
+  expect([await readFromRoot(files, 'changed'), await readFromRoot(files, 'twin')]).toEqual(['new', 'old']);
+  expect(files.config).toEqual({ env: image.config.Env, workdir: '/work dir', user: '1000:1000' });
+  expect(JSON.parse(await readFromRoot(files, 'etc/vmfork/image.json'))).toEqual(files.config);
+}
+
+const archives = await needing('a root from a container image');
+describe.skipIf(archives.skip)(archives.title, () => {
+  const wrap = (files: Files) =>
+    Object.fromEntries(Object.entries(files).map(([name, data]) => [`image/${name}`, data]));
+
+  test.for<[string, () => Promise<string | Buffer>]>([
+    ['docker save', () => dockerSave(image)],
+    ['docker save | gzip', async () => compress('gzip', await dockerSave(image))],
+    ['an OCI layout', async () => writeFiles(scratch(), ociLayout(image))],
+    ['an OCI archive', () => tarOfFiles(ociLayout(image))],
+    ["a tar of an OCI layout's directory", () => tarOfFiles(wrap(ociLayout(image)))],
+    ['an OCI archive for several platforms', () => tarOfFiles(ociLayout(foreign, image))],
+  ])('applies the layers and settings of %s', async ([, source]) => {
+    await expectTheImage(await build(await source()));
+  });
+
+  test('lets a whiteout remove only what lower layers made', async () => {
+    const layers = [
+      await tarOfFiles({ 'a/old': '' }),
+      await tarOfFiles({ 'a/new': '', '.wh.a': '', '.wh.none': '' }),
+    ];
+    expect(await pathsIn(await build(await dockerSave({ layers })))).toEqual(['a', 'a/new', 'etc']);
+  });
+
+  test('follows no link to the host, for a whiteout or for a layer', async () => {
+    const outside = writeFiles(scratch(), { victim: await tarOfFiles({ private: '' }) });
+    const link = await tarOf([{ name: 'out', type: 'symlink', linkname: outside }]);
+    await build(await dockerSave({ layers: [link, await tarOfFiles({ 'out/.wh.victim': '' })] }));
+    expect(readFileSync(join(outside, 'victim')).length).toBeGreaterThan(0);
+
+    const manifest = [{ Config: 'config.json', Layers: [join(outside, 'victim')] }];
+    const dir = writeFiles(scratch(), { 'manifest.json': JSON.stringify(manifest), 'config.json': '{}' });
+    await expect(build(dir)).rejects.toMatchObject(failure('INVALID_FILE', 'it lacks'));
+  });
+
+  test('is refused for another processor', async () => {
+    for (const source of [await dockerSave(foreign), await tarOfFiles(ociLayout(foreign))]) {
+      await expect(build(source)).rejects.toMatchObject(failure('UNSUPPORTED_PLATFORM', 'linux/s390x'));
+    }
+  });
+
+  test('is refused when the archive holds several', async () => {
+    await expect(build(await dockerSave(image, 2))).rejects.toMatchObject(
+      failure('INVALID_FILE', '2 images'),
+    );
+  });
+
+  test('is refused when a layer does not match its digest', async () => {
+    const files = ociLayout(image);
+    const layer = Object.keys(files).find((name) => Buffer.isBuffer(files[name])) as string;
+    const archive = await tarOfFiles({ ...files, [layer]: empty });
+    await expect(build(archive)).rejects.toMatchObject(failure('INVALID_FILE', 'does not match its digest'));
+  });
+
+  test('counts all its layers against maxRootMiB', async () => {
+    const layer = await tarOfFiles({ zeros: Buffer.alloc(700_000) });
+    const archive = await tarOfFiles(ociLayout({ layers: [layer, layer] }));
+    await expect(build(archive, { maxRootMiB: 1 })).rejects.toMatchObject(failure('RESOURCE_LIMIT', '1 MiB'));
+  });
+});
+
+/** Serves a layout as `team/app:v1` over plain HTTP, which a configuration in a new home tells skopeo to accept. */
+async function serveRegistry(files: Files): Promise<string> {
+  const [{ digest, mediaType }] = JSON.parse(files['index.json'] as string).manifests;
+  const server = createServer(({ url = '' }, response) => {
+    const [, kind, name] = /^\/v2\/team\/app\/(manifests|blobs)\/(.+)$/.exec(url) ?? [];
+    const body = url === '/v2/' ? '{}' : files[`blobs/${(name === 'v1' ? digest : name)?.replace(':', '/')}`];
+    response.writeHead(body ? 200 : 404, {
+      'content-type': kind === 'manifests' ? mediaType : 'application/json',
+    });
+    response.end(body ?? '{"errors":[{"code":"MANIFEST_UNKNOWN","message":"manifest unknown"}]}');
+  });
+  await once(server.listen(0, '127.0.0.1'), 'listening');
+  onTestFinished(() => void server.close());
+  const address = `127.0.0.1:${(server.address() as AddressInfo).port}`;
+  const settings = `[[registry]]\nlocation = "${address}"\ninsecure = true\n`;
+  vi.stubEnv('HOME', writeFiles(scratch(), { '.config/containers/registries.conf': settings }));
+  return address;
+}
+
+const registries = await needing('a root through skopeo', 'skopeo');
+describe.skipIf(registries.skip)(registries.title, () => {
+  afterEach(() => void vi.unstubAllEnvs());
+
+  test.for(['', 'docker://'])('is pulled from a registry (scheme %j)', async (scheme) => {
+    const steps: string[] = [];
+    const from = `${scheme}${await serveRegistry(ociLayout(image))}/team/app:v1`;
+    await expectTheImage(await build(from, { onProgress: ({ step }) => steps.push(step) }));
+    expect(steps).toEqual(['kernel', 'pull', 'unpack', 'filesystem']);
+  });
+
+  test("fails with the registry's complaint when the tag is unknown", async () => {
+    const from = `${await serveRegistry(ociLayout(image))}/team/app:v2`;
+    await expect(build(from)).rejects.toMatchObject(failure('TOOL_FAILED', 'manifest unknown'));
+  });
+
+  test.for(['docker-archive', 'oci-archive'])('comes from the %s that skopeo writes', async (format) => {
+    const cwd = writeFiles(scratch(), ociLayout(image));
+    execFileSync('skopeo', ['copy', '--quiet', 'oci:.', `${format}:saved.tar`], { cwd });
+    await expectTheImage(await build(join(cwd, 'saved.tar')));
+  });
+});

@@ -1,0 +1,158 @@
+// A host and an internet, each a fresh network namespace, with no link to this machine's network.
+import { type ChildProcess, execFile, spawn, spawnSync } from 'node:child_process';
+import { once } from 'node:events';
+import { existsSync, mkdtempSync, readlinkSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { fileURLToPath } from 'node:url';
+import { promisify } from 'node:util';
+import { guestNetwork } from '#lib/network/index.js';
+
+const actors = fileURLToPath(new URL('actors.py', import.meta.url));
+const ownerScript = fileURLToPath(new URL('owner.mjs', import.meta.url));
+const env = { ...process.env, PATH: `/usr/sbin:/usr/bin:/sbin:/bin:${process.env.PATH}` };
+
+export const hostAddress = '198.51.100.2';
+
+export function whyNoLab(): string | undefined {
+  if (process.getuid?.() !== 0) return 'it needs root';
+  if (!existsSync('/dev/net/tun')) return 'there is no /dev/net/tun';
+  const trial = 'ip link add type veth && nft add table inet t && python3 -V';
+  const { status } = spawnSync('unshare', ['--net', '--mount', 'sh', '-c', trial], { env });
+  return status === 0 ? undefined : 'it needs namespaces, veth, ip, nft and python3';
+}
+
+/** A network namespace. */
+export class Place {
+  constructor(
+    readonly lab: Lab,
+    readonly path: string,
+  ) {}
+
+  async run(...command: string[]): Promise<string> {
+    return (await promisify(execFile)('nsenter', [`--net=${this.path}`, ...command], { env })).stdout;
+  }
+
+  sh(script: string): Promise<string> {
+    return this.run('sh', '-ec', script);
+  }
+
+  async ask(...requests: string[]): Promise<string[]> {
+    return JSON.parse(await this.run('python3', actors, 'ask', ...requests));
+  }
+
+  /** Gives the datagrams that the server has received, as they come. */
+  async serve(label: string, ...endpoints: string[]): Promise<string[]> {
+    const command = [`--net=${this.path}`, 'python3', actors, 'serve', label, ...endpoints];
+    return (await this.lab.start('nsenter', command)).lines;
+  }
+}
+
+export class Owner {
+  #orders = 0;
+
+  constructor(readonly child: ChildProcess) {}
+
+  call<Value = string>(order: string, ...args: unknown[]): Promise<Value> {
+    const id = this.#orders++;
+    return new Promise((resolve, reject) => {
+      const listen = (reply: { id: number; value: Value; error?: object }) => {
+        if (reply.id !== id) return;
+        this.child.off('message', listen);
+        if (reply.error) reject(Object.assign(new Error(), reply.error));
+        else resolve(reply.value);
+      };
+      this.child.setMaxListeners(0).on('message', listen).send({ id, order, args });
+    });
+  }
+}
+
+export class Lab {
+  host!: Place;
+  internet!: Place;
+  readonly #children: ChildProcess[] = [];
+  readonly #dir = mkdtempSync(join(tmpdir(), 'vmfork-network-'));
+
+  static async open(internetAddresses: string[] = []): Promise<Lab> {
+    const lab = new Lab();
+    lab.host = await lab.#freshPlace();
+    lab.internet = await lab.#freshPlace();
+    await lab.host.sh(`ip link set lo up
+      ip link add wan type veth peer name wan netns ${lab.internet.path}
+      ip address add ${hostAddress}/24 dev wan; ip link set wan up; ip route add default via 198.51.100.1
+      echo 1 > /proc/sys/net/ipv4/ip_forward`);
+    await lab.internet.sh(`ip link set lo up; ip address add 198.51.100.1/24 dev wan; ip link set wan up
+      ${internetAddresses.map((address) => `ip address add ${address} dev lo`).join('\n')}`);
+    return lab;
+  }
+
+  /** A process on the lab's host, with a resolv.conf of its own and optionally without one program or with `ip` wrapped. */
+  owner({ nameServers = ['127.0.0.53'], uid = '', hide = '', ipScript = '' } = {}): Owner {
+    const resolvConf = join(this.#dir, `resolv-${this.#children.length}.conf`);
+    writeFileSync(resolvConf, nameServers.map((server) => `nameserver ${server}\n`).join(''));
+    const bin = mkdtempSync(join(this.#dir, 'bin-'));
+    if (ipScript)
+      writeFileSync(join(bin, 'ip'), `#!/bin/sh\nPATH='${env.PATH}'\n${ipScript}`, { mode: 0o755 });
+    const script = `mount --bind "$1" /etc/resolv.conf
+      if [ -n "$2" ]; then mount --bind /dev/null "$(command -v "$2")"; fi
+      shift 2; exec "$@"`;
+    const node = [process.execPath, ownerScript, readlinkSync('/proc/self/ns/net'), uid];
+    const args = [
+      `--net=${this.host.path}`,
+      'unshare',
+      '--mount',
+      'sh',
+      '-ec',
+      script,
+      'sh',
+      resolvConf,
+      hide,
+    ];
+    const child = spawn('nsenter', [...args, ...node], {
+      env: { ...env, PATH: `${bin}:${env.PATH}` },
+      stdio: ['ignore', 'inherit', 'inherit', 'ipc'],
+    });
+    this.#children.push(child);
+    return new Owner(child);
+  }
+
+  /** A network stack on the far side of the namespace's tap, set up as a guest's would be. */
+  async guest(namespace: string): Promise<Place> {
+    const { tap, mac, address, prefix, gateway } = guestNetwork;
+    const { pid } = await this.start('nsenter', [`--net=${namespace}`, 'python3', actors, 'guest', tap]);
+    const guest = new Place(this, `/proc/${pid}/ns/net`);
+    await guest.sh(`ip link set eth0 address ${mac} up; ip address add ${address}/${prefix} dev eth0
+      ip route add default via ${gateway}`);
+    return guest;
+  }
+
+  /** Waits for the program's first line. */
+  async start(program: string, args: string[]): Promise<{ pid: number; lines: string[] }> {
+    const child = spawn(program, args, { env, stdio: ['pipe', 'pipe', 'inherit'] });
+    this.#children.push(child);
+    const lines: string[] = [];
+    await new Promise((resolve, reject) => {
+      createInterface(child.stdout).on('line', (line) => resolve(lines.push(line)));
+      child.on('error', reject).on('exit', () => reject(new Error(`${args.join(' ')} ended early`)));
+    });
+    lines.shift();
+    return { pid: child.pid as number, lines };
+  }
+
+  /** The links and tables that the code under test has on the host. */
+  async traces(): Promise<string[]> {
+    return (await this.host.sh('ip -brief link; nft list tables')).match(/vmfork\w+/g) ?? [];
+  }
+
+  async [Symbol.asyncDispose](): Promise<void> {
+    const running = this.#children.filter((child) => child.exitCode === null && child.signalCode === null);
+    await Promise.all(running.map((child) => child.kill('SIGKILL') && once(child, 'exit')));
+    rmSync(this.#dir, { recursive: true });
+  }
+
+  async #freshPlace(): Promise<Place> {
+    const { pid } = await this.start('unshare', ['--net', 'sh', '-c', 'echo ready; exec cat']);
+    return new Place(this, `/proc/${pid}/ns/net`);
+  }
+}
