@@ -3,8 +3,8 @@ import { access, constants, stat } from 'node:fs/promises';
 import { delimiter, isAbsolute, join } from 'node:path';
 import { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { hasCode, toVmforkError, VmforkError } from './errors.js';
-import { ignore, throwIfAborted, type WaitOptions } from './waiting.js';
+import { hasCode, toVmforkError, unless, VmforkError } from './errors.js';
+import { optional, throwIfAborted, type WaitOptions } from './waiting.js';
 
 /** An external program, and the package to suggest when it is missing. */
 export interface Tool {
@@ -17,6 +17,8 @@ export interface ToolOptions extends WaitOptions {
   /** Added to this process's environment. */
   env?: Readonly<Record<string, string>>;
   input?: string | Uint8Array | Readable;
+  /** For a tool that should answer at once. One whose work grows with its input is ended by the signal alone. */
+  timeoutMs?: number;
   /** For a wrapper script: stopping it also stops the programs that it started. */
   ownProcessGroup?: boolean;
 }
@@ -64,7 +66,7 @@ export function runTool(tool: Tool, args: readonly string[], options: ToolOption
 export async function streamTool<Result>(
   tool: Tool,
   args: readonly string[],
-  { signal, cwd, env, input = '', ownProcessGroup = false }: ToolOptions,
+  { signal, cwd, env, input = '', timeoutMs, ownProcessGroup = false }: ToolOptions,
   read: (output: Readable) => Promise<Result>,
 ): Promise<Result> {
   const path = await findTool(tool);
@@ -80,23 +82,37 @@ export async function streamTool<Result>(
   });
   const closed = new Promise<void>((resolve) => child.once('close', () => resolve()));
   // A tool may stop reading early; its exit status tells whether that was a failure.
-  pipeline(input instanceof Readable ? input : Readable.from([input]), child.stdin).catch(ignore);
+  optional(pipeline(input instanceof Readable ? input : Readable.from([input]), child.stdin));
 
   const stop = (): void => stopTool(child, ownProcessGroup, closed);
   if (signal?.aborted) stop();
   signal?.addEventListener('abort', stop, { once: true });
-  const [reading] = await Promise.allSettled([read(child.stdout)]);
+  let isLate = false;
+  const expire = (): void => {
+    isLate = true;
+    stop();
+  };
+  const deadline = timeoutMs === undefined ? undefined : setTimeout(expire, timeoutMs);
+  const reading = read(child.stdout);
+  const readerFailed = await reading.then(
+    () => false,
+    () => true,
+  );
   // Output that is cut short upsets its reader too, but then the tool's own complaint is the cause.
-  const readerGaveUp = reading.status === 'rejected' && !child.stdout.readableEnded;
+  const readerGaveUp = readerFailed && !child.stdout.readableEnded;
   if (readerGaveUp) stop();
   child.stdout.resume();
   await closed;
+  clearTimeout(deadline);
   signal?.removeEventListener('abort', stop);
 
   throwIfAborted(signal);
+  if (isLate) {
+    const message = `${tool.program} did not finish within ${timeoutMs} ms, and was stopped. Try again.`;
+    throw new VmforkError('TIMEOUT', message, { tool: tool.program, timeoutMs });
+  }
   if (child.exitCode !== 0 && !readerGaveUp) throw toolFailure(tool, child, stderr.trim());
-  if (reading.status === 'rejected') throw reading.reason;
-  return reading.value;
+  return reading;
 }
 
 /** SIGINT comes first, because it is the signal that scripts clean up after. */
@@ -130,7 +146,9 @@ export async function isExecutable(path: string): Promise<boolean> {
   try {
     await access(path, constants.X_OK);
     return (await stat(path)).isFile();
-  } catch {
+  } catch (error) {
+    // A failing disk or a shortage of memory must not pass for a missing program.
+    unless('ENOENT', 'ENOTDIR', 'EACCES', 'EPERM', 'ELOOP', 'ENAMETOOLONG')(error);
     return false;
   }
 }

@@ -1,10 +1,20 @@
 import { randomBytes } from 'node:crypto';
-import { mkdir, readdir, readFile, readlink, rmdir, writeFile } from 'node:fs/promises';
-import { basename, dirname, join, relative } from 'node:path';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { checkInteger, checkOptions, outOfRange, wrongType } from '../base/arguments.js';
-import { closedError, hasCode, toVmforkError, VmforkError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, toVmforkError, unless, VmforkError } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import { ended, Semaphore } from '../base/waiting.js';
+import {
+  type Controller,
+  findOwnCgroup,
+  hostLeaf,
+  type KernelFiles,
+  type OwnCgroup,
+  realFiles,
+} from './own-cgroup.js';
+import { findOwnUnit, unitProperty } from './systemd.js';
 
 /** Limits on one VM's Firecracker process. */
 export interface Limits {
@@ -19,47 +29,28 @@ export interface Limits {
 export interface Cgroup extends AsyncDisposable {
   /** A process joins by writing to each of these. */
   readonly procsFiles: string[];
+  /** Whether the kernel killed a process at this cgroup's own limit, and not for want of memory above it. */
   wasOutOfMemory(): Promise<boolean>;
   /** For after the process has ended. */
   close(): Promise<void>;
 }
 
-/** All that is asked of /proc and the cgroup file systems, so that tests can play another kernel. */
-export interface KernelFiles {
-  read(path: string): Promise<string>;
-  /** Never creates the file. */
-  write(path: string, text: string): Promise<void>;
-  list(dir: string): Promise<string[]>;
-  readlink(path: string): Promise<string>;
-  mkdir(dir: string): Promise<unknown>;
-  rmdir(dir: string): Promise<void>;
-}
-
-type Controller = 'cpu' | 'memory' | 'pids';
 type Setting = readonly [file: string, value: number | string, presence?: 'optional'];
 
-/** The cgroup under which one controller's groups are made. */
-interface Parent {
+interface MemoryLimit {
   dir: string;
   unified: boolean;
+  bytes: number;
 }
-
-const realFiles: KernelFiles = {
-  read: (path) => readFile(path, 'utf8'),
-  write: (path, text) => writeFile(path, text, { flag: 'r+' }),
-  list: (dir) => readdir(dir),
-  readlink: (path) => readlink(path),
-  mkdir,
-  rmdir,
-};
 
 const controllers = { cpus: 'cpu', memoryMiB: 'memory', processes: 'pids' } as const;
 const periodMicroseconds = 100_000;
-const hostLeaf = 'vmfork-host';
 const maxBusyAttempts = 50;
+/** The kernel kills for a charge of up to eight pages, so usage may stop that far short of the limit. */
+const largestChargeBytes = 8 * 4096;
 const remedy =
-  'Run in a delegated cgroup (systemd-run --user --scope -p Delegate=yes COMMAND, without --user for root), ' +
-  'as root on cgroup v1, or without limits.';
+  'Run in a delegated cgroup (Delegate=yes in a service, or systemd-run --user --scope -p Delegate=yes COMMAND; ' +
+  'root, which cgroup v1 needs, leaves out --user), or without limits.';
 
 export function checkLimits(value: unknown): Limits {
   const { cpus, memoryMiB, processes } = checkOptions('limits', value as Limits, [
@@ -82,11 +73,11 @@ export function checkLimits(value: unknown): Limits {
 /** Makes a cgroup for each VM, beneath this process's own. It touches nothing until the first `create`. */
 export class Cgroups implements AsyncDisposable {
   readonly #files: KernelFiles;
-  readonly #parents = new Map<Controller, Parent>();
+  readonly #parents = new Map<Controller, OwnCgroup>();
   readonly #groups = new Set<Cgroup>();
   /** Groups are made one at a time, since the first may rearrange the parent. */
-  #queue: Promise<unknown> = Promise.resolve();
-  #closed = false;
+  readonly #turn = new Semaphore(1);
+  readonly #scope = new Scope('set of cgroups');
 
   constructor(files: KernelFiles = realFiles) {
     this.#files = files;
@@ -94,17 +85,14 @@ export class Cgroups implements AsyncDisposable {
 
   async create(limits: Limits): Promise<Cgroup> {
     const checked = checkLimits(limits);
-    if (this.#closed) throw closedError('set of cgroups');
-    const creating = this.#queue.then(() => this.#create(checked));
-    this.#queue = creating.catch(ignore);
-    return creating;
+    return this.#scope.finish(() => this.#turn.run(() => this.#create(checked)));
   }
 
   async close(): Promise<void> {
-    this.#closed = true;
-    await this.#queue;
-    const results = await Promise.allSettled(Array.from(this.#groups, (group) => group.close()));
-    for (const result of results) if (result.status === 'rejected') throw result.reason;
+    await this.#scope.close();
+    const closings = Array.from(this.#groups, (group) => group.close());
+    await Promise.all(closings.map(ended));
+    await Promise.all(closings);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -123,7 +111,7 @@ export class Cgroups implements AsyncDisposable {
         await group.limit(parent, name, controller, value);
       }
     } catch (error) {
-      await group.close().catch(ignore);
+      await group.close().catch(reporting('removing a cgroup'));
       throw explain(error);
     }
     this.#groups.add(group);
@@ -135,7 +123,7 @@ class VmCgroup implements Cgroup {
   readonly #files: KernelFiles;
   readonly #onClosed: () => void;
   readonly #dirs = new Set<string>();
-  #memoryEvents: string | undefined;
+  #memory: MemoryLimit | undefined;
   #outOfMemory = false;
 
   constructor(files: KernelFiles, onClosed: () => void) {
@@ -147,7 +135,7 @@ class VmCgroup implements Cgroup {
     return Array.from(this.#dirs, (dir) => join(dir, 'cgroup.procs'));
   }
 
-  async limit(parent: Parent, name: string, controller: Controller, amount: number): Promise<void> {
+  async limit(parent: OwnCgroup, name: string, controller: Controller, amount: number): Promise<void> {
     const dir = join(parent.dir, name);
     if (!this.#dirs.has(dir)) await this.#files.mkdir(dir);
     this.#dirs.add(dir);
@@ -159,14 +147,15 @@ class VmCgroup implements Cgroup {
         throw new VmforkError('RESOURCE_LIMIT', message, { cause: error });
       });
     }
-    if (controller !== 'memory') return;
-    this.#memoryEvents = join(dir, parent.unified ? 'memory.events' : 'memory.oom_control');
+    if (controller === 'memory') this.#memory = { dir, unified: parent.unified, bytes: amount * 2 ** 20 };
   }
 
   /** The answer outlives the cgroup. */
   async wasOutOfMemory(): Promise<boolean> {
-    const events = this.#memoryEvents ? await this.#files.read(this.#memoryEvents).catch(() => '') : '';
-    this.#outOfMemory ||= /^oom_kill [1-9]/m.test(events);
+    if (!this.#memory) return false;
+    if (await killedAtLimit(this.#files, this.#memory).catch(reporting("reading a cgroup's memory events"))) {
+      this.#outOfMemory = true;
+    }
     return this.#outOfMemory;
   }
 
@@ -187,6 +176,18 @@ class VmCgroup implements Cgroup {
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
+}
+
+/** `oom_kill` counts the victims of every OOM killer, so it takes a second sign that this limit was the cause. */
+async function killedAtLimit(files: KernelFiles, { dir, unified, bytes }: MemoryLimit): Promise<boolean> {
+  const read = async (file: string): Promise<string> =>
+    (await files.read(join(dir, file)).catch(unless('ENOENT', 'ENODEV'))) ?? '';
+  const events = await read(unified ? 'memory.events' : 'memory.oom_control');
+  if (!/^oom_kill [1-9]/m.test(events)) return false;
+  if (unified) return /^oom [1-9]/m.test(events);
+  // Version 1 does not count a cgroup's own OOMs. Its peak is the nearest thing.
+  const peak = (await read('memory.memsw.max_usage_in_bytes')) || (await read('memory.max_usage_in_bytes'));
+  return Number(peak) >= bytes - largestChargeBytes;
 }
 
 /** Swap is counted or forbidden, or else a memory limit would only make a VM slow. */
@@ -214,35 +215,26 @@ function settingsFor(controller: Controller, amount: number, unified: boolean): 
   ];
 }
 
-async function prepareParent(files: KernelFiles, controller: Controller): Promise<Parent> {
-  const parent = await findOwnCgroup(files, controller);
+async function prepareParent(files: KernelFiles, controller: Controller): Promise<OwnCgroup> {
+  const parent = await findOwnCgroup(controller, files);
+  await checkDelegation(files);
   if (parent.unified) await enableForChildren(files, parent.dir, controller);
   await removeLeftovers(files, parent.dir);
   return parent;
 }
 
-async function findOwnCgroup(files: KernelFiles, controller: Controller): Promise<Parent> {
-  const memberships = Array.from((await files.read('/proc/self/cgroup')).matchAll(/^\d+:([^:]*):(.*)$/gm));
-  const legacy = memberships.find(([, names = '']) => names.split(',').includes(controller));
-  const path = (legacy ?? memberships.find(([, names]) => names === ''))?.[2];
-  const mounts = (await files.read('/proc/self/mountinfo')).matchAll(
-    /^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$/gm,
-  );
-  // A later mount may hide an earlier one.
-  for (const [, root = '', mountPoint = '', type, options = ''] of Array.from(mounts).reverse()) {
-    const fits = legacy ? type === 'cgroup' && options.split(',').includes(controller) : type === 'cgroup2';
-    if (!fits || path === undefined) continue;
-    const inside = relative(unescapeMount(root), path);
-    if (inside.split('/')[0] === '..') continue;
-    const dir = join(unescapeMount(mountPoint), inside);
-    return { dir: !legacy && basename(dir) === hostLeaf ? dirname(dir) : dir, unified: !legacy };
-  }
-  const message = `No mounted cgroup file system has the ${controller} controller. Mount one, or leave that limit out.`;
-  throw new VmforkError('UNSUPPORTED', message, { controller });
-}
-
-function unescapeMount(field: string): string {
-  return field.replace(/\\([0-7]{3})/g, (_, octal: string) => String.fromCharCode(Number.parseInt(octal, 8)));
+/** Root can divide any cgroup, but at its next reload systemd undoes that in a unit that it has not delegated. */
+async function checkDelegation(files: KernelFiles): Promise<void> {
+  const unit = await findOwnUnit(files);
+  if (!unit) return;
+  const refusal = (problem: string, cause?: unknown): VmforkError =>
+    new VmforkError('UNSUPPORTED', `${problem} A reload of systemd would lift the limits. ${remedy}`, {
+      cause,
+    });
+  const delegate = await unitProperty(unit, 'Delegate').catch((cause: Error) => {
+    throw refusal(`systemd did not say whether ${unit.name} is delegated (${cause.message}).`, cause);
+  });
+  if (delegate !== 'yes') throw refusal(`systemd has not delegated the cgroup of ${unit.name}.`);
 }
 
 /** In v2 only the root may both hold processes and limit children, so any others move into a leaf. */
@@ -282,7 +274,9 @@ async function removeLeftovers(files: KernelFiles, dir: string): Promise<void> {
     const [, owner, namespace, pid = ''] = /^vmfork-((\d+)-(\d+)-\d+)-[0-9a-f]+$/.exec(name) ?? [];
     if (namespace !== ownNamespace) continue;
     const current = await identify(files, pid).catch(unless('ENOENT', 'ESRCH'));
-    if (current !== owner) await files.rmdir(join(dir, name)).catch(ignore);
+    if (current === owner) continue;
+    // Another host may be removing it too, or its VM may still be ending.
+    await files.rmdir(join(dir, name)).catch(unless('ENOENT', 'EBUSY')).catch(reporting('removing a cgroup'));
   }
 }
 
@@ -297,14 +291,9 @@ async function retryWhileBusy(action: () => Promise<void>): Promise<void> {
   }
 }
 
-function unless(...harmless: string[]): (error: unknown) => void {
-  return (error) => {
-    if (!hasCode(error, ...harmless)) throw error;
-  };
-}
-
-function explain(error: unknown): Error {
-  if (!hasCode(error, 'EACCES', 'EPERM', 'EROFS', 'EBUSY')) return toVmforkError(error);
+function explain(failure: unknown): Error {
+  const error = hasCode(failure, 'PERMISSION_DENIED') ? (failure as Error).cause : failure;
+  if (!hasCode(error, 'EACCES', 'EPERM', 'EROFS', 'EBUSY')) return toVmforkError(failure);
   const { message, path } = error as NodeJS.ErrnoException;
   const code = hasCode(error, 'EBUSY') ? 'UNSUPPORTED' : 'PERMISSION_DENIED';
   return new VmforkError(code, `Limits need a cgroup that this process may divide (${message}). ${remedy}`, {

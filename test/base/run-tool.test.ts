@@ -91,3 +91,8 @@ test('a signal that has already fired starts nothing', async () => {
   });
   expect(read).not.toHaveBeenCalled();
 });
+
+test('a tool that outlasts its time limit is stopped', async () => {
+  const stuck = runTool({ program: 'sleep', debianPackage: 'coreutils' }, ['600'], { timeoutMs: 20 });
+  await expect(stuck).rejects.toMatchObject({ code: 'TIMEOUT', tool: 'sleep', timeoutMs: 20 });
+});

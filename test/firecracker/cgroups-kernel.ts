@@ -1,16 +1,23 @@
 // A kernel with cgroup v2, in memory: the rules of its admin guide that matter to vmfork.
 import { basename, dirname } from 'node:path';
-import type { KernelFiles } from '#lib/firecracker/cgroups.js';
+import type { KernelFiles } from '#lib/firecracker/own-cgroup.js';
+import { fakeTool } from '../base/fake-tool.js';
 
 export const mountPoint = '/cgroup two';
 const controllerFiles: Record<string, string[]> = {
   cpu: ['cpu.max'],
-  memory: ['memory.max', 'memory.events'],
+  memory: ['memory.max', 'memory.events', 'memory.oom.group'],
   pids: ['pids.max'],
 };
 
 function fail(code: string, path: string): never {
   throw Object.assign(new Error(`${code}: ${path}`), { code, path });
+}
+
+/** A systemctl that knows only these command lines. */
+export function fakeSystemctl(answers: Record<string, string>): void {
+  const cases = Object.entries(answers).map(([line, answer]) => `'${line}') echo ${answer};;`);
+  fakeTool('systemctl', `case "$*" in ${cases.join(' ')} *) echo no bus >&2; exit 1;; esac`);
 }
 
 export class UnifiedKernel implements KernelFiles {
@@ -21,6 +28,7 @@ export class UnifiedKernel implements KernelFiles {
   readonly processes = new Map<number, string>();
   /** Only this subtree may be changed. */
   delegated = mountPoint;
+  hasSystemd = false;
 
   constructor(own: string, given = Object.keys(controllerFiles)) {
     for (let dir = own; dir !== mountPoint; dir = dirname(dir)) this.subtrees.set(dirname(dir), given);
@@ -60,6 +68,7 @@ export class UnifiedKernel implements KernelFiles {
   }
 
   async list(dir: string): Promise<string[]> {
+    if (dir === '/run/systemd/system' && this.hasSystemd) return [];
     if (!this.subtrees.has(dir)) fail('ENOENT', dir);
     const children = [...this.subtrees.keys()].filter((path) => dirname(path) === dir);
     const limits = this.#controllers(dir).flatMap((name) => controllerFiles[name] ?? []);

@@ -1,18 +1,21 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { accessSync, constants, existsSync, readFileSync } from 'node:fs';
-import { dirname, join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { type Cgroup, Cgroups, checkLimits } from '#lib/firecracker/cgroups.js';
-import { mountPoint, UnifiedKernel } from './cgroups-kernel.js';
+import { findOwnCgroup, realFiles } from '#lib/firecracker/own-cgroup.js';
+import { fakeSystemctl, mountPoint, UnifiedKernel } from './cgroups-kernel.js';
 
 const dirOf = (group: Cgroup) => dirname(group.procsFiles[0] as string);
 
+const isUnified = existsSync('/sys/fs/cgroup/cgroup.controllers');
+
 function whyNoRealCgroups(): string | undefined {
   try {
-    if (existsSync('/sys/fs/cgroup/cgroup.controllers')) {
-      // On v2 the tests move the processes of their own cgroup, so they wait to be asked.
+    if (isUnified || existsSync('/run/systemd/system')) {
+      // On v2 the tests move the processes of their own cgroup, and systemd must have delegated it, so they wait to be asked.
       return process.env.VMFORK_TEST_CGROUPS ? undefined : 'set VMFORK_TEST_CGROUPS=1 in a delegated cgroup';
     }
     for (const name of ['cpu', 'memory', 'pids']) accessSync(`/sys/fs/cgroup/${name}`, constants.W_OK);
@@ -64,6 +67,23 @@ describe.skipIf(skip)(`this machine's cgroups${skip ? ` (skipped: ${skip})` : ''
     expect(existsSync(dirOf(group))).toBe(false);
   });
 
+  test.skipIf(isUnified)(
+    `a process that is killed at a limit above its own is not said to have hit its own${isUnified ? ' (skipped: the simulated kernel covers v2)' : ''}`,
+    async () => {
+      const outer = await open().create({ memoryMiB: 32 });
+      const inOuter = async (path: string) =>
+        path === '/proc/self/cgroup'
+          ? (await realFiles.read(path)).replace(/:memory:.*/, (line) => `${line}/${basename(dirOf(outer))}`)
+          : realFiles.read(path);
+      await using inner = await new Cgroups({ ...realFiles, read: inOuter }).create({ memoryMiB: 256 });
+      expect((await runIn(inner, 'exec dd if=/dev/zero of=/dev/null count=1 bs=128M')).signal).toBe(
+        'SIGKILL',
+      );
+      expect(readFileSync(join(dirOf(inner), 'memory.oom_control'), 'utf8')).toMatch(/^oom_kill 1/m);
+      expect(await inner.wasOutOfMemory()).toBe(false);
+    },
+  );
+
   test('the process limit stops a fork', async () => {
     const cgroups = open();
     const script = '/bin/true && echo forked';
@@ -113,6 +133,8 @@ describe('a simulated cgroup v2', () => {
 
     kernel.values.set(`${dir}/memory.events`, 'oom 2\noom_kill 0\n');
     expect(await group.wasOutOfMemory()).toBe(false);
+    kernel.values.set(`${dir}/memory.events`, 'oom 0\noom_kill 1\n');
+    expect(await group.wasOutOfMemory()).toBe(false);
     kernel.values.set(`${dir}/memory.events`, 'oom 2\noom_kill 1\n');
     expect(await group.wasOutOfMemory()).toBe(true);
 
@@ -120,6 +142,7 @@ describe('a simulated cgroup v2', () => {
     expect((await kernel.list(own)).filter((name) => name.startsWith('vmfork'))).toEqual(['vmfork-host']);
     await expect(cgroups.create(limits)).rejects.toMatchObject({ code: 'CLOSED' });
     expect(dirname(dirOf(await new Cgroups(kernel).create(limits)))).toBe(own);
+    expect(await findOwnCgroup('memory', kernel)).toEqual({ dir: own, mountPoint, unified: true });
   });
 
   test('in the root cgroup nothing moves', async () => {
@@ -161,5 +184,39 @@ describe('a simulated cgroup v2', () => {
     kernel.processes.delete(200);
     await group.close();
     expect(kernel.subtrees.has(dirOf(group))).toBe(false);
+  });
+});
+
+describe('under systemd', () => {
+  const uid = process.geteuid?.() as number;
+  const inUnit = (path: string) => Object.assign(new UnifiedKernel(mountPoint + path), { hasSystemd: true });
+  const manager = (id: number) => `/user.slice/user-${id}.slice/user@${id}.service`;
+
+  test.each([
+    ['/user.slice/user-0.slice/session-3.scope', '', 'session-3.scope'],
+    ['/system.slice/app.service/workers', '', 'app.service'],
+    ['/system.slice/_cpu.service', '', 'cpu.service'],
+    ['', '', '-.slice'],
+    [`${manager(uid)}/app.slice/run-1.scope`, '--user ', 'run-1.scope'],
+    [`${manager(uid + 1)}/app.slice/run-1.scope`, `--user --machine=${uid + 1}@.host `, 'run-1.scope'],
+  ])('limits in %j are refused unless its unit is delegated', async (path, flags, unit) => {
+    const kernel = inUnit(path);
+    const question = `${flags}show --property=Delegate --value -- ${unit}`;
+    fakeSystemctl({ [question]: 'no' });
+    await expect(new Cgroups(kernel).create({ cpus: 1 })).rejects.toMatchObject({
+      code: 'UNSUPPORTED',
+      message: expect.stringMatching(`not delegated the cgroup of ${unit}.*Delegate=yes`),
+    });
+    expect(kernel.processes.get(100)).toBe(mountPoint + path);
+    fakeSystemctl({ [question]: 'yes' });
+    expect(dirname(dirOf(await new Cgroups(kernel).create({ cpus: 1 })))).toBe(mountPoint + path);
+  });
+
+  test('limits are refused if systemd gives no answer, but not in a cgroup that is none of its units', async () => {
+    fakeSystemctl({});
+    await expect(new Cgroups(inUnit('/a.service')).create({ cpus: 1 })).rejects.toThrow(
+      /did not say.*no bus/,
+    );
+    expect((await new Cgroups(inUnit('/by-hand')).create({ cpus: 1 })).procsFiles).toHaveLength(1);
   });
 });
