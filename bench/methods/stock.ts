@@ -54,11 +54,11 @@ class StockSubject implements Subject {
     this.probe = vm.probe;
     this.#family = family;
     this.#vm = vm;
-    this.#base = base.map((file) => file.retain());
+    this.#base = base.map((file) => file.clone());
   }
 
   async prepare(processes: number): Promise<void> {
-    await Promise.all(this.#stale.splice(0).map((file) => file.release()));
+    await Promise.all(this.#stale.splice(0).map((file) => file.close()));
     await this.#family.host.warm(processes);
     if (this.#family.kind !== 'best' || this.#spare) return;
     const [base] = this.#base;
@@ -98,7 +98,7 @@ class StockSubject implements Subject {
   async [Symbol.asyncDispose](): Promise<void> {
     await this.#vm[Symbol.asyncDispose]();
     await Promise.all(
-      [...this.#base.splice(0), ...this.#stale.splice(0), this.#spare].map((file) => file?.release()),
+      [...this.#base.splice(0), ...this.#stale.splice(0), this.#spare].map((file) => file?.close()),
     );
   }
 

@@ -30,7 +30,7 @@ import {
   type GcReport,
   type Lineage,
   type Origin,
-  Snapshot,
+  type Snapshot,
   type SnapshotReference,
   type Snapshots,
   Store,
@@ -276,7 +276,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     await Promise.allSettled(this.#saving);
     this.#closing.abort();
     // A keep may need its VM until the drain has ended.
-    await store.parts.activity.close();
+    await store.finishCalls();
     const attached = this.vms.list().filter((vm) => vm.run.parts.memory === 'attached');
     await Promise.all([
       pool.close(),
@@ -294,9 +294,9 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
 
   async #load(from: SnapshotReference, { signal }: WaitOptions): Promise<Snapshot> {
     const { store } = this.#services;
-    const state = await store.load(from, { signal });
+    await using state = await store.load(from, { signal });
     const name = typeof from === 'string' ? from : from.name;
-    return new Snapshot(store, state, name === state.id ? undefined : name);
+    return store.snapshotOf(state, name === state.id ? undefined : name);
   }
 
   #adopt(run: Run, identity: VmIdentity, console?: VmConsole): Vm {

@@ -33,7 +33,7 @@ export class FlatFiles {
   readonly #budget: number;
   readonly #bootId: string;
   readonly #held = new Map<string, Held>();
-  readonly #watched = new WeakSet<SavedState>();
+  readonly #watched = new WeakSet<object>();
 
   private constructor(context: StoreContext, budget: number, bootId: string) {
     this.#context = context;
@@ -51,7 +51,7 @@ export class FlatFiles {
     held.waiters++;
     held.usedAt = Date.now();
     try {
-      return (await abortable(held.file, signal)).retain();
+      return (await abortable(held.file, signal)).clone();
     } finally {
       held.waiters--;
       if (held.isDropped || (held.waiters === 0 && held.bytes === undefined))
@@ -65,6 +65,10 @@ export class FlatFiles {
     if (!held?.isReady) return;
     await link((await held.file).path, this.#pathOf(id)).catch(ignore);
     await this.#drop(id, held);
+  }
+
+  async cachedBytes(): Promise<number> {
+    return (await this.#listCached()).reduce((total, { bytes }) => total + bytes, 0);
   }
 
   async forget(ids: readonly string[]): Promise<void> {
@@ -92,10 +96,10 @@ export class FlatFiles {
       isDropped: false,
     } as Held;
     this.#held.set(state.id, held);
-    if (!this.#watched.has(state)) state.onReleased(() => this.#drop(state.id, this.#held.get(state.id)));
-    this.#watched.add(state);
-    state.retain();
-    held.file = this.#make(state, held).finally(() => void state.release());
+    if (!this.#watched.has(state.memory)) state.onFreed(() => this.#drop(state.id, this.#held.get(state.id)));
+    this.#watched.add(state.memory);
+    const own = state.clone();
+    held.file = this.#make(own, held).finally(() => void own.close());
     return held;
   }
 
@@ -113,7 +117,7 @@ export class FlatFiles {
       return file;
     } catch (error) {
       void this.#drop(state.id, held);
-      await file.release();
+      await file.close();
       throw error;
     }
   }
@@ -162,7 +166,7 @@ export class FlatFiles {
     if (this.#held.get(id) === held) this.#held.delete(id);
     if (held.waiters > 0 || held.controller.signal.aborted) return;
     held.controller.abort();
-    const released = held.file.then((file) => file.release(), ignore);
+    const released = held.file.then((file) => file.close(), ignore);
     if (held.isReady) await released;
   }
 

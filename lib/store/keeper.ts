@@ -1,4 +1,3 @@
-import { randomBytes } from 'node:crypto';
 import { wrongType } from '../base/arguments.js';
 import { abortable, ignore } from '../base/waiting.js';
 import type { MemoryImage } from '../memory/index.js';
@@ -8,7 +7,7 @@ import type { Changed } from './database/files.js';
 import type { KeepRequest } from './database/names.js';
 import type { StateRecord } from './database/states.js';
 import type { FlatFiles } from './flat-files.js';
-import { checkLinkedDrives, describeLinkedDrives } from './linked-drives.js';
+import { checkLinkedDrives } from './linked-drives.js';
 import { worthMerging } from './merge-policy.js';
 import type { OpenStates } from './open-states.js';
 import { releaseAfter, type SavedState } from './saved-state.js';
@@ -35,7 +34,7 @@ export class Keeper {
   /** Gives the name under which it was kept. */
   keep(state: SavedState, request: KeepRequest, signal: AbortSignal | undefined): Promise<string> {
     const { database } = this.#context;
-    return releaseAfter(state.retain(), async () => {
+    return releaseAfter(state.clone(), async () => {
       const { name, replace } = request;
       if (name !== undefined && !replace) {
         await abortable(database.callNow('checkNameFree', name, state.id, false), signal);
@@ -51,7 +50,7 @@ export class Keeper {
 
   suspend(vm: string, state: SavedState, info: Json, signal: AbortSignal | undefined): Promise<void> {
     const { database, lease } = this.#context;
-    return releaseAfter(state.retain(), async () => {
+    return releaseAfter(state.clone(), async () => {
       await this.#save(state, { vm }, signal, (record, staging) =>
         database.call('suspendVm', record, staging, { vm, info, lease }),
       );
@@ -78,17 +77,21 @@ export class Keeper {
     if (badName !== undefined)
       throw wrongType("A drive's name", 'letters, digits, "_", "." and "-"', badName);
     this.#states.register(state);
-    await checkLinkedDrives(state.linkedAsKept);
-    const linked = state.linkedAsKept ?? (await describeLinkedDrives(state.linked));
+    await checkLinkedDrives(state.linked);
+    const linked = Object.entries(state.linked).map(([name, { path, size, mtimeMs }]) => ({
+      name,
+      path,
+      size,
+      mtimeMs,
+    }));
     await memory.waitUntilDrained({ signal });
 
     const result = await withImage(this.#prepare(state, replaced, signal), (image) =>
       withLayers(image, (layers) => {
         const sources = layerSources(layers);
         const disks = Object.entries(state.files).map(([name, file]) => {
-          file.diskId ??= randomBytes(16).toString('hex');
-          addDiskSource(sources, file.diskId, file.path);
-          return { name, id: file.diskId };
+          addDiskSource(sources, file.id, file.path);
+          return { name, id: file.id };
         });
         const stack = describeStack(layers);
         const record = {
@@ -106,7 +109,6 @@ export class Keeper {
         );
       }),
     );
-    state.linkedAsKept = linked;
     await Promise.all([this.#flatFiles.onKept(id), this.tidyAfter(result)]);
     return result;
   }

@@ -46,7 +46,7 @@ export class OpenStates {
   register(state: SavedState): void {
     if (this.#open.has(state.id)) return;
     this.#open.set(state.id, state);
-    state.onReleased(() => this.#open.delete(state.id));
+    state.onFreed(() => this.#open.delete(state.id));
   }
 
   /** A new reference to a kept snapshot, or to one that is only open here. */
@@ -57,7 +57,7 @@ export class OpenStates {
     for (let last: string | undefined; ; ) {
       const found = await abortable(this.#context.database.callNow('findSnapshot', reference), signal);
       if (!found) await this.cool([reference]);
-      const state = found ? await this.acquire(found.id, signal) : this.#open.get(reference)?.retain();
+      const state = found ? await this.acquire(found.id, signal) : this.#open.get(reference)?.tryClone();
       if (state && found) this.warm(state);
       if (state) return { state, name: found?.name };
       // Otherwise another process has replaced it in between, and the name is worth another look.
@@ -70,14 +70,14 @@ export class OpenStates {
   async acquire(id: string, signal?: AbortSignal): Promise<SavedState | undefined> {
     while (this.#opening.has(id)) await abortable(this.#opening.get(id) as Promise<unknown>, signal);
     const open = this.#open.get(id);
-    if (open) return open.retain();
+    if (open) return open.tryClone();
 
     const reading = this.#read(id).finally(() => this.#opening.delete(id));
     this.#opening.set(id, reading.catch(ignore));
     try {
       return await abortable(reading, signal);
     } catch (error) {
-      reading.then((late) => late?.release(), ignore);
+      reading.then((late) => late?.close(), ignore);
       throw error;
     }
   }
@@ -85,10 +85,10 @@ export class OpenStates {
   /** Holds a state open for a while, so that restoring it again costs the same at any depth. */
   warm(state: SavedState): void {
     if (this.#context.activity.isClosed) return;
-    state.retain();
+    const held = state.clone();
     void this.cool([state.id]);
     const timer = setTimeout(() => this.cool([state.id]), warmMs).unref();
-    this.#warm.set(state.id, { state, timer });
+    this.#warm.set(state.id, { state: held, timer });
     void this.cool([...this.#warm.keys()].slice(0, -maxWarmStates));
   }
 
@@ -98,7 +98,7 @@ export class OpenStates {
         const warm = this.#warm.get(id);
         this.#warm.delete(id);
         clearTimeout(warm?.timer);
-        return warm?.state.release();
+        return warm?.state.close();
       }),
     );
   }
@@ -134,27 +134,18 @@ export class OpenStates {
       const files = new Map<string, SharedFile>();
       try {
         for (const { name, id } of record.disks) {
-          const file = new SharedFile(join(scratchDir, `disk-${randomUUID()}`));
-          file.diskId = id;
+          const file = new SharedFile(join(scratchDir, `disk-${randomUUID()}`), id);
           files.set(name, file);
           await linkOrClone(join(dir, diskFile(id)), file.path);
           if ((await stat(file.path)).size !== record.lengths.get(diskFile(id))) {
             throw damaged(record.id, `Its disk ${name} has the wrong length.`);
           }
         }
-      } catch (error) {
-        await Promise.all([...files.values()].map((file) => file.release()));
-        throw error;
+        const linked = Object.fromEntries(record.linked.map(({ name, ...drive }) => [name, drive]));
+        return new SavedState({ ...record, memory, files: Object.fromEntries(files), linked });
+      } finally {
+        await Promise.all([...files.values()].map((file) => file.close()));
       }
-      const linked = Object.fromEntries(record.linked.map(({ name, path }) => [name, path]));
-      const state = new SavedState({
-        ...record,
-        memory: memory.clone(),
-        files: Object.fromEntries(files),
-        linked,
-      });
-      state.linkedAsKept = record.linked;
-      return state;
     });
   }
 }

@@ -46,14 +46,14 @@ export async function assembleParts(context: StoreContext, cacheBytes: number): 
     keeper,
     suspensions: new Suspensions(context, states, keeper),
     async acquire(snapshot, signal) {
-      if (snapshot instanceof Snapshot) return snapshot.state.retain();
+      if (snapshot instanceof Snapshot) return snapshot.state.clone();
       return (await states.find(checkReference(snapshot), signal)).state;
     },
     hold(state) {
       states.register(state);
       let held: SavedState | undefined = state;
       const release = async (): Promise<void> => {
-        const releasing = held?.release();
+        const releasing = held?.close();
         held = undefined;
         handles.delete(release);
         await releasing;

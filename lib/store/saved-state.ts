@@ -1,77 +1,96 @@
-import { closedError } from '../base/errors.js';
+import { attemptAll } from '../base/diagnostics.js';
+import { Reference } from '../base/reference.js';
 import type { MemoryImage } from '../memory/index.js';
 import type { LinkedDrive } from './linked-drives.js';
+import type { Manifest } from './manifest.js';
 import type { Origin } from './origin.js';
 import type { SharedFile } from './shared-file.js';
 import type { Json } from './values.js';
 
-export interface SavedStateFields {
-  id: string;
-  memory: MemoryImage;
-  vmstate: Uint8Array;
-  /** The VM's description, which the store does not read. Null for imported files of Firecracker's. */
-  machine: Json;
-  origin: Origin;
+export interface SavedStateFields extends Manifest {
+  readonly memory: MemoryImage;
   /** Disks that the store owns, by the relative name under which the vmstate opens them. */
-  files: Readonly<Record<string, SharedFile>>;
-  /** The absolute paths of the user's read-only drives, by the same kind of name. */
-  linked: Readonly<Record<string, string>>;
+  readonly files: Readonly<Record<string, SharedFile>>;
 }
 
-/** Everything that a restore needs. It is immutable, and freed with its last reference. */
-export class SavedState implements SavedStateFields {
+interface Content extends SavedStateFields {
+  readonly cleanups: Set<() => unknown>;
+}
+
+/** A handle of everything that a restore needs. Its memory and files are borrowed: clone one to keep it. */
+export class SavedState implements SavedStateFields, AsyncDisposable {
   readonly id: string;
-  readonly memory: MemoryImage;
   readonly vmstate: Uint8Array;
   readonly machine: Json;
   readonly origin: Origin;
+  readonly linked: Readonly<Record<string, LinkedDrive>>;
+  readonly memory: MemoryImage;
   readonly files: Readonly<Record<string, SharedFile>>;
-  readonly linked: Readonly<Record<string, string>>;
-  /** @internal What the linked drives looked like when this state was first kept. */
-  linkedAsKept: readonly LinkedDrive[] | undefined;
-  #references = 1;
-  readonly #cleanups: (() => unknown)[] = [];
+  readonly #reference: Reference<Content>;
 
-  /** Takes over one reference to the memory and to each file. */
-  constructor(fields: SavedStateFields) {
-    this.id = fields.id;
-    this.memory = fields.memory;
-    this.vmstate = fields.vmstate;
-    this.machine = fields.machine;
-    this.origin = fields.origin;
-    this.files = fields.files;
-    this.linked = fields.linked;
+  /** Clones the memory and the files. */
+  constructor(source: SavedStateFields | Reference<Content>) {
+    this.#reference =
+      source instanceof Reference ? source : Reference.to('snapshot', contentOf(source), free);
+    const content = this.#reference.value;
+    this.id = content.id;
+    this.vmstate = content.vmstate;
+    this.machine = content.machine;
+    this.origin = content.origin;
+    this.linked = content.linked;
+    this.memory = content.memory;
+    this.files = content.files;
   }
 
-  retain(): SavedState {
-    if (this.#references === 0) throw closedError('snapshot');
-    this.#references++;
-    return this;
+  clone(): SavedState {
+    return new SavedState(this.#reference.clone());
   }
 
-  async release(): Promise<void> {
-    if (this.#references === 0 || --this.#references > 0) return;
-    await Promise.allSettled([
-      ...this.#cleanups.splice(0).map((cleanup) => cleanup()),
-      this.memory.close(),
-      ...Object.values(this.files).map((file) => file.release()),
-    ]);
+  /** Works on a closed handle too, for as long as another is open. */
+  tryClone(): SavedState | undefined {
+    const reference = this.#reference.tryClone();
+    return reference && new SavedState(reference);
   }
 
-  /** @internal `cleanup` is called in the same tick as the last release. */
-  onReleased(cleanup: () => unknown): void {
-    this.#cleanups.push(cleanup);
+  /** `cleanup` is called in the same tick as the last handle's close, which waits for it. */
+  onFreed(cleanup: () => unknown): void {
+    this.#reference.value.cleanups.add(cleanup);
+  }
+
+  close(): Promise<void> {
+    return this.#reference.close();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
   }
 }
 
-/** Runs `use`, and then gives up one reference. */
+function contentOf({ id, vmstate, machine, origin, linked, memory, files }: SavedStateFields): Content {
+  return {
+    id,
+    vmstate,
+    machine,
+    origin,
+    linked,
+    memory: memory.clone(),
+    files: Object.fromEntries(Object.entries(files).map(([name, file]) => [name, file.clone()])),
+    cleanups: new Set(),
+  };
+}
+
+function free({ cleanups, memory, files }: Content): Promise<void> {
+  return attemptAll('freeing a snapshot', [
+    ...Array.from(cleanups, (cleanup) => cleanup()),
+    memory.close(),
+    ...Object.values(files).map((file) => file.close()),
+  ]);
+}
+
 export async function releaseAfter<Result>(
   state: SavedState,
   use: (state: SavedState) => Promise<Result>,
 ): Promise<Result> {
-  try {
-    return await use(state);
-  } finally {
-    await state.release();
-  }
+  await using held = state;
+  return await use(held);
 }

@@ -1,27 +1,36 @@
+import { randomBytes } from 'node:crypto';
 import { unlink } from 'node:fs/promises';
-import { closedError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { unless } from '../base/errors.js';
+import { Reference } from '../base/reference.js';
 
-/** An immutable file in the store's scratch directory, which goes with its last reference. */
-export class SharedFile {
+/** A handle of an immutable file in the store's scratch directory, which is removed with the last. */
+export class SharedFile implements AsyncDisposable {
   readonly path: string;
-  /** @internal Its id among the store's disks, once it has been kept or loaded. */
-  diskId: string | undefined;
-  #references = 1;
+  /** What the store calls these bytes once they are kept. */
+  readonly id: string;
+  readonly #reference: Reference<string>;
 
-  constructor(path: string) {
-    this.path = path;
+  constructor(source: string | Reference<string>, id: string = randomBytes(16).toString('hex')) {
+    this.#reference = typeof source === 'string' ? Reference.to('file', source, remove) : source.clone();
+    this.path = this.#reference.value;
+    this.id = id;
   }
 
-  retain(): SharedFile {
-    if (this.#references === 0) throw closedError('file');
-    this.#references++;
-    return this;
+  clone(): SharedFile {
+    return new SharedFile(this.#reference, this.id);
   }
 
-  async release(): Promise<void> {
-    if (this.#references === 0 || --this.#references > 0) return;
-    // Whatever stays goes with the scratch directory.
-    await unlink(this.path).catch(ignore);
+  close(): Promise<void> {
+    return this.#reference.close();
   }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+}
+
+/** Whatever stays goes with the scratch directory. */
+function remove(path: string): Promise<void> {
+  return unlink(path).catch(unless('ENOENT')).catch(reporting('removing a scratch file'));
 }

@@ -5,9 +5,10 @@ import { ignore, type WaitOptions } from '../base/waiting.js';
 import type { KeepRequest, SnapshotInfo } from './database/names.js';
 import { allocatedBytes } from './file-system.js';
 import { diskFile, layerFile } from './layout.js';
+import type { Lineage } from './lineage.js';
+import type { StoreParts } from './parts.js';
 import { releaseAfter, type SavedState } from './saved-state.js';
 import { withLayers } from './stacks.js';
-import type { Store } from './store.js';
 import { checkMetadata, checkName, type Metadata, sum } from './values.js';
 
 export interface KeepOptions extends WaitOptions {
@@ -36,20 +37,20 @@ export class Snapshot implements AsyncDisposable {
   readonly memoryBytes: number;
   /** Resolves when it no longer depends on the VM that it was taken from. */
   readonly drained: Promise<void>;
-  readonly #store: Store;
+  readonly #store: { parts: StoreParts; lineage: Lineage };
   readonly #release: () => Promise<void>;
   #state: SavedState | undefined;
   #name: string | undefined;
 
-  /** @internal Takes over one reference to the state. */
-  constructor(store: Store, state: SavedState, name?: string) {
+  /** @internal Clones the state. */
+  constructor(store: { parts: StoreParts; lineage: Lineage }, state: SavedState, name?: string) {
     this.id = state.id;
     this.memoryBytes = state.memory.size;
     this.drained = state.memory.drained;
     this.#store = store;
-    this.#state = state;
+    this.#state = state.clone();
     this.#name = name;
-    this.#release = store.parts.hold(state);
+    this.#release = store.parts.hold(this.#state);
     forgotten.register(this, this.#release, this);
   }
 
@@ -58,7 +59,7 @@ export class Snapshot implements AsyncDisposable {
     return this.#name;
   }
 
-  /** @internal Takes no reference. */
+  /** @internal Borrowed. */
   get state(): SavedState {
     if (!this.#state || this.#store.parts.activity.isClosed) throw closedError('snapshot');
     return this.#state;
@@ -78,7 +79,7 @@ export class Snapshot implements AsyncDisposable {
     checkOptions('options', options, ['signal']);
     const { activity, database } = this.#store.parts;
     return activity.run(options.signal, (signal) =>
-      releaseAfter(this.state.retain(), async (state) => {
+      releaseAfter(this.state.clone(), async (state) => {
         const kept = await database.call('describeSnapshot', this.id, this.#name ?? null);
         return kept ?? this.#describeUnkept(state, signal);
       }),
@@ -101,8 +102,8 @@ export class Snapshot implements AsyncDisposable {
       stack.map(({ id, fileBytes }) => ({ name: layerFile(id), bytes: fileBytes })),
     );
     const disks = await Promise.all(
-      Object.values(state.files).map(async ({ diskId = '', path }) => ({
-        name: diskFile(diskId),
+      Object.values(state.files).map(async ({ id, path }) => ({
+        name: diskFile(id),
         bytes: allocatedBytes(await stat(path)),
       })),
     );

@@ -9,7 +9,7 @@ import { checkLinkedDrives } from './linked-drives.js';
 import { noSuchSnapshot } from './open-states.js';
 import { checkReference, type SnapshotReference, type StoreParts } from './parts.js';
 import { releaseAfter, type SavedState } from './saved-state.js';
-import { Snapshot } from './snapshot.js';
+import type { Snapshot } from './snapshot.js';
 import type { Store } from './store.js';
 import { type FirecrackerFiles, writeFirecrackerFiles } from './transfer/firecracker-files.js';
 import { type ImportOptions, readImport } from './transfer/import.js';
@@ -36,16 +36,16 @@ export class Snapshots {
   readonly #parts: StoreParts;
 
   /** @internal */
-  constructor(store: Store) {
+  constructor(store: Store, parts: StoreParts) {
     this.#store = store;
-    this.#parts = store.parts;
+    this.#parts = parts;
   }
 
   /** A handle, which stays usable even if the snapshot is deleted. Close it. */
   get(nameOrId: string, options: WaitOptions = {}): Promise<Snapshot> {
     return this.#run(options, async (signal) => {
       const { state, name } = await this.#parts.states.find(checkName(nameOrId, 'snapshot'), signal);
-      return new Snapshot(this.#store, state, name);
+      return releaseAfter(state, async () => this.#store.snapshotOf(state, name));
     });
   }
 
@@ -119,7 +119,7 @@ export class Snapshots {
     if (!isPath) target.on('error', ignore);
     return this.#parts.activity.run(options.signal, (signal) =>
       this.#using(snapshot, signal, async (state): Promise<Exported> => {
-        await checkLinkedDrives(state.linkedAsKept);
+        await checkLinkedDrives(state.linked);
         if (format === 'firecracker')
           return { format, ...(await writeFirecrackerFiles(state, target as string, signal)) };
         const wanted = typeof snapshot === 'string' ? snapshot : (snapshot.name ?? null);
@@ -139,7 +139,7 @@ export class Snapshots {
       return releaseAfter(state, async () => {
         const name = await this.#parts.keeper.keep(state, request, signal);
         this.#store.amend(state.id, { details });
-        return new Snapshot(this.#store, state.retain(), name);
+        return this.#store.snapshotOf(state, name);
       });
     });
   }

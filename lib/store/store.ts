@@ -15,6 +15,7 @@ import { checkOrigin, type Origin } from './origin.js';
 import { assembleParts, type SnapshotReference, type StoreParts } from './parts.js';
 import type { SavedState } from './saved-state.js';
 import type { SharedFile } from './shared-file.js';
+import { Snapshot } from './snapshot.js';
 import { Snapshots } from './snapshots.js';
 import type { Claim } from './suspensions.js';
 import { checkName, type Json } from './values.js';
@@ -32,6 +33,15 @@ export interface GcOptions extends WaitOptions {
   dryRun?: boolean;
 }
 
+export interface StoreSize {
+  /** What kept snapshots and suspended VMs take on disk, with the records. */
+  bytes: number;
+  /** What cached flat memory files take. */
+  cacheBytes: number;
+  snapshots: number;
+  suspendedVms: number;
+}
+
 const defaultCacheBytes = 8 * 2 ** 30;
 
 /** Snapshots, suspended VMs and lineage in one directory, which several processes may share. */
@@ -41,17 +51,16 @@ export class Store implements AsyncDisposable {
   readonly scratchDir: string;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
-  /** @internal */
-  readonly parts: StoreParts;
+  readonly #parts: StoreParts;
   readonly #lease: Lease;
   #closed: Promise<void> | undefined;
 
   private constructor(parts: StoreParts, lease: Lease) {
     this.dir = parts.dir;
     this.scratchDir = parts.scratchDir;
-    this.parts = parts;
+    this.#parts = parts;
     this.#lease = lease;
-    this.snapshots = new Snapshots(this);
+    this.snapshots = new Snapshots(this, parts);
     this.lineage = new Lineage(parts);
   }
 
@@ -82,61 +91,79 @@ export class Store implements AsyncDisposable {
 
   /** Adds a run or a snapshot to the lineage. It never waits and never throws. */
   record(node: NewRecord): void {
-    this.parts.database.addHistory(toRecordEntry(node, this.parts.lease));
+    this.#parts.database.addHistory(toRecordEntry(node, this.#parts.lease));
   }
 
   /** Merges timings and details into a record, or ends a run. It never waits and never throws. */
   amend(id: string, amendment: Amendment): void {
-    this.parts.database.addHistory(toAmendEntry(id, amendment));
+    this.#parts.database.addHistory(toAmendEntry(id, amendment));
   }
 
   /** A new reference. Whether its origin suits this host is for the caller to check. */
   load(snapshot: SnapshotReference, { signal }: WaitOptions = {}): Promise<SavedState> {
-    return this.parts.activity.run(signal, async (signal) => {
-      const state = await this.parts.acquire(snapshot, signal);
+    return this.#parts.activity.run(signal, async (signal) => {
+      const state = await this.#parts.acquire(snapshot, signal);
       try {
-        await checkLinkedDrives(state.linkedAsKept);
+        await checkLinkedDrives(state.linked);
         return state;
       } catch (error) {
-        await state.release();
+        await state.close();
         throw error;
       }
     });
   }
 
+  /** A new handle of the state. */
+  snapshotOf(state: SavedState, name?: string): Snapshot {
+    return new Snapshot({ parts: this.#parts, lineage: this.lineage }, state, name);
+  }
+
+  size({ signal }: WaitOptions = {}): Promise<StoreSize> {
+    const { activity, database, flatFiles } = this.#parts;
+    return activity.run(signal, async (signal) => ({
+      ...(await abortable(database.callNow('totals'), signal)),
+      cacheBytes: await flatFiles.cachedBytes(),
+    }));
+  }
+
+  /** Refuses new calls, finishes the keeps in progress, and aborts the rest. */
+  finishCalls(): Promise<void> {
+    return this.#parts.activity.close();
+  }
+
   /** A new reference to the state's memory as one flat file, which must not be written to. */
   flatFile(state: SavedState, { signal }: WaitOptions = {}): Promise<SharedFile> {
-    return this.parts.activity.run(signal, (signal) => this.parts.flatFiles.get(state, signal));
+    return this.#parts.activity.run(signal, (signal) => this.#parts.flatFiles.get(state, signal));
   }
 
   /** Durable when it resolves. The caller keeps its reference to the state. */
   suspend(vm: string, state: SavedState, info: Json, { signal }: WaitOptions = {}): Promise<void> {
-    return this.parts.activity.finish(() => this.parts.keeper.suspend(vm, state, info, signal));
+    return this.#parts.activity.finish(() => this.#parts.keeper.suspend(vm, state, info, signal));
   }
 
   /** A VM's name is that of its latest run in the lineage. */
   claimSuspended(vm: string, { signal }: WaitOptions = {}): Promise<Claim> {
-    return this.parts.activity.run(signal, (signal) =>
-      this.parts.suspensions.claim(checkName(vm, 'vm'), signal),
+    return this.#parts.activity.run(signal, (signal) =>
+      this.#parts.suspensions.claim(checkName(vm, 'vm'), signal),
     );
   }
 
   listSuspended(): Promise<SuspendedVm[]> {
-    return this.parts.activity.finish(() => this.parts.database.call('listSuspended'));
+    return this.#parts.activity.finish(() => this.#parts.database.call('listSuspended'));
   }
 
   discardSuspended(vm: string): Promise<void> {
-    return this.parts.activity.finish(() => this.parts.suspensions.discard(checkName(vm, 'vm')));
+    return this.#parts.activity.finish(() => this.#parts.suspensions.discard(checkName(vm, 'vm')));
   }
 
   /** Removes what dead processes left behind, and compacts. Deleting a snapshot does not need it. */
   async gc(options: GcOptions = {}): Promise<GcReport> {
     const { dryRun = false, signal } = checkOptions('options', options, ['dryRun', 'signal']);
     checkBoolean('dryRun', dryRun);
-    const { activity } = this.parts;
+    const { activity } = this.#parts;
     return activity.run(signal, (signal) =>
       abortable(
-        activity.finish(() => collectGarbage(this.parts, dryRun)),
+        activity.finish(() => collectGarbage(this.#parts, dryRun)),
         signal,
       ),
     );
@@ -153,10 +180,10 @@ export class Store implements AsyncDisposable {
   }
 
   async #close(): Promise<void> {
-    const { activity, compactor, states, suspensions, database } = this.parts;
+    const { activity, compactor, states, suspensions, database } = this.#parts;
     await activity.close();
     await compactor.close();
-    await Promise.all([this.parts.releaseHandles(), states.cool()]);
+    await Promise.all([this.#parts.releaseHandles(), states.cool()]);
     await suspensions.removeWoken({ ownToo: true }).catch(ignore);
     await database.close();
     await this.#lease.close();

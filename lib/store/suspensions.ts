@@ -1,5 +1,5 @@
-import { VmforkError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { attemptAll } from '../base/diagnostics.js';
+import { closedError, VmforkError } from '../base/errors.js';
 import { isLeaseAlive, type StoreContext } from './context.js';
 import type { SuspendedRow } from './database/suspended.js';
 import type { Keeper } from './keeper.js';
@@ -8,18 +8,18 @@ import { noSuchSnapshot, type OpenStates } from './open-states.js';
 import type { SavedState } from './saved-state.js';
 import type { Json } from './values.js';
 
-/** The sole right to wake a suspended VM. Of `finish` and `giveBack`, only the first call counts. */
-export interface Claim {
-  vm: string;
-  /** A new reference, which the caller releases in either case. */
-  state: SavedState;
-  info: Json;
+/** The sole right to wake a suspended VM. Closing it gives the right back, unless it was committed. */
+export interface Claim extends AsyncDisposable {
+  readonly vm: string;
+  /** Closed with the claim. */
+  readonly state: SavedState;
+  readonly info: Json;
   /**
-   * Durably ends the suspension. The files stay until `state` is released, so a VM that holds it suspends
-   * again by writing only what has changed.
+   * Durably ends the suspension. The files stay until the state's last handle is closed, so a VM that holds
+   * one suspends again by writing only what has changed.
    */
-  finish(): Promise<void>;
-  giveBack(): Promise<void>;
+  commit(): Promise<void>;
+  close(): Promise<void>;
 }
 
 export class Suspensions {
@@ -45,35 +45,36 @@ export class Suspensions {
     try {
       state = await this.#states.acquire(row.state, signal);
       if (!state) throw noSuchSnapshot(row.state);
-      await checkLinkedDrives(state.linkedAsKept);
+      await checkLinkedDrives(state.linked);
     } catch (error) {
-      await Promise.allSettled([state?.release(), giveBack()]);
+      await Promise.allSettled([state?.close(), giveBack()]);
       throw error;
     }
 
-    // Until the claim is settled, a reference of its own makes sure that the cleanup is added in time.
-    const held = state.retain();
-    let isSettled = false;
-    const settle = async (work: () => Promise<void>): Promise<void> => {
-      if (isSettled) return;
-      isSettled = true;
-      await activity.finish(work).catch((error: unknown) => {
-        isSettled = activity.isClosed;
-        if (isSettled) void held.release();
-        throw error;
+    const held = state;
+    let isCommitted = false;
+    let closed: Promise<void> | undefined;
+    const commit = (): Promise<void> =>
+      activity.finish(async () => {
+        if (closed) throw closedError('claim');
+        await database.callNow('markWoken', claimed);
+        isCommitted = true;
+        held.onFreed(
+          () => activity.isClosed || activity.finish(() => this.#remove({ ...claimed, woken: 1 })),
+        );
       });
-      await held.release();
-    };
-    const finish = async (): Promise<void> => {
-      await database.callNow('markWoken', claimed);
-      held.onReleased(() => activity.finish(() => this.#remove({ ...claimed, woken: 1 })).catch(ignore));
-    };
+    const close = (): Promise<void> =>
+      (closed ??= attemptAll('closing a claim', [
+        isCommitted || activity.isClosed || giveBack(),
+        held.close(),
+      ]));
     return {
       vm: row.vm,
       state,
       info: JSON.parse(row.info) as Json,
-      finish: () => settle(finish),
-      giveBack: () => settle(giveBack),
+      commit,
+      close,
+      [Symbol.asyncDispose]: close,
     };
   }
 

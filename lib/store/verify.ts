@@ -7,7 +7,7 @@ import type { ByteRange } from '../memory/index.js';
 import type { StoredState } from './database/states.js';
 import { unlessMissing } from './file-system.js';
 import { diskFile, layerFile } from './layout.js';
-import { checkLinkedDrives } from './linked-drives.js';
+import { checkLinkedDrive } from './linked-drives.js';
 import { noSuchSnapshot } from './open-states.js';
 import type { StoreParts } from './parts.js';
 import { openStack, withImage, withLayers } from './stacks.js';
@@ -93,6 +93,6 @@ async function findDamage(dir: string, record: StoredState, signal: AbortSignal)
     else if (size !== expected)
       add('disk', path, `The disk ${name} has ${size} bytes instead of ${expected}.`);
   }
-  for (const drive of record.linked) await checkLinkedDrives([drive]).catch(report('drive', drive.path));
+  for (const drive of record.linked) await checkLinkedDrive(drive).catch(report('drive', drive.path));
   return damage;
 }

@@ -256,7 +256,7 @@ async function continueLazily(first: Run, services: Services, signal: AbortSigna
         throw error;
       });
     } finally {
-      await state.release();
+      await state.close();
     }
   } finally {
     await first.end('replaced');

@@ -84,6 +84,7 @@ export async function capture(run: Run, services: Services, manner: Manner): Pro
       origin: { ...origin, ...run.parts.origin },
       ...contents,
     });
+    await Promise.all([memory.close(), files && releaseFiles(files)]);
     const timings = {
       prepareMs: paused - start,
       pauseMs: resumed - paused,

@@ -1,5 +1,5 @@
 import { closedError } from '../base/errors.js';
-import { Snapshot } from '../store/index.js';
+import type { Snapshot } from '../store/index.js';
 import { type Captured, capture, type Manner } from './capture.js';
 import type { Run } from './run.js';
 import type { Services } from './services.js';
@@ -15,10 +15,11 @@ export async function takeCheckpoint(run: Run, services: Services, manner: Manne
   const captured = await capture(run, services, manner);
   const { state, strategy, timings } = captured;
   if (closing.aborted) {
-    await state.release();
+    await state.close();
     throw closedError('host');
   }
-  const snapshot = new Snapshot(store, state);
+  const snapshot = store.snapshotOf(state);
+  await state.close();
   store.record({
     id: state.id,
     kind: 'snapshot',

@@ -6,7 +6,7 @@ import { newId } from '../base/ids.js';
 import { native } from '../base/native.js';
 import { allOrUndo, ignore } from '../base/waiting.js';
 import type { Quarters } from '../firecracker/quarters.js';
-import { type SavedStateFields, SharedFile } from '../store/index.js';
+import { describeLinkedDrive, type SavedStateFields, SharedFile } from '../store/index.js';
 import { fileNameOf, type MachineDrive } from './machine.js';
 
 /** What cloning one writable drive cost. */
@@ -53,7 +53,7 @@ export class Disks {
     return Disks.gather(
       drives.map(async (drive): Promise<Disk> => {
         const file = files[fileNameOf(drive)];
-        const path = file?.path ?? linked[fileNameOf(drive)];
+        const path = file?.path ?? linked[fileNameOf(drive)]?.path;
         if (path === undefined) {
           throw new VmforkError(
             'INVALID_FILE',
@@ -61,7 +61,7 @@ export class Disks {
           );
         }
         if (!drive.readOnly) return copiedDisk(drive, path, scratchDir);
-        return file ? sharedDisk(drive, file.retain()) : diskInPlace(drive, path);
+        return file ? sharedDisk(drive, file.clone()) : diskInPlace(drive, path);
       }),
     );
   }
@@ -106,17 +106,21 @@ export class Disks {
     const owned = this.list.filter(({ drive, shared }) => shared || !drive.readOnly);
     const files = await allOrUndo(
       owned.map(async ({ drive, path, shared }): Promise<[string, SharedFile]> => {
-        if (shared) return [fileNameOf(drive), shared.retain()];
+        if (shared) return [fileNameOf(drive), shared.clone()];
         const [start, copy] = [performance.now(), join(scratchDir, newId('disk'))];
         clones.push({ id: drive.id, ...(await cloneFile(path, copy)), ms: performance.now() - start });
         return [fileNameOf(drive), new SharedFile(copy)];
       }),
-      ([, file]) => file.release(),
+      ([, file]) => file.close(),
     );
     const linked = this.list
       .filter((disk) => !owned.includes(disk))
-      .map(({ drive, path }) => [fileNameOf(drive), path]);
-    return { files: Object.fromEntries(files), linked: Object.fromEntries(linked), clones };
+      .map(async ({ drive, path }) => [fileNameOf(drive), await describeLinkedDrive(path)]);
+    return {
+      files: Object.fromEntries(files),
+      linked: Object.fromEntries(await Promise.all(linked)),
+      clones,
+    };
   }
 
   async close(): Promise<void> {
@@ -125,7 +129,7 @@ export class Disks {
 }
 
 export async function releaseFiles({ files }: CapturedDisks): Promise<void> {
-  await Promise.all(Object.values(files).map((file) => file.release()));
+  await Promise.all(Object.values(files).map((file) => file.close()));
 }
 
 /** A private copy, which later snapshots carry with them. */
@@ -169,7 +173,7 @@ async function checkNotReplaced({ drive, path, identity, wasSwapped }: Disk): Pr
 }
 
 function sharedDisk(drive: MachineDrive, shared: SharedFile): Disk {
-  return { drive, path: shared.path, shared, free: () => shared.release() };
+  return { drive, path: shared.path, shared, free: () => shared.close() };
 }
 
 /** Outside a jail, an absolute path in a vmstate cannot be made to lead anywhere else. */

@@ -83,7 +83,7 @@ export async function openLauncher(
   try {
     return await Launcher.open(services, state, options);
   } finally {
-    await state.release();
+    await state.close();
   }
 }
 

@@ -2,7 +2,7 @@ import { isAbsolute } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
 import type { VmConfig } from '../firecracker/api.js';
 import { SavedState } from '../store/index.js';
-import { copiedDisk, Disks, diskInPlace } from './disks.js';
+import { copiedDisk, Disks, diskInPlace, releaseFiles } from './disks.js';
 import { Launcher, type LaunchOptions, withProcess } from './launch.js';
 import { fileNameOf, fromConfig, toJson, vsockName } from './machine.js';
 import type { Services } from './services.js';
@@ -19,7 +19,7 @@ export async function describeImported(
   state: SavedState,
   options: LaunchOptions,
 ): Promise<SavedState> {
-  if (state.machine !== null) return state.retain();
+  if (state.machine !== null) return state.clone();
   const config = await inspect(services, state, options).catch(explainRefusal);
   if (config.fileBytes !== state.memory.size) {
     const message = `The vmstate is of a VM with ${config.fileBytes} bytes of memory, and the memory file has ${state.memory.size}. Import the files of one snapshot.`;
@@ -30,22 +30,24 @@ export async function describeImported(
   const disks = await Disks.gather(
     machine.drives.map((drive) => {
       const path = drive.recordedAs ?? fileNameOf(drive);
-      const own = isAbsolute(path) ? undefined : (state.files[path]?.path ?? state.linked[path]);
+      const own = isAbsolute(path) ? undefined : (state.files[path]?.path ?? state.linked[path]?.path);
       return own ? copiedDisk(drive, own, scratchDir) : diskInPlace(drive, path, true);
     }),
   );
   try {
     const { files, linked } = await disks.capture(scratchDir);
     const { id, vmstate, origin } = state;
-    return new SavedState({
+    const described = new SavedState({
       id,
       vmstate,
       origin,
-      memory: state.memory.clone(),
+      memory: state.memory,
       machine: toJson(machine),
       files,
       linked,
     });
+    await releaseFiles({ files, linked, clones: [] });
+    return described;
   } finally {
     await disks.close();
   }
@@ -60,15 +62,21 @@ function explainRefusal(cause: unknown): never {
 async function inspect(services: Services, state: SavedState, options: LaunchOptions): Promise<VmConfig> {
   await using launcher = await Launcher.open(services, state, options);
   const attempt = (movesVsock: boolean): Promise<VmConfig> =>
-    withProcess(services, { outside: state.linked }, options.signal, async (process) => {
-      for (const [name, file] of Object.entries(state.files)) process.quarters.share(name, file.path, 'read');
-      const moves = movesVsock && process.api.canMoveVsock;
-      await launcher.load(process, { state: 'paused', vsockPath: moves ? vsockName : undefined });
-      const config = await process.api.config();
-      await process.kill();
-      // Any path with a directory makes each launch move the socket.
-      return () => (moves ? { ...config, vsockPath: `./${vsockName}` } : config);
-    });
+    withProcess(
+      services,
+      { outside: Object.fromEntries(Object.entries(state.linked).map(([name, { path }]) => [name, path])) },
+      options.signal,
+      async (process) => {
+        for (const [name, file] of Object.entries(state.files))
+          process.quarters.share(name, file.path, 'read');
+        const moves = movesVsock && process.api.canMoveVsock;
+        await launcher.load(process, { state: 'paused', vsockPath: moves ? vsockName : undefined });
+        const config = await process.api.config();
+        await process.kill();
+        // Any path with a directory makes each launch move the socket.
+        return () => (moves ? { ...config, vsockPath: `./${vsockName}` } : config);
+      },
+    );
   // Its own vsock path may be in use, but asking to move a device that is not there fails the load.
   return await attempt(true).catch((error) =>
     hasCode(error, ...refusals) ? attempt(false) : Promise.reject(error),

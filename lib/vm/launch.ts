@@ -67,7 +67,7 @@ export class Launcher implements AsyncDisposable {
     const choice = await chooseMemory(services, options);
     const flatFile =
       choice.memory === 'mapped' ? await services.store.flatFile(state, { signal }) : undefined;
-    return new Launcher(services, state.retain(), choice, { fillBytes, replay }, flatFile);
+    return new Launcher(services, state.clone(), choice, { fillBytes, replay }, flatFile);
   }
 
   launch(signal: AbortSignal | undefined, start: Start = {}): Promise<Run> {
@@ -90,7 +90,7 @@ export class Launcher implements AsyncDisposable {
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.#flatFile?.release(), this.state.release()]);
+    await Promise.all([this.#flatFile?.close(), this.state.close()]);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -116,7 +116,7 @@ export class Launcher implements AsyncDisposable {
         const memory = this.memory;
         return () => {
           const tracker = this.#trackerFor(process, machine, guest);
-          const state = this.state.retain();
+          const state = this.state.clone();
           return new Run(
             { vmm: process, machine, disks, tracker, memory, guest, state, vsockPath, timings },
             services,

@@ -112,12 +112,7 @@ export class Run {
     const { intent } = this;
     const unserved = await guest?.closed.catch((failure: Error) => failure);
     const error = killedFor ?? this.#blame(unserved ?? undefined);
-    await Promise.allSettled([
-      vmm.kill(),
-      tracker.close(),
-      this.ownsDisks && disks.close(),
-      state?.release(),
-    ]);
+    await Promise.allSettled([vmm.kill(), tracker.close(), this.ownsDisks && disks.close(), state?.close()]);
     if (this.#holdsProcess) native().holdProcess(-1);
     if (intent) return { reason: intent === 'detached' ? intent : 'killed', ...status };
     return error ? { reason: 'failed', ...status, error } : { reason: 'exited', ...status };

@@ -1,7 +1,7 @@
 import { checkBoolean, checkOptions } from '../base/arguments.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { abortable, deferred, ignore, Semaphore, type WaitOptions } from '../base/waiting.js';
-import { checkCompatible, type Metadata, Snapshot, type SnapshotReference } from '../store/index.js';
+import { checkCompatible, type Metadata, type Snapshot, type SnapshotReference } from '../store/index.js';
 import { toKeepRequest } from '../store/snapshot.js';
 import { type CaptureOptions, pause, resume } from './capture.js';
 import { type Checkpoint, takeCheckpoint } from './checkpoint.js';
@@ -147,7 +147,8 @@ export class Vm implements AsyncDisposable {
     const { store } = this.#services;
     await this.#withRun(options, async (old) => {
       this.#refuseIfAttached('rolled back');
-      await using snapshot = new Snapshot(store, await store.load(to, { signal }));
+      await using state = await store.load(to, { signal });
+      await using snapshot = store.snapshotOf(state);
       // A drain that failed after the change would end the VM.
       await snapshot.state.memory.waitUntilDrained({ signal });
       await using launcher = await openLauncher(this.#services, snapshot, options);

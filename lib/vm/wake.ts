@@ -19,12 +19,12 @@ export async function wake(
     await using launcher = await Launcher.open(services, claim.state, options);
     run = await launcher.launch(signal);
     if (services.closing.aborted) throw closedError('host');
-    await claim.finish();
+    await claim.commit();
   } catch (error) {
-    await Promise.allSettled([run?.end('killed'), claim.giveBack()]);
+    await run?.end('killed');
     throw error;
   } finally {
-    await claim.state.release();
+    await claim.close();
   }
   const { name } = claim.info as { name: string | null };
   const known = vms.get(claim.vm);

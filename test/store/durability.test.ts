@@ -120,7 +120,7 @@ test('a name is resolved afresh, and what is open outlives its removal by anothe
   expect(keptFiles(ours.dir)).toHaveLength(1);
   expect(await memoryOf(ours, 'best')).toBe(sha256(bytesOf(4, fill(0, 4, 2))));
   expect([(await running.memory.read(0, 1))[0], readFileSync(running.files.root.path)[0]]).toEqual([1, 9]);
-  await running.release();
+  await running.close();
 });
 
 test('gc removes what a dead process left, and a dry run only lists it', async () => {

@@ -11,12 +11,12 @@ test('a flat file is made once, and goes with a snapshot that was never kept', a
   const store = await testStore();
   const snapshot = await capture(store, await capture(store, 16, fill(0, 8, 0xaa)), [[2, 0]]);
   const files = await Promise.all([1, 2, 3].map(() => store.flatFile(snapshot.state)));
-  await Promise.all(files.map((file) => file.release()));
+  await Promise.all(files.map((file) => file.close()));
   const file = await store.flatFile(snapshot.state);
-  expect(new Set([...files, file]).size).toBe(1);
+  expect(new Set([...files, file].map(({ path }) => path)).size).toBe(1);
   await snapshot.close();
   expect(sha256(readFileSync(file.path))).toBe(sha256(bytesOf(16, fill(0, 8, 0xaa), [[2, 0]])));
-  await file.release();
+  await file.close();
   expect([cached(store), readdirSync(store.scratchDir)]).toEqual([[], []]);
 });
 
@@ -42,19 +42,19 @@ test('the budget evicts cached files, but never one that is in use', async () =>
   expect(cached(store)).toHaveLength(2);
   expect(cached(store).map((path) => inode({ path }))).toContain(inode(files[3]));
   expect(files.map(({ path }) => readFileSync(path)[0])).toEqual([1, 2, 3, 4]);
-  await Promise.all(files.map((file) => file.release()));
+  await Promise.all(files.map((file) => file.close()));
 
   const tooLarge = await capture(store, 32, fill(0, 32, 5));
   const both = await Promise.all([store.flatFile(tooLarge.state), store.flatFile(tooLarge.state)]);
   expect(readFileSync(both[1].path)[0]).toBe(5);
-  await Promise.all(both.map((file) => file.release()));
+  await Promise.all(both.map((file) => file.close()));
   expect(readdirSync(store.scratchDir)).toEqual([]);
 });
 
 test('a truncated one is made again, and gc removes those of an earlier boot', async () => {
   const store = await testStore();
   const { state } = await keep(store, 'a', 16, fill(0, 16, 1));
-  await (await store.flatFile(state)).release();
+  await (await store.flatFile(state)).close();
   truncateSync(cached(store)[0], page);
   expect(statSync((await store.flatFile(state)).path).size).toBe(16 * page);
 

@@ -105,7 +105,7 @@ test('a file is no store', async () => {
 test('closing leaves no descriptor in the store', async () => {
   const store = await testStore();
   const snapshot = await keep(store, 'a', 4, fill(0, 4, 1), { files: { root: newDisk(store, 1, []) } });
-  await (await store.flatFile(snapshot.state)).release();
+  await (await store.flatFile(snapshot.state)).close();
   await store.close();
   const targets = readdirSync('/proc/self/fd').flatMap((name) => {
     try {
@@ -213,7 +213,7 @@ test('the committed store and archive of format 1 open', async () => {
   const claim = await store.claimSuspended('sleeper');
   expect(claim).toMatchObject({ vm: 'vm-2', info: { note: 'asleep' } });
   expect(await claim.state.memory.read(0, base.length)).toEqual(bytesOf(16, fill(0, 3, 0xaa), [[2, 0xcc]]));
-  await Promise.all([claim.giveBack(), claim.state.release()]);
+  await claim.close();
   expect((await store.gc()).removed).toEqual([]);
 
   const imported = await store.snapshots.import({ archive: join(fixture, 'child.tar.gz'), name: 'imported' });

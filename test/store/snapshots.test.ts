@@ -2,14 +2,7 @@ import { appendFileSync, existsSync, readdirSync, rmSync, writeFileSync } from '
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
 import { MemoryImage } from 'vmfork/memory';
-import {
-  checkCompatible,
-  checkMetadata,
-  checkName,
-  currentOrigin,
-  SavedState,
-  Snapshot,
-} from '#lib/store/index.js';
+import { checkCompatible, checkMetadata, checkName, currentOrigin, SavedState } from '#lib/store/index.js';
 import { reopen, tempDir, testStore } from './setup.js';
 import {
   bytesOf,
@@ -54,7 +47,7 @@ describe('keeping', () => {
       machine: { vcpus: 1 },
       vmstate: vmstateOf(c.id),
     });
-    await state.release();
+    await state.close();
     expect(await store.snapshots.list()).toMatchObject([
       { id: c.id, name: 'c', parent: 'run-1', metadata: { reward: 1 }, memoryBytes: 64 * page, layers: 3 },
     ]);
@@ -88,7 +81,7 @@ describe('keeping', () => {
     await keep(store, 'zeros', 4, []);
     const path = writeSparse(join(tempDir(), 'memory'), 4, fill(1, 1, 7));
     const fields = { id: 'raw', vmstate: vmstateOf('raw'), machine: null, origin, files: {}, linked: {} };
-    await new Snapshot(store, new SavedState({ ...fields, memory: await MemoryImage.open([path]) })).keep();
+    await store.snapshotOf(new SavedState({ ...fields, memory: await MemoryImage.open([path]) })).keep();
     rmSync(path);
     store = await reopen(store);
     expect(await memoryOf(store, 'zeros')).toBe(sha256(bytesOf(4)));
@@ -190,10 +183,10 @@ describe('keeping', () => {
     await keep(store, 'a', 8, fill(0, 1, 1));
     store = await reopen(store);
     const states = await Promise.all([store.load('a'), store.load('a')]);
-    await Promise.all(states.map((state) => state.release()));
+    await Promise.all(states.map((state) => state.close()));
     states.push(await store.load('a'));
-    expect(new Set(states).size).toBe(1);
-    await states[0].release();
+    expect(new Set(states.map(({ memory }) => memory)).size).toBe(1);
+    await states[0].close();
   });
 
   test('diff gives the changed ranges', async () => {
@@ -219,8 +212,8 @@ describe('keeping', () => {
     await keep(store, 'a', 8, [], { linked: { data: path } });
     store = await reopen(store);
     const state = await store.load('a');
-    expect(state.linked).toEqual({ data: path });
-    await state.release();
+    expect(state.linked).toMatchObject({ data: { path } });
+    await state.close();
     appendFileSync(path, 'more');
     await expect(store.load('a')).rejects.toMatchObject({ code: 'DRIVE_CHANGED', path });
     expect((await store.snapshots.verify('a')).damage).toMatchObject([{ part: 'drive', path }]);

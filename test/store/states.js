@@ -13,7 +13,7 @@ import {
 import { join } from 'node:path';
 import { MemoryImage } from 'vmfork/memory';
 import { newId } from '#lib/base/ids.js';
-import { SavedState, SharedFile, Snapshot, Store } from '#lib/store/index.js';
+import { describeLinkedDrive, SavedState, SharedFile, Store } from '#lib/store/index.js';
 
 export const page = 4096;
 export const origin = { firecracker: '1.16.1', cpu: 'TestVendor family 1 model 2', kernel: '6.1.0-1' };
@@ -92,10 +92,16 @@ export async function capture(store, parent, writes, { files = {}, linked = {} }
     vmstate: vmstateOf(id),
     machine: { vcpus: 1 },
     origin,
-    files: { ...Object.fromEntries(inherited.map(([name, file]) => [name, file.retain()])), ...files },
-    linked,
+    files: { ...Object.fromEntries(inherited), ...files },
+    linked: Object.fromEntries(
+      await Promise.all(
+        Object.entries(linked).map(async ([name, path]) => [name, await describeLinkedDrive(path)]),
+      ),
+    ),
   });
-  return new Snapshot(store, state);
+  const snapshot = store.snapshotOf(state);
+  await Promise.all([state, memory, ...Object.values(files)].map((handle) => handle.close()));
+  return snapshot;
 }
 
 export async function keep(store, name, parent, writes, drives) {
@@ -115,7 +121,7 @@ export async function contentOf(store, reference) {
       ),
     };
   } finally {
-    await state.release();
+    await state.close();
   }
 }
 

@@ -23,16 +23,15 @@ test('a suspended VM survives gc, and wakes once', async () => {
   expect(results.map((each) => each.reason?.code).sort()).toEqual(['INVALID_STATE', undefined]);
   const first = results.find((each) => each.value).value;
   await expect(store.discardSuspended('vm-1')).rejects.toMatchObject({ code: 'INVALID_STATE' });
-  await first.giveBack();
-  await first.state.release();
+  await first.close();
 
   const claim = await store.claimSuspended('vm-1');
-  await first.finish();
+  await expect(first.commit()).rejects.toMatchObject({ code: 'CLOSED' });
   expect(await store.listSuspended()).toHaveLength(1);
-  await claim.finish();
+  await claim.commit();
   await expect(store.claimSuspended('vm-1')).rejects.toMatchObject({ code: 'NOT_FOUND' });
   expect(sha256(await claim.state.memory.read(0, 8 * page))).toBe(sha256(bytesOf(8, fill(0, 8, 1))));
-  await claim.state.release();
+  await claim.close();
   expect(keptFiles(store.dir)).toEqual([]);
 });
 
@@ -41,10 +40,10 @@ test('suspending again writes only what has changed', async () => {
   const [base] = keptFiles(store.dir);
   const { ino } = statSync(join(store.dir, base));
   const claim = await store.claimSuspended('vm-1');
-  await claim.finish();
+  await claim.commit();
   const next = await capture(store, claim, [[0, 2]]);
   await store.suspend('vm-1', next.state, null);
-  await claim.state.release();
+  await claim.close();
   expect(statSync(join(store.dir, base)).ino).toBe(ino);
   await expect(store.suspend('vm-1', next.state, null)).rejects.toMatchObject({ code: 'ALREADY_EXISTS' });
   await store.discardSuspended('sleeper');
@@ -76,7 +75,7 @@ test('the claim of a process that died lapses, unless it had finished', async ()
   await expect(store.claimSuspended('vm-1')).rejects.toThrow(/another process/);
   await first.kill();
 
-  const second = claimant('await claim.finish()');
+  const second = claimant('await claim.commit()');
   expect(await second.line()).toBe('vm-1');
   await second.kill();
   await expect(store.claimSuspended('vm-1')).rejects.toMatchObject({ code: 'NOT_FOUND' });

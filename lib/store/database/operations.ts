@@ -20,7 +20,7 @@ export {
   withDescendants,
 } from './queries.js';
 export { findMergeCandidate, layersSharedBeyond, restack } from './stacks.js';
-export { hasState, readState, storedFiles, storedStateIds } from './states.js';
+export { hasState, readState, storedFiles, storedStateIds, totals } from './states.js';
 export {
   findSuspended,
   listSuspended,

@@ -20,7 +20,7 @@ export interface StateRecord {
   /** The whole stack, oldest first. */
   layers: StackedLayer[];
   disks: { name: string; id: string }[];
-  linked: readonly LinkedDrive[];
+  linked: readonly (LinkedDrive & { name: string })[];
   machine: Json;
   vmstate: Uint8Array;
 }
@@ -134,7 +134,7 @@ export function readState(db: Connection, id: string): StoredState | undefined {
         visibleBytes: pages * pageBytes,
       })),
       disks: (JSON.parse(row.disks) as EncodedDisks).map(([file, name]) => ({ id: idOf(file), name })),
-      linked: JSON.parse(row.linked) as LinkedDrive[],
+      linked: JSON.parse(row.linked) as StateRecord['linked'],
       machine: JSON.parse(row.machine) as Json,
       vmstate,
       isVmstateIntact: sha256(vmstate) === row.vmstate_sha256,
@@ -166,4 +166,11 @@ export function storedFiles(db: Connection, names: readonly string[]): string[] 
 
 export function storedStateIds(db: Connection): string[] {
   return db.column('SELECT id FROM states');
+}
+
+export function totals(db: Connection): { bytes: number; snapshots: number; suspendedVms: number } {
+  const sql = `SELECT (SELECT total(bytes) FROM files) + page_count * page_size AS bytes,
+    (SELECT count(*) FROM snapshots) AS snapshots, (SELECT count(*) FROM suspended WHERE NOT woken) AS suspendedVms
+    FROM pragma_page_count, pragma_page_size`;
+  return db.first(sql) as ReturnType<typeof totals>;
 }

@@ -26,7 +26,7 @@ const exportedDrive = /^(drive|pmem)-\w{1,48}$/;
 export function drivesOf({ files, linked }: SavedState): [name: string, path: string][] {
   return [
     ...Object.entries(files).map(([name, { path }]): [string, string] => [name, path]),
-    ...Object.entries(linked),
+    ...Object.entries(linked).map(([name, { path }]): [string, string] => [name, path]),
   ];
 }
 
@@ -92,7 +92,7 @@ export async function readExportedDrives(
       await cloneFile(join(dir, name), copy);
       return [name, new SharedFile(copy)];
     });
-  return Object.fromEntries(await allOrUndo(copies, ([, file]) => file.release()));
+  return Object.fromEntries(await allOrUndo(copies, ([, file]) => file.close()));
 }
 
 /** Copies a Full file and its Diffs into one layer of ours, so the originals are free to go. */

@@ -67,6 +67,7 @@ async function fromFiles(
     throw error;
   });
   const state = new SavedState({ id, memory, vmstate, machine: null, origin, files, linked: {} });
+  await Promise.all([memory, ...Object.values(files)].map((each) => each.close()));
   return { state, request, details: { imported: 'firecracker' } };
 }
 
@@ -104,6 +105,7 @@ async function fromArchive(
     origin: manifest.origin,
     linked: {},
   });
+  await Promise.all([content.memory, ...Object.values(content.files)].map((each) => each.close()));
   return { state, request, details: { imported: 'archive', sourceId: manifest.id } };
 }
 

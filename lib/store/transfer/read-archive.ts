@@ -108,14 +108,14 @@ class Unpacker {
       this.#options.signal,
     );
     const files = Object.fromEntries(
-      manifest.drives.map(({ name }) => [name, fileOf(driveFolder(name)).retain()]),
+      manifest.drives.map(({ name }) => [name, fileOf(driveFolder(name)).clone()]),
     );
     return { manifest, vmstate, memory, files };
   }
 
   async close(): Promise<void> {
     await Promise.allSettled(
-      [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.release()]),
+      [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.close()]),
     );
   }
 
