@@ -48,10 +48,13 @@ onEachBench((binary) => {
     const { children } = await vm.fork({ count: 5 });
     const [, , , fork] = await Promise.all(done);
     expect(children.map(({ state }) => state)).toEqual(['paused', 'exited', 'exited', 'running', 'running']);
-    const answer = probe(children[0]).ping();
+    let hasAnswered = false;
+    const answer = probe(children[0])
+      .ping()
+      .then(() => (hasAnswered = true));
     await expectSeeds(fork.children[0], 1);
     await expectSeeds(children[3], 1);
-    expect(await Promise.race([answer.then(() => 'ran'), 'stood still'])).toBe('stood still');
+    expect(hasAnswered).toBe(false);
     await children[0].resume();
     await answer;
   });
