@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import type { Duplex } from 'node:stream';
-import type { Host, Vm } from 'vmfork';
+import type { BootOptions, Host, Vm } from 'vmfork';
 import { checksumOf, fillPattern, Probe, probeGuest } from 'vmfork/testing';
 import { programPath } from '#lib/base/programs.js';
 import { prepareBootFiles } from '#lib/images/index.js';
@@ -55,7 +55,12 @@ export function probeOf(vm: { console: Duplex; exited: Promise<unknown> }): Prob
 }
 
 /** Boots through vmfork. */
-export async function bootVm(host: Host, guest: Guest, memoryMiB: number): Promise<Vm> {
+export async function bootVm(
+  host: Host,
+  guest: Guest,
+  memoryMiB: number,
+  drives: BootOptions['drives'] = [],
+): Promise<Vm> {
   const { kernel, initrd, bootArgs, ready, root, startProbe } = guest;
   const vm = await host.boot({
     kernel,
@@ -64,7 +69,7 @@ export async function bootVm(host: Host, guest: Guest, memoryMiB: number): Promi
     ready,
     readyTimeoutMs: patienceMs,
     memoryMiB: memoryMiB + guest.reservedMiB,
-    drives: root ? [{ ...root, readOnly: true }] : [],
+    drives: root ? [{ ...root, readOnly: true }, ...drives] : drives,
     vsock: startProbe !== undefined,
   });
   await startGuestProbe(guest, vm, memoryMiB);

@@ -49,3 +49,8 @@ export async function openHost(
     },
   };
 }
+
+/** A host as users open it, whose pool fills by itself. */
+export function openDefaultHost(lab: Lab): ReturnType<typeof openHost> {
+  return openHost(lab, { pool: undefined });
+}

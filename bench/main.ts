@@ -6,6 +6,7 @@ import { setFlagsFromString } from 'node:v8';
 import { runInNewContext } from 'node:vm';
 import { VmforkError } from 'vmfork';
 import { simulator } from 'vmfork/testing';
+import { unless } from '#lib/base/errors.js';
 import { Lease } from '#lib/base/lease.js';
 import { holding } from '#lib/base/native.js';
 import { findFirecracker } from '#lib/firecracker/binary.js';
@@ -14,6 +15,7 @@ import type { Lab, Suite } from './lab.js';
 import { formatSuite } from './report/markdown.js';
 import { plotsOf } from './report/plots.js';
 import type { Results } from './results.js';
+import { busySuite } from './suites/busy.js';
 import { axesSuite, dirtySuite } from './suites/experiment.js';
 import { faultSuite } from './suites/faults.js';
 import { forkSuite } from './suites/fork.js';
@@ -37,12 +39,13 @@ const suites: Readonly<Record<string, Suite>> = {
   store: storeSuite,
   loop: loopSuite,
   load: loadSuite,
+  busy: busySuite,
 };
 
 const usage = `Usage: vmfork bench [options] [suite...]
 
 Measures forks on this host, and writes results.json, results.md and SVG plots.
-Suites: ${Object.keys(suites).join(', ')}. All of them take about 45 minutes and 16 GiB of memory.
+Suites: ${Object.keys(suites).join(', ')}. All of them take about 50 minutes and 16 GiB of memory.
 
 Options:
   --quick               small sizes and one sample each, in under a minute
@@ -133,7 +136,8 @@ function describeSetting({
 
 async function readResults(dir: string): Promise<Results> {
   await mkdir(dir, { recursive: true });
-  return JSON.parse(await readFile(join(dir, 'results.json'), 'utf8').catch(() => '{ "suites": {} }'));
+  const text = await readFile(join(dir, 'results.json'), 'utf8').catch(unless('ENOENT'));
+  return text === undefined ? { suites: {} } : JSON.parse(text);
 }
 
 async function writeResults(dir: string, results: Results): Promise<void> {
@@ -148,7 +152,7 @@ async function writeResults(dir: string, results: Results): Promise<void> {
   for (const [name, svg] of plotsOf(results)) await writeFile(join(dir, name), svg);
 }
 
-if ((await realpath(process.argv[1] ?? '').catch(() => '')) === fileURLToPath(import.meta.url)) {
+if ((await realpath(process.argv[1] ?? '').catch(unless('ENOENT'))) === fileURLToPath(import.meta.url)) {
   await main(process.argv.slice(2)).catch((error) => {
     const isUsersToFix =
       error instanceof VmforkError || error instanceof RangeError || /^ERR_PARSE_ARGS/.test(error.code);

@@ -53,6 +53,17 @@ export async function sample<Name extends string>(
   return summariseEach(samples);
 }
 
+/** Takes one sample of each rival. They go first in turn, so that neither always meets the other's wake. */
+export async function inTurns<Value>(
+  turn: number,
+  first: () => Promise<Value>,
+  second: () => Promise<Value>,
+): Promise<[Value, Value]> {
+  if (turn % 2 === 0) return [await first(), await second()];
+  const earlier = await second();
+  return [await first(), earlier];
+}
+
 /** Times a call that needs no set-up, in milliseconds, after warming it up. */
 export async function time({ atLeast, forMs = 0 }: Effort, call: () => Promise<unknown>): Promise<Summary> {
   const bench = new Bench({

@@ -1,6 +1,7 @@
 import { readdir, readFile, statfs } from 'node:fs/promises';
 import { cpus, release, totalmem } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { unless } from '#lib/base/errors.js';
 import { mib } from './guest.js';
 
 const fileSystems: Readonly<Record<number, string>> = {
@@ -11,9 +12,10 @@ const fileSystems: Readonly<Record<number, string>> = {
 };
 
 export async function describeHost(firecracker: string, dir: string): Promise<Record<string, unknown>> {
-  const read = (path: string): Promise<string> => readFile(path, 'utf8').catch(() => '');
+  const read = async (path: string): Promise<string> =>
+    (await readFile(path, 'utf8').catch(unless('ENOENT'))) ?? '';
   const { type } = await statfs(dir);
-  const modules = await readdir('/sys/module').catch(() => []);
+  const modules = (await readdir('/sys/module').catch(unless('ENOENT'))) ?? [];
   return {
     firecracker,
     cpu: cpus()[0]?.model,

@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Host, Snapshot, Vm } from 'vmfork';
 import type { Probe, TouchPlan } from 'vmfork/testing';
+import { unless } from '#lib/base/errors.js';
 import { bootVm, mib, pageBytes, probeOf } from '../guest.js';
 import { effort, type Lab, openHost, type Suite } from '../lab.js';
 import { BareHost } from '../methods/bare-firecracker.js';
@@ -152,10 +153,11 @@ async function besideNoisyNeighbour(
     const [quiet, other] = fork.children;
     if (!quiet || !other) throw new Error('A child is missing.');
     // Its end is the fork's closing.
-    if (noisy)
-      probeOf(other)
+    if (noisy) {
+      void probeOf(other)
         .touch({ mib: spanMiB, write: true, order: 'random', seed: 2 })
-        .catch(() => {});
+        .catch(unless('FIRECRACKER_EXITED'));
+    }
     // Timed in the guest, one page at a time, so that the wait for a fault thread counts.
     const probe = probeOf(quiet);
     const costs: number[] = [];
