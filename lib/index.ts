@@ -45,6 +45,9 @@ export {
   type SnapshotInfo,
   type SnapshotReference,
   Snapshots,
+  Store,
+  type StoreOptions,
+  type StoreSize,
   type SuspendedVm,
   type Verification,
 } from './store/index.js';

@@ -10,7 +10,7 @@ export interface StoreContext {
   scratchDir: string;
   /** Names this process in the records. It is the scratch directory's own name. */
   lease: string;
-  origin: Origin;
+  origin: Origin | undefined;
   database: Database;
   activity: Activity;
 }

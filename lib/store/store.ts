@@ -23,8 +23,8 @@ import { checkName, type Json } from './values.js';
 export interface StoreOptions {
   /** By default VMFORK_DIR, or else vmfork in the XDG data directory. */
   dir?: string;
-  /** This host, which is also the default origin of imported files. */
-  origin: Origin;
+  /** @internal This host, which is the default origin of imported files. */
+  origin?: Origin;
   /** The budget for cached flat memory files. The default is 8 GiB. */
   cacheBytes?: number;
 }
@@ -47,7 +47,7 @@ const defaultCacheBytes = 8 * 2 ** 30;
 /** Snapshots, suspended VMs and lineage in one directory, which several processes may share. */
 export class Store implements AsyncDisposable {
   readonly dir: string;
-  /** This process's own directory, on the same file system as the layers. It goes when the store closes. */
+  /** @internal This process's own directory, on the same file system as the layers. It goes when the store closes. */
   readonly scratchDir: string;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
@@ -64,10 +64,10 @@ export class Store implements AsyncDisposable {
     this.lineage = new Lineage(parts);
   }
 
-  static async open(options: StoreOptions): Promise<Store> {
+  static async open(options: StoreOptions = {}): Promise<Store> {
     checkOptions('options', options, ['dir', 'origin', 'cacheBytes']);
     const dir = resolve(checkText('dir', options.dir ?? defaultStoreDir()));
-    const origin = checkOrigin(options.origin);
+    const origin = options.origin && checkOrigin(options.origin);
     const cacheBytes = checkInteger(
       'cacheBytes',
       options.cacheBytes ?? defaultCacheBytes,
@@ -89,17 +89,17 @@ export class Store implements AsyncDisposable {
     }
   }
 
-  /** Adds a run or a snapshot to the lineage. It never waits and never throws. */
+  /** @internal Adds a run or a snapshot to the lineage. It never waits and never throws. */
   record(node: NewRecord): void {
     this.#parts.database.addHistory(toRecordEntry(node, this.#parts.lease));
   }
 
-  /** Merges timings and details into a record, or ends a run. It never waits and never throws. */
+  /** @internal Merges timings and details into a record, or ends a run. It never waits and never throws. */
   amend(id: string, amendment: Amendment): void {
     this.#parts.database.addHistory(toAmendEntry(id, amendment));
   }
 
-  /** A new reference. Whether its origin suits this host is for the caller to check. */
+  /** @internal A new reference. Whether its origin suits this host is for the caller to check. */
   load(snapshot: SnapshotReference, { signal }: WaitOptions = {}): Promise<SavedState> {
     return this.#parts.activity.run(signal, async (signal) => {
       const state = await this.#parts.acquire(snapshot, signal);
@@ -113,7 +113,7 @@ export class Store implements AsyncDisposable {
     });
   }
 
-  /** A new handle of the state. */
+  /** @internal A new handle of the state. */
   snapshotOf(state: SavedState, name?: string): Snapshot {
     return new Snapshot({ parts: this.#parts, lineage: this.lineage }, state, name);
   }
@@ -126,22 +126,22 @@ export class Store implements AsyncDisposable {
     }));
   }
 
-  /** Refuses new calls, finishes the keeps in progress, and aborts the rest. */
+  /** @internal Refuses new calls, finishes the keeps in progress, and aborts the rest. */
   finishCalls(): Promise<void> {
     return this.#parts.activity.close();
   }
 
-  /** A new reference to the state's memory as one flat file, which must not be written to. */
+  /** @internal A new reference to the state's memory as one flat file, which must not be written to. */
   flatFile(state: SavedState, { signal }: WaitOptions = {}): Promise<SharedFile> {
     return this.#parts.activity.run(signal, (signal) => this.#parts.flatFiles.get(state, signal));
   }
 
-  /** Durable when it resolves. The caller keeps its reference to the state. */
+  /** @internal Durable when it resolves. The caller keeps its reference to the state. */
   suspend(vm: string, state: SavedState, info: Json, { signal }: WaitOptions = {}): Promise<void> {
     return this.#parts.activity.finish(() => this.#parts.keeper.suspend(vm, state, info, signal));
   }
 
-  /** A VM's name is that of its latest run in the lineage. */
+  /** @internal A VM's name is that of its latest run in the lineage. */
   claimSuspended(vm: string, { signal }: WaitOptions = {}): Promise<Claim> {
     return this.#parts.activity.run(signal, (signal) =>
       this.#parts.suspensions.claim(checkName(vm, 'vm'), signal),

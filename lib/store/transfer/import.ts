@@ -56,7 +56,7 @@ async function fromFiles(
   const paths = [options.memory].flat().map((path) => checkText('memory', path));
   if (paths.length === 0) throw wrongType('memory', 'at least one path', options.memory);
   const given = checkOptions('origin', options.origin ?? {}, ['firecracker', 'cpu', 'kernel']);
-  const origin = checkOrigin({ ...parts.origin, ...given });
+  const origin = checkOrigin({ ...parts.origin, ...given } as Origin);
 
   const id = newId('snap');
   await checkNameFree(parts, request, id);
