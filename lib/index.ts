@@ -16,6 +16,7 @@ export type { Vms } from './host/registry.js';
 export type { ByteRange, FaultLatency, FillOptions, GuestStats, MemoryMode } from './memory/index.js';
 export { type GuestNetwork, guestNetwork, type NetworkOptions } from './network/index.js';
 export {
+  type Amendment,
   type Comparison,
   type Damage,
   type DepthOptions,
@@ -38,6 +39,7 @@ export {
   type LineageTree,
   type Metadata,
   type MetadataFilter,
+  type NewRecord,
   type Origin,
   type OriginDifference,
   Snapshot,

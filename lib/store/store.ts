@@ -89,12 +89,12 @@ export class Store implements AsyncDisposable {
     }
   }
 
-  /** @internal Adds a run or a snapshot to the lineage. It never waits and never throws. */
+  /** Adds a run or a snapshot to the lineage. It never waits and never throws. */
   record(node: NewRecord): void {
     this.#parts.database.addHistory(toRecordEntry(node, this.#parts.lease));
   }
 
-  /** @internal Merges timings and details into a record, or ends a run. It never waits and never throws. */
+  /** Merges timings and details into a record, or ends a run. It never waits and never throws. */
   amend(id: string, amendment: Amendment): void {
     this.#parts.database.addHistory(toAmendEntry(id, amendment));
   }
