@@ -1,14 +1,16 @@
-import type { Host, Vm } from 'vmfork';
+import type { CaptureOptions, Host, Vm } from 'vmfork';
 import type { Probe } from 'vmfork/testing';
 import { probeOf } from '../guest.js';
 
 export interface PauseRequest {
-  /** Only a guest that writes can time its own stall. */
-  writing: boolean;
+  /** Only a guest that writes can time its own stall. One that forks by copy has a drain inside its pause. */
+  kind: 'idle' | 'writing' | 'copy';
 }
 
 export interface Pause {
   pauseMs: number;
+  /** It also shows a wait that comes before the pause. */
+  captureMs: number;
   stallMs?: number;
 }
 
@@ -18,6 +20,7 @@ export class Bystander {
   readonly #host: Host;
   readonly #vm: Vm;
   readonly #probe: Probe;
+  #seed = 1;
 
   private constructor(host: Host, vm: Vm) {
     this.#host = host;
@@ -30,20 +33,25 @@ export class Bystander {
     return new Bystander(host, fork.take(fork.children[0] as Vm));
   }
 
-  async pause({ writing }: PauseRequest): Promise<Pause> {
-    if (!writing) return { pauseMs: await this.#checkpoint() };
+  async pause({ kind }: PauseRequest): Promise<Pause> {
+    if (kind === 'idle') return this.#checkpoint();
+    if (kind === 'copy') {
+      await this.#probe.fill({ mib: 4, seed: ++this.#seed });
+      return this.#checkpoint({ strategy: 'copy' });
+    }
     await this.#probe.startWriter({ length: 65536 });
     await this.#probe.stall();
-    const pauseMs = await this.#checkpoint();
+    const pause = await this.#checkpoint();
     const stallMs = await this.#probe.stall();
     await this.#probe.stopWriter();
-    return { pauseMs, stallMs };
+    return { ...pause, stallMs };
   }
 
-  async #checkpoint(): Promise<number> {
-    await using snapshot = await this.#vm.checkpoint();
-    const { pauseMs } = (await this.#host.lineage.get(snapshot.id)).timings;
-    if (pauseMs === undefined) throw new Error('The lineage has no pause for a checkpoint.');
-    return pauseMs;
+  async #checkpoint(options?: CaptureOptions): Promise<Pause> {
+    await using snapshot = await this.#vm.checkpoint(options);
+    const { pauseMs, captureMs } = (await this.#host.lineage.get(snapshot.id)).timings;
+    if (pauseMs === undefined || captureMs === undefined)
+      throw new Error("The lineage lacks a capture's timings.");
+    return { pauseMs, captureMs };
   }
 }

@@ -22,11 +22,12 @@ interface Load extends PauseRequest {
 const blockMs = 20;
 
 const loads: readonly Load[] = [
-  { name: 'while 20 parents fork without rest', writing: false, run: manyParents },
-  { name: 'behind 12 drains', writing: false, run: manyDrains },
-  { name: 'with the event loop blocked', writing: false, run: blockedLoop },
-  { name: 'beside a parent that forks 16 with a 128 MiB disk', writing: false, run: diskCopies },
-  { name: 'with the event loop blocked, of a guest that writes', writing: true, run: blockedLoop },
+  { name: 'while 20 parents fork without rest', kind: 'idle', run: manyParents },
+  { name: 'behind 12 drains', kind: 'idle', run: manyDrains },
+  { name: 'with the event loop blocked', kind: 'idle', run: blockedLoop },
+  { name: 'beside a parent that forks 16 with a 128 MiB disk', kind: 'idle', run: diskCopies },
+  { name: 'with the event loop blocked, of a guest that writes', kind: 'writing', run: blockedLoop },
+  { name: 'behind 12 drains, by copy with 4 MiB dirty', kind: 'copy', run: manyDrains },
 ];
 
 /** One VM's pause in the process that bears a load, against the same VM's in a second process. */
@@ -45,16 +46,16 @@ export async function pausesUnderLoad(lab: Lab): Promise<SuiteResult> {
     host.dir,
   ]);
   // The first capture of each warms its code up, under no load.
-  await Promise.all([here.pause({ writing: false }), second.ask({ writing: false })]);
+  await Promise.all([here.pause({ kind: 'idle' }), second.ask({ kind: 'idle' })]);
 
   const rows: Row[] = [];
   const targets: Target[] = [];
-  for (const { name, writing, run } of loads) {
+  for (const { name, kind, run } of loads) {
     lab.progress(`a pause ${name}`);
     const pairs: [Pause, Pause][] = [];
     const load = await run(lab, host, async () => {
-      const pause = (): Promise<Pause> => here.pause({ writing });
-      pairs.push(await inTurns(pairs.length, pause, () => second.ask({ writing })));
+      const pause = (): Promise<Pause> => here.pause({ kind });
+      pairs.push(await inTurns(pairs.length, pause, () => second.ask({ kind })));
     });
     await Promise.all(host.vms.list().map((vm) => residents.has(vm) || vm.close()));
 
@@ -63,12 +64,14 @@ export async function pausesUnderLoad(lab: Lab): Promise<SuiteResult> {
     const figures = {
       pauseMs: of(0, 'pauseMs'),
       secondPauseMs: of(1, 'pauseMs'),
+      captureMs: of(0, 'captureMs'),
+      secondCaptureMs: of(1, 'captureMs'),
       stallMs: of(0, 'stallMs'),
       secondStallMs: of(1, 'stallMs'),
     };
     rows.push({ labels: { pause: name, load }, figures });
     const ratio = figures.pauseMs.p50 / figures.secondPauseMs.p50;
-    if (!writing)
+    if (kind !== 'writing')
       targets.push(atMost(1.5, `An idle VM's pause ${name}, over that in a second process`, ratio));
   }
   return { tables: [{ title: 'Pauses under load', rows }], targets };
@@ -94,15 +97,15 @@ async function pairsBeside(
 async function manyParents(lab: Lab, host: Host, takePair: TakePair): Promise<string> {
   const parents = await bootMany(lab, host, lab.quick ? 3 : 20, 64);
   const steps = parents.map((parent) => forking(parent));
-  return `${await pairsBeside(lab, steps, takePair, 30_000)} forks a second`;
+  return `${await pairsBeside(lab, steps, takePair, 25_000)} forks a second`;
 }
 
-/** Each round queues the drains anew. Its few pairs are over long before the drains are. */
+/** Each round queues the drains anew. Its pairs are few, so that they end before the drains do. */
 async function manyDrains(lab: Lab, host: Host, takePair: TakePair): Promise<string> {
-  const [count, dirtyMiB, pairsEach] = lab.quick ? [3, 4, 1] : [12, 48, 5];
+  const [count, dirtyMiB, pairsEach] = lab.quick ? [3, 4, 1] : [12, 48, 4];
   const parents = await bootMany(lab, host, count, 64);
   const stillDraining: number[] = [];
-  await repeat(effort(lab, 16), async (round) => {
+  await repeat(effort(lab, 12), async (round) => {
     await Promise.all(parents.map((parent) => probeOf(parent).fill({ mib: dirtyMiB, seed: round + 1 })));
     const snapshots = await Promise.all(parents.map((parent) => parent.checkpoint()));
     let pending = count;
@@ -123,7 +126,7 @@ async function blockedLoop(lab: Lab, _host: Host, takePair: TakePair): Promise<s
     await nextTurn();
     for (const end = performance.now() + blockMs; performance.now() < end; );
   };
-  return `${await pairsBeside(lab, [compute], takePair, 12_000)} turns a second`;
+  return `${await pairsBeside(lab, [compute], takePair, 10_000)} turns a second`;
 }
 
 async function diskCopies(lab: Lab, host: Host, takePair: TakePair): Promise<string> {

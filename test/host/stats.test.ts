@@ -1,5 +1,6 @@
 import { totalmem } from 'node:os';
 import { expect, test } from 'vitest';
+import { simulator } from 'vmfork/testing';
 import {
   boot,
   eventually,
@@ -36,18 +37,6 @@ onEachBench((binary) => {
       expect(grown).toBeGreaterThan(28);
       expect(grown).toBeLessThan(40);
       expect(Math.abs(unchanged)).toBeLessThan(4);
-    }
-  });
-
-  test('pages that mapped siblings share are divided between them, and are private to none', async () => {
-    const { host, vm } = await hostWithVm(binary, { memoryMiB: 64 });
-    await probe(vm).fill({ mib: 32, seed: 2 });
-    const { children } = await vm.fork({ count: 4, memory: 'mapped' });
-    for (const child of children) await probe(child).checksum({ mib: 32 });
-    const { vms } = await host.stats();
-    expect(vms.map(({ id }) => id).sort()).toEqual([vm, ...children].map(({ id }) => id).sort());
-    for (const { memoryBytes, privateBytes } of vms.filter(({ id }) => id !== vm.id)) {
-      expect(memoryBytes).toBeGreaterThanOrEqual(Math.max(8 * mib, privateBytes));
     }
   });
 
@@ -88,4 +77,18 @@ onEachBench((binary) => {
     while (vms.length > 1) ({ vms } = await host.stats());
     expect(vms).toMatchObject([{ id: vm.id }]);
   });
+});
+
+// On the simulator, since KVM may ask to write a page that its guest only reads.
+test('pages that mapped siblings share are divided between them, and are private to none', async () => {
+  const { host, vm } = await hostWithVm(simulator, { memoryMiB: 64 });
+  await probe(vm).fill({ mib: 32, seed: 2 });
+  const { children } = await vm.fork({ count: 4, memory: 'mapped' });
+  for (const child of children) await probe(child).checksum({ mib: 32 });
+  const { vms } = await host.stats();
+  expect(vms.map(({ id }) => id).sort()).toEqual([vm, ...children].map(({ id }) => id).sort());
+  for (const { memoryBytes, privateBytes } of vms.filter(({ id }) => id !== vm.id)) {
+    expect(memoryBytes - privateBytes).toBeGreaterThanOrEqual(8 * mib);
+    expect(memoryBytes).toBeLessThan(24 * mib);
+  }
 });
