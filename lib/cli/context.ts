@@ -1,11 +1,12 @@
+import { subscribe } from 'node:diagnostics_channel';
 import { setMaxListeners } from 'node:events';
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
-import { hasCode } from '../base/errors.js';
-import type { Host } from '../index.js';
+import { throwIfAborted } from '../base/waiting.js';
+import type { Store } from '../index.js';
 import { defaultStoreDir } from '../store/layout.js';
 import { simulator } from '../testing/index.js';
-import { exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
+import { describeDiagnostic, exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
 import { Output } from './output.js';
 
 /** What every command is given. */
@@ -50,6 +51,9 @@ export function action<Args extends unknown[]>(
     const stop = new AbortController();
     setMaxListeners(0, stop.signal);
     const output = new Output(options.json ?? false, () => stop.abort(0));
+    if (process.env.VMFORK_DEBUG) {
+      subscribe('vmfork:error', (message) => output.note(`vmfork: ${describeDiagnostic(message)}`));
+    }
     const interrupt = (name: NodeJS.Signals): void => {
       // The first asks for a tidy end, and the second does not wait for it.
       if (stop.signal.aborted) process.exit(exitCodeForSignal(name));
@@ -80,13 +84,14 @@ function locate(options: GlobalOptions): Pick<Context, 'dir' | 'firecracker'> {
   };
 }
 
-/** For a command that starts no VM, and so should also work where there is no Firecracker. */
-export async function openStore({ dir, firecracker, signal }: Context): Promise<Host> {
-  const { Host } = await library();
-  try {
-    return await Host.open({ dir, firecracker, pool: 0, signal });
-  } catch (error) {
-    if (firecracker !== undefined || !hasCode(error, 'FIRECRACKER_NOT_FOUND')) throw error;
-    return Host.open({ dir, firecracker: simulator, pool: 0, signal });
-  }
+/** For a command that starts no VM. It needs no Firecracker. */
+export async function openStore({ dir, signal }: Context): Promise<Store> {
+  const { Store } = await library();
+  throwIfAborted(signal);
+  return Store.open({ dir });
+}
+
+/** `description` is what a binary says of itself. */
+export function isSimulator(description: string): boolean {
+  return /simulat/i.test(description);
 }

@@ -1,5 +1,6 @@
 import { constants } from 'node:os';
 import { inspect } from 'node:util';
+import type { ErrorMessage } from '../base/diagnostics.js';
 import { toVmforkError, VmforkError, type VmforkErrorCode } from '../base/errors.js';
 import { withFlagNames } from './flag-names.js';
 import type { Output } from './output.js';
@@ -37,7 +38,7 @@ const kinds: Partial<Record<keyof typeof exitCodes, readonly VmforkErrorCode[]>>
   timeout: ['TIMEOUT'],
 };
 
-/** An error as JSON. A wrong argument has the code USAGE. */
+/** An error as a command prints it. A wrong argument has the code USAGE. */
 export interface Failure {
   code: VmforkErrorCode | 'USAGE';
   message: string;
@@ -46,10 +47,6 @@ export interface Failure {
 export function toFailure(error: unknown): Failure {
   const known = toVmforkError(error);
   return { code: known instanceof VmforkError ? known.code : 'USAGE', message: withFlagNames(known.message) };
-}
-
-export function fromFailure({ code, message }: Failure): Error {
-  return code === 'USAGE' ? new TypeError(message) : new VmforkError(code, message);
 }
 
 export function exitCodeFor(error: unknown): number {
@@ -69,4 +66,10 @@ export function reportFailure(output: Output, error: unknown, subject?: string):
   const text = `vmfork: ${subject === undefined ? '' : `${subject}: `}${failure.message}${code}`;
   output.note(output.isJson ? JSON.stringify({ error: { ...failure, subject } }) : text);
   if (process.env.VMFORK_DEBUG) output.note(inspect(error));
+}
+
+/** For a message of the channel `vmfork:error`. */
+export function describeDiagnostic(message: unknown): string {
+  const { during, error } = message as ErrorMessage;
+  return `${during}: ${error.message}`;
 }

@@ -1,7 +1,19 @@
-import type { Host, LineageRecord, Metadata } from '../index.js';
-import type { HeldVm } from './holder/fleet.js';
-import type { Named } from './names.js';
+import { VmforkError } from '../base/errors.js';
+import { abortable } from '../base/waiting.js';
+import type { LineageRecord, Metadata, Store, WaitOptions } from '../index.js';
+import { labelOf, type Named, preferringLatest } from './names.js';
 import { byName } from './text.js';
+
+/** What only the process that runs a VM knows of it. */
+export interface HeldVm extends Named {
+  /** Firecracker's. */
+  pid: number | undefined;
+  holderPid: number;
+  memoryMiB: number;
+  vcpus: number;
+  sandbox: boolean;
+  simulated: boolean;
+}
 
 export interface VmEntry extends Named, Partial<Omit<HeldVm, keyof Named>> {
   /** `running`, `suspended`, `elsewhere` if another program runs it, or else how it ended. */
@@ -16,13 +28,13 @@ export interface VmEntry extends Named, Partial<Omit<HeldVm, keyof Named>> {
 
 /** Oldest first. The store knows which runs still have a live process, so this is true after a crash too. */
 export async function listVms(
-  host: Host,
+  store: Store,
   held: readonly HeldVm[],
-  { ended = false } = {},
+  { ended = false, signal }: WaitOptions & { ended?: boolean } = {},
 ): Promise<VmEntry[]> {
-  const suspended = new Map((await host.vms.suspended()).map((vm) => [vm.vm, vm]));
+  const suspended = new Map((await abortable(store.listSuspended(), signal)).map((vm) => [vm.vm, vm]));
   const here = new Map(held.map((vm) => [vm.id, vm]));
-  const runs = await host.lineage.find(ended ? { kind: 'run' } : { running: true });
+  const runs = await store.lineage.find(ended ? { kind: 'run' } : { running: true }, { signal });
   const histories = new Map<string, LineageRecord[]>();
   if (ended) {
     for (const run of runs)
@@ -31,7 +43,7 @@ export async function listVms(
     const ids = new Set([...runs.map(({ vm }) => vm as string), ...suspended.keys(), ...here.keys()]);
     const load = async (vm: string): Promise<[string, LineageRecord[]]> => [
       vm,
-      await host.lineage.find({ vm }),
+      await store.lineage.find({ vm }, { signal }),
     ];
     for (const [id, history] of await Promise.all([...ids].map(load))) histories.set(id, history);
   }
@@ -43,7 +55,7 @@ export async function listVms(
       name: asleep?.name ?? last?.name ?? null,
       createdAt: first?.createdAt ?? asleep?.suspendedAt ?? new Date().toISOString(),
       from: first?.parent ?? null,
-      metadata: Object.assign({}, ...history.map(({ metadata }) => metadata)),
+      metadata: Object.fromEntries(history.flatMap(({ metadata }) => Object.entries(metadata))),
     };
     if (here.has(id)) return { ...common, ...here.get(id), state: 'running' };
     if (asleep) return { ...common, state: 'suspended', memoryMiB: asleep.memoryBytes / 2 ** 20 };
@@ -55,13 +67,23 @@ export async function listVms(
   return inOrder(entries.filter(({ endedAt }) => ended || !endedAt));
 }
 
+/** Every VM that the store remembers. A name belongs to one of them. */
+export async function listEveryVm(store: Store, signal: AbortSignal): Promise<VmEntry[]> {
+  return preferringLatest(await listVms(store, [], { ended: true, signal }));
+}
+
+export function endedError(vm: VmEntry): VmforkError {
+  const message = `${labelOf(vm)} has ended (${vm.error ?? vm.state}). Start another with "vmfork start".`;
+  return new VmforkError('NOT_FOUND', message);
+}
+
 /** The children of one fork are recorded as each starts, which is not the order of their names. */
 function inOrder(entries: VmEntry[]): VmEntry[] {
-  const broods: VmEntry[][] = [];
+  const forks: VmEntry[][] = [];
   for (const entry of entries.sort((a, b) => Date.parse(a.createdAt) - Date.parse(b.createdAt))) {
-    const last = broods.at(-1);
+    const last = forks.at(-1);
     if (entry.from !== null && entry.from === last?.[0]?.from) last.push(entry);
-    else broods.push([entry]);
+    else forks.push([entry]);
   }
-  return broods.flatMap((brood) => brood.sort(byName));
+  return forks.flatMap((siblings) => siblings.sort(byName));
 }

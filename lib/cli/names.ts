@@ -1,5 +1,5 @@
 // Finds what a word on the command line stands for: an id, a name, the start of an id, or a pattern of names.
-import { VmforkError } from '../base/errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import type { SnapshotInfo } from '../index.js';
 import { byName, shortId } from './text.js';
 
@@ -30,26 +30,44 @@ export function pickOne<Item extends Named>(word: string, items: readonly Item[]
   return found[0] as Item;
 }
 
-/** Each item comes once. It fails unless every word stands for something. */
+/** Each item comes once. It fails unless every word stands for one of `items`, or else of `former`. */
 export function pickAll<Item extends Named>(
   words: readonly string[],
   items: readonly Item[],
   kind: Kind,
+  former: readonly Item[] = [],
 ): Item[] {
-  return [...new Set(words.flatMap((word) => pick(word, items, kind)))];
+  return [...new Set(words.flatMap((word) => pick(word, items, kind, former)))];
+}
+
+/**
+ * A word that stands for something that has just gone is no typing mistake, and must not stop a batch.
+ * So if `choose` finds nothing for a word, it is tried again with what there once was.
+ */
+export async function withFormer<Item, Result>(
+  choose: (former: readonly Item[]) => Result,
+  loadFormer: () => Promise<readonly Item[]>,
+): Promise<Result> {
+  try {
+    return choose([]);
+  } catch (error) {
+    if (!hasCode(error, 'NOT_FOUND')) throw error;
+    return choose(await loadFormer());
+  }
 }
 
 /** `reference` is what to give the library: a name stands for itself alone, and an id for all of its names. */
-export function pickSnapshots(
+export function pickSnapshots<Item extends Named>(
   words: readonly string[],
-  kept: readonly SnapshotInfo[],
-): (SnapshotInfo & { reference: string })[] {
+  kept: readonly Item[],
+  former: readonly Item[] = [],
+): (Item & { reference: string })[] {
   const found = words.flatMap((word) => {
-    const infos = pick(word, kept, 'snapshot');
-    const isId = (info: SnapshotInfo): boolean => !hasName(info, word) && startsId(info, word);
+    const infos = pick(word, kept, 'snapshot', former);
+    const isId = (info: Item): boolean => !hasName(info, word) && startsId(info, word);
     return infos.map((info) => ({ ...info, reference: isId(info) ? info.id : (info.name ?? info.id) }));
   });
-  return [...new Map(found.map((info) => [info.reference, info])).values()];
+  return [...new Map(found.map((info) => [`${info.id} ${info.reference}`, info])).values()];
 }
 
 export function pickSnapshot(
@@ -66,7 +84,12 @@ export function preferringLatest<Item extends Named & { endedAt?: string }>(item
   return items.map((item) => (owners.get(item.name) === item ? item : { ...item, name: null }));
 }
 
-function pick<Item extends Named>(word: string, items: readonly Item[], kind: Kind): Item[] {
+function pick<Item extends Named>(
+  word: string,
+  items: readonly Item[],
+  kind: Kind,
+  former: readonly Item[] = [],
+): Item[] {
   const tests: ((item: Item) => boolean)[] = [
     ({ id }) => id === word,
     ({ name }) => name === word,
@@ -80,9 +103,10 @@ function pick<Item extends Named>(word: string, items: readonly Item[], kind: Ki
   }
   // Quotes around $(vmfork fork) make one word of its lines.
   const lines = word.split(/[\r\n]/).filter((line) => line.trim());
-  if (lines.length > 1) return pickAll(lines, items, kind);
+  if (lines.length > 1) return pickAll(lines, items, kind, former);
   const matching = items.filter(({ name }) => name !== null && word.includes('*') && fits(name, tidy(word)));
   if (matching.length > 0) return matching.sort(byName);
+  if (former.length > 0) return pick(word, former, kind);
   const message = `There is no ${kind} ${JSON.stringify(word)}. See "${listedBy[kind]}".`;
   throw new VmforkError('NOT_FOUND', message);
 }

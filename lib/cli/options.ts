@@ -1,7 +1,7 @@
 // Options that several commands share.
 import { Option } from 'commander';
 import type { MemoryMode, Metadata, NetworkOptions } from '../index.js';
-import type { Brood } from './holder/starts.js';
+import type { ChildArgs } from './holder/starts.js';
 import {
   collect,
   collectMetadata,
@@ -11,7 +11,7 @@ import {
   parseName,
 } from './values.js';
 
-export interface BroodOptions {
+export interface ChildFlags {
   count?: number;
   name?: string;
   meta?: Metadata;
@@ -43,7 +43,7 @@ export function strategyOption(): Option {
   return new Option('--strategy <strategy>', 'how memory is captured').choices(['auto', 'live', 'copy']);
 }
 
-export function broodOptions(): Option[] {
+export function childOptions(): Option[] {
   return [
     new Option('-n, --count <vms>', 'how many VMs (default: 1)').argParser(integerFrom(1, 1000)),
     new Option('--name <name>', 'several get name-1, name-2 and so on').argParser(parseName),
@@ -54,7 +54,7 @@ export function broodOptions(): Option[] {
   ];
 }
 
-export function toBrood({ count, name, meta, memoryMode, env, lifetime }: BroodOptions): Brood {
+export function toChildArgs({ count, name, meta, memoryMode, env, lifetime }: ChildFlags): ChildArgs {
   return { count, name, metadata: meta, memory: memoryMode, envs: env, lifetimeMs: lifetime };
 }
 

@@ -1,5 +1,5 @@
 import { hasCode, toVmforkError } from '../base/errors.js';
-import { plain, plainLines, toJson } from './text.js';
+import { clip, plain, plainLines, toJson } from './text.js';
 
 const colours = { bold: 1, dim: 2, red: 31, green: 32, yellow: 33, cyan: 36 } as const;
 const frames = '⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏';
@@ -63,7 +63,7 @@ export class Output {
       if (++frame < quietFrames) return;
       const seconds = Math.floor((frame * frameMs) / 1000);
       const line = `${frames[frame % frames.length]} ${this.#progress} (${seconds} s)`;
-      process.stderr.write(clearLine + line.slice(0, (process.stderr.columns || 80) - 1));
+      process.stderr.write(clearLine + clip(line, (process.stderr.columns || 80) - 1));
       this.#isDrawn = true;
     }, frameMs).unref();
   }

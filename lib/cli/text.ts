@@ -1,9 +1,8 @@
+import widthOf from 'fast-string-width';
 import type { Metadata } from '../index.js';
 
 /** What a terminal would act on: controls, line separators, and marks that reorder text. */
 const unsafe = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}\p{Surrogate}]/gu;
-const wide = /[\p{Emoji_Presentation}\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\uff01-\uff60]/gu;
-const invisible = /[\p{Mn}\p{Me}\p{Cf}]/gu;
 const byteUnits = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 const maxValueLength = 40;
 const maxKeys = 6;
@@ -88,11 +87,22 @@ export function table(rows: readonly (readonly string[])[]): string[] {
   for (const row of cells) {
     for (const [column, cell] of row.entries()) widths[column] = Math.max(widths[column] ?? 0, widthOf(cell));
   }
-  const pad = (cell: string, column: number): string =>
-    cell + ' '.repeat((widths[column] ?? 0) - widthOf(cell));
-  return cells.map((row) => row.map(pad).join('  ').trimEnd());
+  return cells.map((row) =>
+    row
+      .map((cell, column) => pad(cell, widths[column] ?? 0))
+      .join('  ')
+      .trimEnd(),
+  );
 }
 
-function widthOf(text: string): number {
-  return [...text.replace(invisible, '').replace(wide, '..')].length;
+/** As padEnd, but counting a terminal's columns. */
+export function pad(text: string, columns: number): string {
+  return text + ' '.repeat(Math.max(columns - widthOf(text), 0));
+}
+
+/** The start of the text that fits. */
+export function clip(text: string, columns: number): string {
+  const characters = [...text].slice(0, columns);
+  while (widthOf(characters.join('')) > columns) characters.pop();
+  return characters.join('');
 }

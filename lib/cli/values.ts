@@ -82,12 +82,19 @@ function splitPair(text: string): [key: string, value: string] {
   return [text.slice(0, at), text.slice(at + 1)];
 }
 
+/** A version such as 3.10, or a commit such as 12345e6, only looks like JSON: it does not print back the same. */
 function jsonOrText(text: string): Json {
   try {
     const value = JSON.parse(text) as Json;
-    // A commit such as 1234e567, or a long id, only looks like a number.
-    return typeof value === 'number' && !(Math.abs(value) <= Number.MAX_SAFE_INTEGER) ? text : value;
-  } catch {
-    return text;
+    // Spaces and escapes are spelling, and no part of the value.
+    const typed = text.replace(/("(?:[^"\\]|\\.)*")|\s+/g, (_, quoted?: string) =>
+      quoted ? JSON.stringify(JSON.parse(quoted)) : '',
+    );
+    // Other programs would round a long id.
+    const isLong = typeof value === 'number' && Math.abs(value) > Number.MAX_SAFE_INTEGER;
+    return JSON.stringify(value) === typed && !isLong ? value : text;
+  } catch (error) {
+    if (error instanceof SyntaxError) return text;
+    throw error;
   }
 }

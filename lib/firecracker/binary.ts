@@ -14,6 +14,8 @@ export interface FirecrackerBinary {
 }
 
 const oldestVersion = '1.8.0';
+/** Earlier releases lack pmem, or lose vsock data, the console or the clock across a snapshot. */
+export const oldestSandboxVersion = '1.16.0';
 const remedy =
   'Run "npx vmfork setup", or put a release from https://github.com/firecracker-microvm/firecracker/releases on PATH, or name it in VMFORK_FIRECRACKER.';
 

@@ -1,14 +1,16 @@
 import { createHash } from 'node:crypto';
 import { createReadStream } from 'node:fs';
-import { access, chmod, constants, mkdir, mkdtemp, open, readdir, rename, rm, stat } from 'node:fs/promises';
+import { chmod, mkdir, mkdtemp, open, readdir, rename, rm, stat } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { isAbsolute, join, posix } from 'node:path';
 import type { Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
 import { extract } from 'tar-stream';
 import { checkOptions, checkText, outOfRange, wrongType } from '../base/arguments.js';
-import { hasCode, toVmforkError, VmforkError } from '../base/errors.js';
-import { abortable, ignore, throwIfAborted, type WaitOptions } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, toVmforkError, unless, VmforkError } from '../base/errors.js';
+import { isExecutable } from '../base/run-tool.js';
+import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 
 export interface DownloadProgress {
   receivedBytes: number;
@@ -55,7 +57,8 @@ export function firecrackerCacheDir(): string {
 /** The newest installed binary. Its `jailer` lies beside it. */
 export async function cachedFirecracker(): Promise<string | undefined> {
   const cache = firecrackerCacheDir();
-  const versions = (await readdir(cache).catch(() => [])).filter((name) => versionPattern.test(name));
+  const names = await readdir(cache).catch(unless('ENOENT', 'ENOTDIR', 'EACCES'));
+  const versions = (names ?? []).filter((name) => versionPattern.test(name));
   const sortable = (version: string): string => version.replace(/\d+/g, (part) => part.padStart(4, '0'));
   for (const version of versions.sort((a, b) => (sortable(a) < sortable(b) ? 1 : -1))) {
     if (await isInstalled(join(cache, version))) return join(cache, version, 'firecracker');
@@ -129,17 +132,18 @@ function releaseArchitecture(): string {
 }
 
 async function isInstalled(dir: string): Promise<boolean> {
-  const checks = await Promise.allSettled(programs.map((name) => access(join(dir, name), constants.X_OK)));
-  return checks.every(({ status }) => status === 'fulfilled');
+  return (await Promise.all(programs.map((name) => isExecutable(join(dir, name))))).every(Boolean);
 }
 
 /** What a killed installer left. Age tells it from the work of one that still runs, on any machine. */
 async function removeAbandoned(cache: string): Promise<void> {
   for (const name of await readdir(cache)) {
     if (!name.startsWith(stagingPrefix)) continue;
-    const found = await stat(join(cache, name)).catch(ignore);
+    const found = await stat(join(cache, name)).catch(unless('ENOENT'));
     if (!found || Date.now() - found.mtimeMs < abandonedAfterMs) continue;
-    await rm(join(cache, name), { recursive: true, force: true }).catch(ignore);
+    await rm(join(cache, name), { recursive: true, force: true }).catch(
+      reporting('removing an abandoned download'),
+    );
   }
 }
 

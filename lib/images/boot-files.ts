@@ -1,16 +1,18 @@
 import { link, lstat, mkdir, mkdtemp, readFile, realpath, rm, rmdir, writeFile } from 'node:fs/promises';
 import { basename, dirname, join, resolve } from 'node:path';
 import { checkChoice, checkInteger, checkOptions, checkText, wrongType } from '../base/arguments.js';
-import { hasCode, rethrow, VmforkError } from '../base/errors.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, rethrow, unless, VmforkError } from '../base/errors.js';
 import { programPath } from '../base/programs.js';
 import { findTool } from '../base/run-tool.js';
-import { ignore, throwIfAborted, type WaitOptions } from '../base/waiting.js';
+import { throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { selectDrivers } from './drivers.js';
 import { makeRootFileSystem, rootTools } from './ext4.js';
 import { addConfig, type ImageConfig } from './image-config.js';
 import { guestInitrd } from './initrd.js';
 import { findHostKernel, openKernel } from './kernel-source.js';
-import { identifyRootSource, pull, type RootSource, readRoot } from './root-source.js';
+import { pull } from './pull.js';
+import { identifyRootSource, type RootSource, readRoot } from './root-source.js';
 import { Workspace } from './workspace.js';
 
 export type RootKind = 'pmem' | 'block';
@@ -114,8 +116,9 @@ async function prepare(options: BootFilesOptions): Promise<BootFiles> {
     }
   } catch (error) {
     // rmdir spares whatever another build has put there meanwhile.
-    for (let made = dir; firstMade && made.startsWith(firstMade); made = dirname(made))
-      await rmdir(made).catch(ignore);
+    for (let made = dir; firstMade && made.startsWith(firstMade); made = dirname(made)) {
+      await rmdir(made).catch(unless('ENOTEMPTY', 'ENOENT')).catch(reporting("removing a build's directory"));
+    }
     throw error;
   }
 }
@@ -125,7 +128,7 @@ async function checkDestination(dir: string, { kind, location }: RootSource): Pr
     throw new RangeError(`dir must lie outside the directory that the image is built from, ${location}.`);
   }
   for (const path of Object.values(fileNames).map((name) => join(dir, name))) {
-    if (!(await lstat(path).catch(ignore))) continue;
+    if (!(await lstat(path).catch(unless('ENOENT', 'ENOTDIR')))) continue;
     // A snapshot that was taken on the old root would be corrupted by a new one.
     throw new VmforkError('ALREADY_EXISTS', `${path} already exists. Remove it, or use another dir.`, {
       path,
@@ -172,7 +175,7 @@ async function buildRoot(
   const { from, maxRootMiB = 32_768, onProgress } = options;
   if (source.kind === 'registry') {
     onProgress?.({ step: 'pull', message: `Pulling ${from}` });
-    source = { kind: 'directory', location: await pull(source, workspace) };
+    source = { kind: 'directory', location: await pull(source.location, workspace, { maxMiB: maxRootMiB }) };
   }
   onProgress?.({ step: 'unpack', message: `Unpacking ${from}` });
   const { tree, config } = await readRoot(source, from, workspace, maxRootMiB);

@@ -9,7 +9,7 @@ export interface Compression extends Tool {
   magic: Buffer;
 }
 
-const compressions: readonly Compression[] = [
+export const compressions: readonly Compression[] = [
   { program: 'gzip', debianPackage: 'gzip', magic: Buffer.from('1f8b08', 'hex') },
   { program: 'xz', debianPackage: 'xz-utils', magic: Buffer.from('fd377a585a00', 'hex') },
   { program: 'zstd', debianPackage: 'zstd', magic: Buffer.from('28b52ffd', 'hex') },

@@ -15,7 +15,7 @@ export interface Kernel extends KernelImage {
   moduleFiles: Map<string, string | Buffer>;
 }
 
-const dpkgDeb: Tool = { program: 'dpkg-deb', debianPackage: 'dpkg' };
+export const dpkgDeb: Tool = { program: 'dpkg-deb', debianPackage: 'dpkg' };
 const debMagic = '!<arch>\ndebian-binary';
 const maxPackageMiB = 4096;
 

@@ -1,7 +1,6 @@
 import { realpath, stat } from 'node:fs/promises';
 import { resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
-import { runTool, type Tool } from '../base/run-tool.js';
 import { readDecompressed } from './compression.js';
 import { openContainerImage } from './container-image.js';
 import { type ImageConfig, readOwnConfig } from './image-config.js';
@@ -21,7 +20,6 @@ export interface RootContents {
   config: ImageConfig;
 }
 
-const skopeo: Tool = { program: 'skopeo', debianPackage: 'skopeo' };
 const registryScheme = 'docker://';
 
 const hostPattern = String.raw`[a-zA-Z0-9][a-zA-Z0-9.-]*(:\d+)?`;
@@ -53,14 +51,6 @@ export async function identifyRootSource(from: string): Promise<RootSource> {
   }
   const message = `${from} does not exist. Check the path, or write name:tag or docker://name for an image in a registry.`;
   throw new VmforkError('FILE_NOT_FOUND', message, { path: from });
-}
-
-/** Downloads an image into an OCI layout. */
-export async function pull({ location }: RootSource, workspace: Workspace): Promise<string> {
-  // A relative name, because skopeo would take a colon in the path for the start of a tag.
-  const args = ['copy', '--quiet', '--remove-signatures', '--', location, 'oci:pulled:image'];
-  await runTool(skopeo, args, { cwd: workspace.dir, signal: workspace.signal });
-  return resolve(workspace.dir, 'pulled');
 }
 
 /** Reads a directory or archive, and applies its layers if it turns out to hold a container image. */

@@ -2,7 +2,8 @@ import { createSocket, type RemoteInfo, type Socket as UdpSocket } from 'node:dg
 import { once } from 'node:events';
 import { readFile } from 'node:fs/promises';
 import { type AddressInfo, connect, createServer, isIP, isIPv6, type Server, type Socket } from 'node:net';
-import { ignore } from '../base/waiting.js';
+import { report, reporting } from '../base/diagnostics.js';
+import { unless } from '../base/errors.js';
 
 export interface RelayPorts {
   udp: number;
@@ -16,10 +17,11 @@ const maxQueries = 64;
 const maxConnections = 8;
 const serverTimeoutMs = 2000;
 const idleTimeoutMs = 10_000;
+const relaying = "relaying a guest's DNS";
 
 /** The servers that the host's C library would ask. */
 export async function hostNameServers(): Promise<string[]> {
-  const text = await readFile('/etc/resolv.conf', 'utf8').catch(() => '');
+  const text = (await readFile('/etc/resolv.conf', 'utf8').catch(unless('ENOENT', 'EACCES'))) ?? '';
   const named = Array.from(text.matchAll(/^nameserver[ \t]+([^\s#;]+)/gm), ([, server = '']) => server);
   const servers = named.filter((server) => isIP(server));
   return servers.length > 0 ? servers : ['127.0.0.1'];
@@ -44,8 +46,10 @@ export class DnsRelay {
     this.#servers = servers;
     this.#client = client;
     this.#tcp.maxConnections = maxConnections;
-    this.#udp.on('error', ignore).on('message', (query, sender) => this.#relayQuery(query, sender));
-    this.#tcp.on('error', ignore).on('connection', (guest) => this.#relayConnection(guest));
+    this.#udp
+      .on('error', reporting(relaying))
+      .on('message', (query, sender) => this.#relayQuery(query, sender));
+    this.#tcp.on('error', reporting(relaying)).on('connection', (guest) => this.#relayConnection(guest));
   }
 
   async listen(address: string): Promise<RelayPorts> {
@@ -72,7 +76,7 @@ export class DnsRelay {
       const answer = await this.#ask(server, query);
       if (this.#closed) break;
       if (!answer) continue;
-      this.#udp.send(answer, port, address, ignore);
+      this.#udp.send(answer, port, address, (error) => error && report(relaying, error));
       break;
     }
     this.#queries--;
@@ -90,7 +94,7 @@ export class DnsRelay {
       const cancel = (): void => finish();
       const timer = setTimeout(cancel, serverTimeoutMs).unref();
       this.#cancels.add(cancel);
-      socket.on('error', cancel).on('message', finish);
+      socket.on('error', reporting(relaying)).on('error', cancel).on('message', finish);
       socket.on('connect', () => this.#cancels.has(cancel) && socket.send(query));
       socket.connect(dnsPort, server);
     });
@@ -110,7 +114,7 @@ export class DnsRelay {
     for (const host of this.#servers) {
       const attempt = connect({ host, port: dnsPort, timeout: serverTimeoutMs }).unref();
       server = attempt;
-      attempt.on('error', ignore).on('timeout', () => attempt.destroy());
+      attempt.on('error', reporting(relaying)).on('timeout', () => attempt.destroy());
       await new Promise((resolve) => attempt.once('connect', resolve).once('close', resolve));
       if (guest.destroyed) return;
       if (attempt.destroyed) continue;

@@ -1,11 +1,12 @@
 import { spawn } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
 import type { Socket } from 'node:net';
+import { reporting } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
 import { findTool } from '../base/run-tool.js';
-import { deferred, ignore, withTimeout } from '../base/waiting.js';
+import { deferred, withTimeout } from '../base/waiting.js';
 import { hostRules } from './rules.js';
-import { nft } from './tools.js';
+import { nft, toolTimeoutMs } from './tools.js';
 
 export interface HostTable {
   /** Settles when the rules are gone, for whatever reason. */
@@ -13,7 +14,7 @@ export interface HostTable {
   close(): Promise<void>;
 }
 
-const startTimeoutMs = 60_000;
+const maxKeptCharacters = 2 ** 16;
 
 /**
  * Adds the host's rules through an nft that stays running until its input closes, as it does when we die.
@@ -36,19 +37,19 @@ export async function holdHostTable(): Promise<HostTable> {
     let listing = '';
     let complaint = '';
     child.stdout.setEncoding('utf8').on('data', (text: string) => {
-      listing += text;
+      listing = listing.slice(-maxKeptCharacters) + text;
       if (listing.includes(`table inet ${table} { # progname`)) ready.resolve();
     });
     child.stderr.setEncoding('utf8').on('data', (text: string) => {
-      complaint += text;
+      complaint = (complaint + text).slice(0, maxKeptCharacters);
       child.stdin.end();
     });
     ended.then(() => ready.reject(refusal(complaint)));
     const oneLine = hostRules(table)
       .replace(/\{\n\s*/g, '{ ')
       .replace(/\n\s*/g, '; ');
-    child.stdin.on('error', ignore).write(`add ${oneLine}\nlist table inet ${table}\n`);
-    await withTimeout(ready.promise, startTimeoutMs, () => 'nft did not add the rules for the VM network.');
+    child.stdin.on('error', reporting('writing to nft')).write(`add ${oneLine}\nlist table inet ${table}\n`);
+    await withTimeout(ready.promise, toolTimeoutMs, () => 'nft did not add the rules for the VM network.');
   } catch (error) {
     await close();
     throw error;

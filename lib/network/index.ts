@@ -1,6 +1,8 @@
 import { checkInteger, checkOptions } from '../base/arguments.js';
-import { closedError, toVmforkError, VmforkError } from '../base/errors.js';
-import { abortable, optional, throwIfAborted } from '../base/waiting.js';
+import { attemptAll, reporting } from '../base/diagnostics.js';
+import { VmforkError } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import { abortable, optional } from '../base/waiting.js';
 import { type HostTable, holdHostTable } from './host-table.js';
 import { type Namespace, type NamespaceOptions, VmNamespace } from './namespace.js';
 import { checkNetworkOptions, type NetworkOptions } from './options.js';
@@ -15,7 +17,7 @@ const maxId = 2 ** 32 - 2;
 /** Makes a network namespace for each VM. It touches nothing until the first `create`. */
 export class Networks implements AsyncDisposable {
   readonly #namespaces = new Set<VmNamespace>();
-  readonly #creating = new Set<Promise<unknown>>();
+  readonly #scope = new Scope('network');
   #table: Promise<HostTable> | undefined;
   #closing: Promise<void> | undefined;
 
@@ -26,11 +28,7 @@ export class Networks implements AsyncDisposable {
       checkInteger('tapOwner.uid', tapOwner.uid, 0, maxId);
       checkInteger('tapOwner.gid', tapOwner.gid, 0, maxId);
     }
-    if (this.#closing) throw closedError('network');
-    throwIfAborted(signal);
-    const creating = this.#create(checked, settings);
-    this.#creating.add(creating);
-    return creating.finally(() => this.#creating.delete(creating));
+    return this.#scope.run(signal, (signal) => this.#create(checked, { tapOwner, signal }));
   }
 
   close(): Promise<void> {
@@ -45,11 +43,11 @@ export class Networks implements AsyncDisposable {
   async #create(options: NetworkOptions, settings: NamespaceOptions): Promise<Namespace> {
     const namespace = new VmNamespace(() => this.#namespaces.delete(namespace));
     try {
-      this.#table ??= optional(this.#holdTable());
+      this.#table ??= optional(this.#scope.finish(() => this.#holdTable()));
       const table = this.#table;
       await abortable(table, settings.signal);
       await namespace.build(options, settings);
-      if (this.#closing) throw closedError('network');
+      this.#scope.throwIfClosed();
       if (this.#table !== table) {
         const message = "The nft process that holds the VM network's rules was killed. Try again.";
         throw new VmforkError('TOOL_FAILED', message, { tool: 'nft' });
@@ -57,8 +55,8 @@ export class Networks implements AsyncDisposable {
       this.#namespaces.add(namespace);
       return namespace;
     } catch (error) {
-      await namespace.close();
-      throw toVmforkError(error);
+      await namespace.close().catch(reporting('closing a network namespace'));
+      throw error;
     }
   }
 
@@ -69,7 +67,9 @@ export class Networks implements AsyncDisposable {
       table.ended.then(() => {
         // Without the table nothing keeps guests from the host's own addresses.
         this.#table = undefined;
-        for (const namespace of this.#namespaces) namespace.disconnect();
+        for (const namespace of this.#namespaces) {
+          this.#scope.background('disconnecting a VM', namespace.disconnect());
+        }
       });
       return table;
     } catch (error) {
@@ -79,9 +79,12 @@ export class Networks implements AsyncDisposable {
   }
 
   async #close(): Promise<void> {
-    await Promise.allSettled(this.#creating);
-    await Promise.all(Array.from(this.#namespaces, (namespace) => namespace.close()));
-    const table = await this.#table?.catch(() => undefined);
-    await table?.close();
+    await this.#scope.close();
+    await attemptAll(
+      'closing a network namespace',
+      Array.from(this.#namespaces, (namespace) => namespace.close()),
+    );
+    // By now the table is held, or else its failure has cleared this.
+    await (await this.#table)?.close();
   }
 }

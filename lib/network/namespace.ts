@@ -1,13 +1,14 @@
 import { type FileHandle, open, readlink } from 'node:fs/promises';
 import { PassThrough } from 'node:stream';
-import { hasCode, VmforkError } from '../base/errors.js';
-import { runTool, streamTool } from '../base/run-tool.js';
-import { ignore, type WaitOptions } from '../base/waiting.js';
+import { report } from '../base/diagnostics.js';
+import { hasCode, type VmforkError } from '../base/errors.js';
+import { streamTool } from '../base/run-tool.js';
+import type { WaitOptions } from '../base/waiting.js';
 import { guestNetwork, type Link, pickFreeLink, tapMac, uplink } from './addresses.js';
 import { DnsRelay, hostNameServers, type RelayPorts } from './dns-relay.js';
 import type { NetworkOptions } from './options.js';
 import { namespaceRules } from './rules.js';
-import { ip, nft, runInside, unshare } from './tools.js';
+import { ip, nft, runInside, runOnHost, toolTimeoutMs, unshare } from './tools.js';
 
 export interface Namespace extends AsyncDisposable {
   /** A file to setns() into, until `close`. */
@@ -21,6 +22,7 @@ export interface NamespaceOptions extends WaitOptions {
 }
 
 const maxLinkAttempts = 16;
+const nameTaken = /File exists\s+Command failed -:1$/;
 
 /** Makes the settings that only a process inside can, then says who it is and waits to be let go. */
 const settleIn = `set -e
@@ -64,8 +66,11 @@ export class VmNamespace implements Namespace {
   /** Cuts the guest off. Deleting the inner end can never hit a link that another process now owns. */
   async disconnect(): Promise<void> {
     this.#relay?.close();
-    // If this fails there was no link yet, or else it goes with the namespace.
-    if (this.path) await runInside(this.path, ip, ['link', 'delete', uplink]).catch(ignore);
+    if (!this.path) return;
+    // There may be no link yet. One that cannot be deleted goes with the namespace.
+    await runInside(this.path, ip, ['link', 'delete', uplink]).catch((error) => {
+      if (!complains(error, /Cannot find device/)) report("deleting a VM's link", error);
+    });
   }
 
   close(): Promise<void> {
@@ -83,7 +88,8 @@ export class VmNamespace implements Namespace {
     // Not process.pid, which differs when /proc belongs to an outer pid namespace.
     const self = await readlink('/proc/self');
     const input = new PassThrough();
-    await streamTool(unshare, ['--net', '/bin/sh', '-c', settleIn], { input, signal }, async (output) => {
+    const options = { input, signal, timeoutMs: toolTimeoutMs };
+    await streamTool(unshare, ['--net', '/bin/sh', '-c', settleIn], options, async (output) => {
       for await (const pid of output) {
         this.#file = await open(`/proc/${Number(String(pid))}/ns/net`);
         this.path = `/proc/${self}/fd/${this.#file.fd}`;
@@ -99,10 +105,10 @@ export class VmNamespace implements Namespace {
         address add ${link.hostAddress} peer ${link.source}/31 dev ${link.name}
         link set ${link.name} up\n`;
       try {
-        await runTool(ip, ['-batch', '-'], { input, signal, env: { LC_ALL: 'C' } });
+        await runOnHost(ip, ['-batch', '-'], { input, signal });
         return link;
       } catch (error) {
-        if (!isNameTaken(error) || attempt === maxLinkAttempts) throw error;
+        if (!complains(error, nameTaken) || attempt === maxLinkAttempts) throw error;
       }
     }
   }
@@ -114,7 +120,6 @@ export class VmNamespace implements Namespace {
   }
 }
 
-function isNameTaken(error: unknown): boolean {
-  if (!(error instanceof VmforkError && hasCode(error, 'TOOL_FAILED'))) return false;
-  return /File exists\s+Command failed -:1$/.test(String(error.stderr));
+function complains(error: unknown, complaint: RegExp): boolean {
+  return hasCode(error, 'TOOL_FAILED') && complaint.test(String((error as VmforkError).stderr));
 }

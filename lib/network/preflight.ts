@@ -1,16 +1,8 @@
 import { readFile } from 'node:fs/promises';
 import { VmforkError } from '../base/errors.js';
-import { findTool, runTool } from '../base/run-tool.js';
-import { linkPrefix } from './addresses.js';
-import { ip, nft, nsenter, unshare } from './tools.js';
-
-interface Chain {
-  family: string;
-  table: string;
-  name: string;
-  hook?: string;
-  policy?: string;
-}
+import { findTool } from '../base/run-tool.js';
+import { checkFirewall } from './firewall.js';
+import { networkTools } from './tools.js';
 
 const netAdmin = 1n << 12n;
 const sysAdmin = 1n << 21n;
@@ -18,7 +10,7 @@ const sysAdmin = 1n << 21n;
 /** Fails with the remedy unless guests can have a network here. It changes nothing. */
 export async function checkNetworkSupport(): Promise<void> {
   await checkPrivilege();
-  for (const tool of [ip, nft, unshare, nsenter]) await findTool(tool);
+  for (const tool of networkTools) await findTool(tool);
   await checkForwarding();
   await checkFirewall();
 }
@@ -40,37 +32,4 @@ async function checkForwarding(): Promise<void> {
     `A VM network needs IPv4 forwarding, which is off. Turn it on with: ${command}\n` +
     "That also lets this machine route for its neighbours; vmfork's docs/network.md shows how to prevent it.";
   throw new VmforkError('UNSUPPORTED', message, { commands: [command] });
-}
-
-/** No rule of ours can undo a drop in another table, and guests would only see time-outs. */
-async function checkFirewall(): Promise<void> {
-  const { nftables } = JSON.parse(await runTool(nft, ['--json', 'list', 'chains'])) as {
-    nftables: { chain?: Chain }[];
-  };
-  const commands: string[] = [];
-  for (const { chain } of nftables) {
-    if (!chain || !dropsGuestTraffic(chain)) continue;
-    const rules = await runTool(nft, ['--terse', 'list', 'table', chain.family, chain.table]);
-    if (!rules.includes(`"${linkPrefix}*"`)) commands.push(...commandsToOpen(chain));
-  }
-  if (commands.length === 0) return;
-  const message = `This machine's firewall drops the traffic of VMs. Let it through with:\n  ${commands.join('\n  ')}`;
-  throw new VmforkError('UNSUPPORTED', message, { commands });
-}
-
-function dropsGuestTraffic({ family, hook, policy }: Chain): boolean {
-  return policy === 'drop' && ['ip', 'inet'].includes(family) && (hook === 'forward' || hook === 'input');
-}
-
-function commandsToOpen({ family, table, name, hook }: Chain): string[] {
-  // iptables refuses a table to which nft has added rules that it cannot express.
-  const ofIptables = family === 'ip' && table === 'filter' && name === hook?.toUpperCase();
-  const insert = ofIptables ? `iptables -I ${name}` : `nft insert rule ${family} ${table} ${name}`;
-  const [outward, replies] = ofIptables
-    ? [
-        `-i ${linkPrefix}+ -j ACCEPT`,
-        `-o ${linkPrefix}+ -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT`,
-      ]
-    : [`'iifname "${linkPrefix}*" accept'`, `'oifname "${linkPrefix}*" ct state established,related accept'`];
-  return (hook === 'forward' ? [outward, replies] : [outward]).map((rule) => `${insert} ${rule}`);
 }

@@ -3,15 +3,12 @@ import { join } from 'node:path';
 import { hasCode, rethrow, VmforkError } from '../base/errors.js';
 import { Lease } from '../base/lease.js';
 import { abortable } from '../base/waiting.js';
-import type { Host } from '../host/host.js';
 import { type BootFiles, makeOverlayDisk, prepareBootFiles } from '../images/index.js';
-import { guestNetwork } from '../network/index.js';
-import type { SnapshotInfo } from '../store/index.js';
-import type { DriveOptions } from '../vm/boot.js';
-import type { Vm } from '../vm/vm.js';
+import { type DriveOptions, guestNetwork, type Host, type SnapshotInfo, type Vm } from '../index.js';
 import { type BuildImageOptions, checkBuildOptions, stepsOf } from './build-options.js';
+import { checkSandboxSupport } from './firecracker-version.js';
 import { toLabels } from './label.js';
-import type { Grant } from './options.js';
+import type { Overrides } from './options.js';
 import { checkHost, Sandbox } from './sandbox.js';
 
 /**
@@ -23,6 +20,7 @@ export async function buildImage(host: Host, options: BuildImageOptions): Promis
   checkHost(host);
   const { envs, settings } = checkBuildOptions(options);
   const { name, metadata, replace, network, onProgress, signal } = options;
+  checkSandboxSupport(host.firecracker);
   if (!replace) await checkNameIsFree(host, options);
   for (const { path } of options.drives ?? []) await access(path).catch(rethrow);
 
@@ -41,7 +39,7 @@ export async function buildImage(host: Host, options: BuildImageOptions): Promis
   onProgress?.({ step: 'snapshot', message: `Keeping the image as ${name}` });
   // Otherwise each sandbox would write the same pages to its own disk.
   if (options.diskMiB) await agent.sync({ signal, requestTimeoutMs: 0 });
-  agent.bequeathLifetime(lifetimeMs ?? 0);
+  agent.setDescendantLifetime(lifetimeMs ?? 0);
   await using snapshot = await sandbox.snapshot({ name, metadata, replace, signal });
   return await snapshot.info();
 }
@@ -58,7 +56,7 @@ async function checkNameIsFree(host: Host, { name, signal }: BuildImageOptions):
 }
 
 /** The VM gets its own copy of each drive, so the files that were made for it go once it runs. */
-async function boot(host: Host, options: BuildImageOptions, grant: Grant): Promise<[Vm, BootFiles]> {
+async function boot(host: Host, options: BuildImageOptions, overrides: Overrides): Promise<[Vm, BootFiles]> {
   const { from, kernel, modules, root, maxRootMiB, diskMiB, onProgress, signal } = options;
   // The store sweeps this directory if the process dies.
   const lease = await Lease.create(join(host.dir, 'scratch')).catch(rethrow);
@@ -85,7 +83,7 @@ async function boot(host: Host, options: BuildImageOptions, grant: Grant): Promi
       ...{ memoryMiB, vcpus, network, limits, balloon, vsock: true, entropy: true },
       ready: 'vmfork-agent ready',
       readyTimeoutMs: bootTimeoutMs,
-      labels: toLabels({ ...grant, positions: [] }),
+      labels: toLabels({ ...overrides, positions: [] }),
       signal,
     });
     return [vm, files];

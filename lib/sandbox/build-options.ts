@@ -6,16 +6,15 @@ import {
   outOfRange,
   wrongType,
 } from '../base/arguments.js';
-import { checkLimits, type Limits } from '../firecracker/cgroups.js';
+import { checkLimits } from '../firecracker/cgroups.js';
 import type { BootFiles, BootFilesOptions, BuildProgress } from '../images/index.js';
-import { checkNetworkOptions, type NetworkOptions } from '../network/index.js';
-import type { Metadata } from '../store/index.js';
-import { toKeepRequest } from '../store/snapshot.js';
-import { checkName } from '../store/values.js';
+import type { Limits, Metadata, NetworkOptions } from '../index.js';
+import { checkNetworkOptions } from '../network/index.js';
+import { checkName, toKeepRequest } from '../store/index.js';
 import { maxMemoryMiB, maxVcpus } from '../vm/machine.js';
 import { type CommandLine, commandFields } from './agent/command-requests.js';
 import { checkCallback, checkDuration } from './agent/settings.js';
-import { checkGrant, type Grant, type SandboxOptions } from './options.js';
+import { checkOverrides, type Overrides, type SandboxOptions } from './options.js';
 import type { Sandbox } from './sandbox.js';
 
 /** A shell command, an argument list, or a function that does what it likes with the sandbox. */
@@ -69,8 +68,8 @@ export const rootOptionNames = ['kernel', 'modules', 'root', 'maxRootMiB'] as co
 const maxDrives = 8;
 
 /** Finds what is wrong before the minutes that a build can take. */
-export function checkBuildOptions(options: BuildImageOptions): Grant {
-  const grant = checkGrant(options, [
+export function checkBuildOptions(options: BuildImageOptions): Overrides {
+  const overrides = checkOverrides(options, [
     ...(['from', 'name', 'replace', 'metadata', 'setup', 'envs', ...rootOptionNames] as const),
     ...(['memoryMiB', 'vcpus', 'diskMiB', 'drives', 'network', 'limits', 'balloon'] as const),
     ...(['bootTimeoutMs', 'setupTimeoutMs', 'onProgress', 'onOutput', 'signal'] as const),
@@ -93,7 +92,7 @@ export function checkBuildOptions(options: BuildImageOptions): Grant {
   checkDuration('setupTimeoutMs', options.setupTimeoutMs ?? 0);
   checkCallback('onProgress', options.onProgress);
   checkCallback('onOutput', options.onOutput);
-  return grant;
+  return overrides;
 }
 
 export function stepsOf({ setup = [] }: BuildImageOptions): readonly SetupStep[] {

@@ -1,15 +1,14 @@
-import { setMaxListeners } from 'node:events';
-import { deferred, optional, throwIfAborted } from '../base/waiting.js';
-import type { ChildResult } from '../vm/fan-out.js';
-import { Fork } from '../vm/fork.js';
-import type { Vm } from '../vm/vm.js';
+import { asTheyFinish } from '../base/as-they-finish.js';
+import { reporting } from '../base/diagnostics.js';
+import { linkSignals } from '../base/scope.js';
+import { type ChildResult, Fork, type Vm } from '../index.js';
 
 interface Closable {
   close(): Promise<void>;
 }
 
 /** Makes a VM that has just started ready for use. */
-export type Prepare<Child> = (vm: Vm, index: number, signal: AbortSignal | undefined) => Promise<Child>;
+export type Prepare<Child> = (vm: Vm, index: number, signal: AbortSignal) => Promise<Child>;
 
 /** Prepares every child of a fork, or kills them all. */
 export async function prepareAll<Child extends Closable>(
@@ -19,12 +18,12 @@ export async function prepareAll<Child extends Closable>(
 ): Promise<Fork<Child>> {
   const calledAt = performance.now();
   const fork = await start();
-  const signal = outer && forManyListeners([outer]);
+  using linked = linkSignals(outer);
   let firstChildMs = 0;
   try {
     const children = await Promise.all(
       fork.children.map(async (vm, index) => {
-        const child = await prepare(vm, index, signal);
+        const child = await prepare(vm, index, linked.signal);
         firstChildMs ||= performance.now() - calledAt;
         return child;
       }),
@@ -32,54 +31,26 @@ export async function prepareAll<Child extends Closable>(
     const timings = { ...fork.timings, firstChildMs, totalMs: performance.now() - calledAt };
     return new Fork({ ...fork, timings }, children);
   } catch (error) {
-    await fork.close();
+    await fork.close().catch(reporting('closing a fork that failed'));
     throw error;
   }
 }
 
 /** Prepares children side by side, and gives each as it is ready. Those that were not given are killed. */
-export async function* prepareEach<Child extends Closable>(
+export function prepareEach<Child extends Closable>(
   start: (signal: AbortSignal) => AsyncIterable<ChildResult>,
   prepare: Prepare<Child>,
   outer: AbortSignal | undefined,
 ): AsyncGenerator<ChildResult<Child>, void> {
-  const stop = new AbortController();
-  const signal = forManyListeners(outer ? [outer, stop.signal] : [stop.signal]);
-  const ready: ChildResult<Child>[] = [];
-  let arrival = deferred();
-  let isOver = false;
-
-  const finish = async (result: ChildResult): Promise<void> => {
-    ready.push(result.status === 'rejected' ? result : await prepareOrKill(result, prepare, signal));
-    arrival.resolve();
-  };
-  const gather = async (): Promise<void> => {
-    const preparing: Promise<void>[] = [];
-    try {
-      for await (const result of start(signal)) preparing.push(finish(result));
-    } finally {
-      await Promise.allSettled(preparing);
-      isOver = true;
-      arrival.resolve();
-    }
-  };
-  const gathered = optional(gather());
-  try {
-    while (!isOver || ready.length > 0) {
-      throwIfAborted(outer);
-      const next = ready.shift();
-      if (next) yield next;
-      else {
-        arrival = deferred();
-        await arrival.promise;
+  return asTheyFinish<ChildResult<Child>>(
+    async (add, signal) => {
+      for await (const result of start(signal)) {
+        add(result.status === 'rejected' ? Promise.resolve(result) : prepareOrKill(result, prepare, signal));
       }
-    }
-    await gathered;
-  } finally {
-    stop.abort(null);
-    await Promise.allSettled([gathered]);
-    await Promise.all(ready.map((result) => result.status === 'fulfilled' && result.value.close()));
-  }
+    },
+    (result) => result.status === 'fulfilled' && result.value.close(),
+    outer,
+  );
 }
 
 async function prepareOrKill<Child>(
@@ -90,13 +61,7 @@ async function prepareOrKill<Child>(
   try {
     return { index, status: 'fulfilled', value: await prepare(vm, index, signal) };
   } catch (reason) {
-    await vm.close();
+    await vm.close().catch(reporting('closing a child that failed'));
     return { index, status: 'rejected', reason: reason as Error };
   }
-}
-
-function forManyListeners(signals: AbortSignal[]): AbortSignal {
-  const signal = AbortSignal.any(signals);
-  setMaxListeners(0, signal);
-  return signal;
 }

@@ -1,6 +1,7 @@
 import { type Readable, Writable } from 'node:stream';
+import { finished } from 'node:stream/promises';
 import { checkOptions } from '../base/arguments.js';
-import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
+import { abortable, optional, type WaitOptions } from '../base/waiting.js';
 import type { CommandExit, CommandReader } from './agent/command-reader.js';
 import { StreamSink } from './agent/sinks.js';
 import { AttachedCommand } from './command-handle.js';
@@ -23,6 +24,8 @@ export class CommandProcess extends AttachedCommand {
     this.stdout = stdout.stream;
     this.stderr = stderr.stream;
     this.stdin = this.#openStdin();
+    // A command need not read its input, so that failure is only for those who listen.
+    optional(finished(this.stdin));
     this.#exit = reader.follow(stdout, stderr);
     this.#exit
       .catch((error: Error) => {
@@ -50,7 +53,7 @@ export class CommandProcess extends AttachedCommand {
         closing.abort();
         callback(error);
       },
-    }).on('error', ignore);
+    });
   }
 
   /** The reply to an `end()` can arrive after the exit that it caused, and is no premature close. */

@@ -1,6 +1,6 @@
 import { checkBoolean } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { optional } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
 import { CommandReader, exitOf, type Opening } from './agent/command-reader.js';
 import {
@@ -16,7 +16,7 @@ import {
   toInput,
   writeStdin,
 } from './agent/command-requests.js';
-import type { Reply } from './agent/frames.js';
+import type { Reply } from './agent/protocol.js';
 import { checkByteLimit, checkCallback, checkRequestOptions, type RequestOptions } from './agent/settings.js';
 import { TextSink } from './agent/sinks.js';
 import { downloadList } from './agent/transfers.js';
@@ -88,8 +88,8 @@ export class Commands {
     const handle = await this.#follow(opening, options, !background);
     if (input) {
       // A command need not read its input, and any other failure reaches wait() too.
-      handle.sendStdin(input, { requestTimeoutMs: 0 }).catch(ignore);
-      handle.closeStdin({ requestTimeoutMs: 0 }).catch(ignore);
+      optional(handle.sendStdin(input, { requestTimeoutMs: 0 }));
+      optional(handle.closeStdin({ requestTimeoutMs: 0 }));
     }
     return background ? handle : handle.wait();
   }
@@ -147,7 +147,7 @@ export class Commands {
         const message = `The command wrote more than ${maxBytes} bytes, and was killed. Raise maxOutputBytes, or stream the output with ${name}.`;
         throw new VmforkError('RESOURCE_LIMIT', message, { maxBytes });
       };
-      return new TextSink(maxBytes, listener, isForeground && !listener ? refuse : ignore);
+      return new TextSink(maxBytes, listener, isForeground && !listener ? refuse : undefined);
     };
     const [stdout, stderr] = [sinkFor('onStdout'), sinkFor('onStderr')];
     return new CommandHandle(await CommandReader.open(session, opening), stdout, stderr);

@@ -10,7 +10,7 @@ import {
 import { hasCode } from '../base/errors.js';
 import type { AgentClient } from './agent/client.js';
 import { checkFileData, chunksOf, discard, type FileData } from './agent/file-data.js';
-import { protocolError, type Reply } from './agent/frames.js';
+import { protocolError, type Reply } from './agent/protocol.js';
 import { checkByteLimit, checkRequestOptions, optionalText, type RequestOptions } from './agent/settings.js';
 import { collect, download, downloadList, upload } from './agent/transfers.js';
 

@@ -1,5 +1,5 @@
 import { VmforkError } from '../base/errors.js';
-import type { Json, Metadata, Snapshot } from '../store/index.js';
+import type { Json, Metadata, Snapshot } from '../index.js';
 import { checkEnvs, checkPositions, optionalText, type StreamPositions } from './agent/settings.js';
 import { checkSettings, type SandboxSettings } from './options.js';
 

@@ -1,9 +1,6 @@
 import { checkOptions, wrongType } from '../base/arguments.js';
-import type { WaitOptions } from '../base/waiting.js';
-import type { CaptureOptions } from '../vm/capture.js';
-import type { LaunchOptions } from '../vm/launch.js';
-import { checkFanOut, type ForkOptions } from '../vm/options.js';
-import type { VmIdentity } from '../vm/services.js';
+import type { CaptureOptions, ForkOptions, LaunchOptions, VmIdentity, WaitOptions } from '../index.js';
+import { checkFanOut } from '../vm/options.js';
 import { type AgentLimits, checkDuration, checkEnvs, checkLimits, defaultLimits } from './agent/settings.js';
 
 /** Children and snapshots inherit these. */
@@ -37,8 +34,8 @@ export interface SandboxRestoreOptions extends SandboxOptions, LaunchOptions {
 
 export interface SandboxForkOptions extends SandboxRestoreOptions, CaptureOptions {}
 
-/** What a sandbox is given when it is taken on. */
-export interface Grant {
+/** What a sandbox gets in addition to, or in place of, what it inherits. */
+export interface Overrides {
   envs: Record<string, string>;
   settings: Partial<SandboxSettings>;
 }
@@ -61,10 +58,10 @@ export function checkSettings(options: Partial<SandboxSettings>): Partial<Sandbo
   return Object.fromEntries(chosen.map((name) => [name, options[name]]));
 }
 
-export function checkGrant<Options extends SandboxOptions>(
+export function checkOverrides<Options extends SandboxOptions>(
   options: Options,
   others: readonly (keyof Options & string)[],
-): Grant {
+): Overrides {
   checkOptions('options', options, [...others, ...settingNames]);
   return { envs: checkEnvs(options.envs), settings: checkSettings(options) };
 }
@@ -74,17 +71,17 @@ export function launchPart({ memory, fillBytes, replay, signal }: LaunchOptions)
 }
 
 /** Splits a fork's options into those for the VMs and what each sandbox is given. */
-export function planFanOut(options: SandboxForkOptions, ...more: 'strategy'[]): [ForkOptions, Grant[]] {
-  const { envs, settings } = checkGrant(options, ['count', 'each', 'envs', ...more, ...launchNames]);
+export function planFanOut(options: SandboxForkOptions, ...more: 'strategy'[]): [ForkOptions, Overrides[]] {
+  const { envs, settings } = checkOverrides(options, ['count', 'each', 'envs', ...more, ...launchNames]);
   const { count, each, strategy } = options;
   if (each !== undefined && typeof each !== 'function') throw wrongType('each', 'a function', each);
-  const grants: Grant[] = [];
+  const perChild: Overrides[] = [];
   const identify = (index: number): VmIdentity => {
     const given = checkOptions('The result of each', each?.(index) ?? {}, ['envs', 'name', 'metadata']);
-    grants.push({ envs: { ...envs, ...checkEnvs(given.envs) }, settings });
+    perChild.push({ envs: { ...envs, ...checkEnvs(given.envs) }, settings });
     return { name: given.name, metadata: given.metadata };
   };
   const common = { ...launchPart(options), count, ...(strategy !== undefined && { strategy }) };
   const identities = checkFanOut({ ...common, each: identify }, ...more);
-  return [{ ...common, each: (index) => identities[index] }, grants];
+  return [{ ...common, each: (index) => identities[index] }, perChild];
 }

@@ -1,12 +1,18 @@
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
-import { pipeline } from 'node:stream/promises';
+import { finished, pipeline } from 'node:stream/promises';
 import { checkInteger } from '../base/arguments.js';
-import { closedError, rethrow } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { rethrow, unless } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import { optional } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
 
 const loopback = '127.0.0.1';
+/** For each port. A connection can hold a frame's body in each direction. */
+const maxConnections = 1024;
+/** How a client ends a connection early. */
+const hangUps = ['ECONNRESET', 'EPIPE', 'ERR_STREAM_PREMATURE_CLOSE'];
 
 /**
  * Makes a guest's ports reachable from the host, with or without a network. Any local user can connect to
@@ -14,9 +20,9 @@ const loopback = '127.0.0.1';
  */
 export class PortForwarder implements AsyncDisposable {
   readonly #client: AgentClient;
-  readonly #servers = new Map<number, Promise<Server>>();
-  readonly #sockets = new Set<Socket>();
-  #closed = false;
+  readonly #addresses = new Map<number, Promise<string>>();
+  readonly #servers = new Set<Server>();
+  readonly #scope = new Scope('port forwarder');
 
   constructor(client: AgentClient) {
     this.#client = client;
@@ -25,42 +31,49 @@ export class PortForwarder implements AsyncDisposable {
   /** A host address such as `127.0.0.1:41234` that leads to `port` in the guest. It stays the same until `close()`. */
   async getHost(port: number): Promise<string> {
     checkInteger('port', port, 1, 65_535);
-    if (this.#closed) throw closedError('port forwarder');
-    const listening = this.#servers.get(port) ?? this.#listen(port);
-    this.#servers.set(port, listening);
-    const server = await listening;
-    if (this.#closed) throw closedError('port forwarder');
-    return `${loopback}:${(server.address() as AddressInfo).port}`;
+    this.#scope.throwIfClosed();
+    const listening = this.#addresses.get(port) ?? this.#scope.finish(() => this.#listen(port));
+    this.#addresses.set(port, listening);
+    const address = await listening;
+    this.#scope.throwIfClosed();
+    return address;
   }
 
   /** Stops listening, and ends the open connections. */
   async close(): Promise<void> {
-    this.#closed = true;
-    for (const server of this.#servers.values()) (await server.catch(ignore))?.close();
-    for (const socket of this.#sockets) socket.destroy();
+    await this.#scope.close();
+    for (const server of this.#servers) server.close();
+    this.#servers.clear();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
 
-  async #listen(port: number): Promise<Server> {
+  async #listen(port: number): Promise<string> {
+    const during = `forwarding a guest's port ${port}`;
     const server = createServer({ allowHalfOpen: true, noDelay: true }, (socket) => {
-      this.#sockets.add(socket);
-      socket.on('error', ignore).on('close', () => this.#sockets.delete(socket));
-      this.#forward(socket, port).catch(() => socket.destroy());
+      this.#scope
+        .run(undefined, (signal) => this.#forward(socket, port, signal).catch(unless(...hangUps)))
+        .catch(unless('CLOSED'))
+        .catch(reporting(during))
+        .finally(() => socket.destroy());
     });
+    server.maxConnections = maxConnections;
     await once(server.listen({ port: 0, host: loopback, exclusive: true }), 'listening').catch((error) => {
-      this.#servers.delete(port);
+      this.#addresses.delete(port);
       rethrow(error);
     });
-    return server.on('error', ignore).unref();
+    this.#servers.add(server.on('error', reporting(during)).unref());
+    return `${loopback}:${(server.address() as AddressInfo).port}`;
   }
 
-  async #forward(socket: Socket, port: number): Promise<void> {
-    const tunnel = await this.#client.connectPort(port);
+  async #forward(socket: Socket, port: number, signal: AbortSignal): Promise<void> {
+    // If it breaks before there is a tunnel, the pipelines get that failure.
+    optional(finished(socket));
+    const tunnel = await this.#client.connectPort(port, { signal });
     try {
-      await Promise.all([pipeline(socket, tunnel), pipeline(tunnel, socket)]);
+      await Promise.all([pipeline(socket, tunnel, { signal }), pipeline(tunnel, socket, { signal })]);
     } finally {
       tunnel.destroy();
     }

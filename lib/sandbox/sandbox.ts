@@ -1,24 +1,32 @@
 import { checkOptions, wrongType } from '../base/arguments.js';
-import { ignore, type WaitOptions } from '../base/waiting.js';
-import { Host } from '../host/host.js';
-import { Snapshot, type SnapshotReference } from '../store/index.js';
-import type { CaptureOptions } from '../vm/capture.js';
-import type { VmConsole } from '../vm/console.js';
-import type { ChildResult } from '../vm/fan-out.js';
-import type { Fork } from '../vm/fork.js';
-import type { LaunchOptions } from '../vm/launch.js';
-import type { VmExit } from '../vm/run.js';
-import { type KillOptions, type SnapshotOptions, Vm, type VmState, type VmStats } from '../vm/vm.js';
-import { Attendant } from './attendant.js';
+import { reporting } from '../base/diagnostics.js';
+import {
+  type CaptureOptions,
+  type ChildResult,
+  type Fork,
+  Host,
+  type KillOptions,
+  type LaunchOptions,
+  Snapshot,
+  type SnapshotOptions,
+  type SnapshotReference,
+  Vm,
+  type VmConsole,
+  type VmExit,
+  type VmState,
+  type VmStats,
+  type WaitOptions,
+} from '../index.js';
 import { type Prepare, prepareAll, prepareEach } from './children.js';
 import { Commands } from './commands.js';
 import { Files } from './files.js';
+import { checkSandboxSupport } from './firecracker-version.js';
 import { checkIsSandbox, hasLabel } from './label.js';
 import {
-  checkGrant,
-  type Grant,
+  checkOverrides,
   launchNames,
   launchPart,
+  type Overrides,
   planFanOut,
   type SandboxCreateOptions,
   type SandboxForkOptions,
@@ -29,6 +37,7 @@ import {
 } from './options.js';
 import { PortForwarder } from './port-forward.js';
 import { Pty } from './pty.js';
+import { VmClient } from './vm-client.js';
 
 /** A guest serves one client at a time, so a VM has one Sandbox. */
 const sandboxes = new WeakMap<Vm, Sandbox>();
@@ -39,16 +48,16 @@ export class Sandbox implements AsyncDisposable {
   readonly commands: Commands;
   readonly files: Files;
   readonly pty: Pty;
-  readonly #attendant: Attendant;
+  readonly #client: VmClient;
   readonly #ports: PortForwarder;
 
   private constructor(vm: Vm) {
     this.vm = vm;
-    this.#attendant = new Attendant(vm);
-    this.commands = new Commands(this.#attendant);
-    this.files = new Files(this.#attendant);
-    this.pty = new Pty(this.#attendant);
-    this.#ports = new PortForwarder(this.#attendant);
+    this.#client = new VmClient(vm);
+    this.commands = new Commands(this.#client);
+    this.files = new Files(this.#client);
+    this.pty = new Pty(this.#client);
+    this.#ports = new PortForwarder(this.#client);
     vm.exited.then(() => this.#ports.close());
     sandboxes.set(vm, this);
   }
@@ -59,7 +68,7 @@ export class Sandbox implements AsyncDisposable {
     from: SnapshotReference,
     options: SandboxCreateOptions = {},
   ): Promise<Sandbox> {
-    checkGrant(options, ['envs', 'name', 'metadata', ...launchNames]);
+    checkOverrides(options, ['envs', 'name', 'metadata', ...launchNames]);
     const { name, metadata, ...rest } = options;
     await using fork = await Sandbox.restore(host, from, { ...rest, each: () => ({ name, metadata }) });
     return fork.take(fork.children[0] as Sandbox);
@@ -72,23 +81,24 @@ export class Sandbox implements AsyncDisposable {
     options: SandboxRestoreOptions = {},
   ): Promise<Fork<Sandbox>> {
     checkHost(host);
-    const [forVms, grants] = planFanOut(options);
+    const [forVms, perChild] = planFanOut(options);
     const { signal } = options;
     const start = async (): Promise<Fork> => {
       await using opened = from instanceof Snapshot ? undefined : await host.snapshots.get(from, { signal });
       const snapshot = opened ?? (from as Snapshot);
       checkIsSandbox(snapshot);
+      checkSandboxSupport(host.firecracker);
       return await host.restore(snapshot, forVms);
     };
-    return prepareAll(start, Sandbox.#preparer(grants), signal);
+    return prepareAll(start, Sandbox.#preparer(perChild), signal);
   }
 
   /** Goes on with a suspended sandbox, by id or name. If it cannot be taken on, it is suspended again. */
   static async wake(host: Host, idOrName: string, options: SandboxWakeOptions = {}): Promise<Sandbox> {
-    const grant = checkGrant(options, launchNames);
+    const overrides = checkOverrides(options, launchNames);
     const vm = await checkHost(host).wake(idOrName, launchPart(options));
-    return Sandbox.#takeOn(vm, grant, options.signal).catch(async (error) => {
-      await vm.suspend().catch(ignore);
+    return Sandbox.#takeOn(vm, overrides, options.signal).catch(async (error) => {
+      await vm.suspend().catch(reporting('suspending a sandbox that did not wake'));
       throw error;
     });
   }
@@ -103,24 +113,24 @@ export class Sandbox implements AsyncDisposable {
    * has not had them or is given `envs`. A VM always gives the same Sandbox. After a failure it still runs.
    */
   static async from(vm: Vm, options: SandboxOptions = {}): Promise<Sandbox> {
-    return Sandbox.#takeOn(checkVm(vm), checkGrant(options, ['envs', 'signal']), options.signal);
+    return Sandbox.#takeOn(checkVm(vm), checkOverrides(options, ['envs', 'signal']), options.signal);
   }
 
   /** @internal For a guest that has just booted, and is not the child of anything. */
-  static async fromBooted(vm: Vm, signal: AbortSignal | undefined): Promise<[Sandbox, Attendant]> {
+  static async fromBooted(vm: Vm, signal: AbortSignal | undefined): Promise<[Sandbox, VmClient]> {
     const sandbox = await Sandbox.from(vm, { signal });
-    return [sandbox, sandbox.#attendant];
+    return [sandbox, sandbox.#client];
   }
 
-  static async #takeOn(vm: Vm, grant: Grant, signal: AbortSignal | undefined): Promise<Sandbox> {
+  static async #takeOn(vm: Vm, overrides: Overrides, signal: AbortSignal | undefined): Promise<Sandbox> {
     const sandbox = sandboxes.get(vm) ?? new Sandbox(vm);
-    sandbox.#attendant.grant(grant);
-    await sandbox.#attendant.settle(signal);
+    sandbox.#client.configure(overrides);
+    await sandbox.#client.settle(signal);
     return sandbox;
   }
 
-  static #preparer(grants: readonly Grant[]): Prepare<Sandbox> {
-    return (vm, index, signal) => Sandbox.#takeOn(vm, grants[index] as Grant, signal);
+  static #preparer(perChild: readonly Overrides[]): Prepare<Sandbox> {
+    return (vm, index, signal) => Sandbox.#takeOn(vm, perChild[index] as Overrides, signal);
   }
 
   /** Also the guest's hostname. */
@@ -149,17 +159,17 @@ export class Sandbox implements AsyncDisposable {
   }
 
   get settings(): SandboxSettings {
-    return this.#attendant.settings;
+    return this.#client.settings;
   }
 
   /** When its lifetime ends, if it has one and is not suspended. */
   get expiresAt(): Date | undefined {
-    return this.#attendant.expiresAt;
+    return this.#client.expiresAt;
   }
 
   /** Changes settings for later requests, children and snapshots. A `lifetimeMs` counts from now. */
   configure(settings: Partial<SandboxSettings>): void {
-    this.#attendant.grant(checkGrant(settings, []));
+    this.#client.configure(checkOverrides(settings, []));
   }
 
   stats(): VmStats {
@@ -173,12 +183,12 @@ export class Sandbox implements AsyncDisposable {
 
   /** Open commands wait for `resume()`. New requests are refused until then. */
   pause(options: WaitOptions = {}): Promise<void> {
-    return this.#attendant.holding(() => this.vm.pause(options));
+    return this.#client.holding(() => this.vm.pause(options));
   }
 
   async resume(options: WaitOptions = {}): Promise<void> {
     await this.vm.resume(options);
-    await this.#attendant.settle(options.signal);
+    await this.#client.settle(options.signal);
   }
 
   checkpoint(options: CaptureOptions = {}): Promise<Snapshot> {
@@ -191,16 +201,16 @@ export class Sandbox implements AsyncDisposable {
 
   /** Starts children from this instant: all of them, or none. Running commands carry on in each. */
   async fork(options: SandboxForkOptions = {}): Promise<Fork<Sandbox>> {
-    const [forVms, grants] = planFanOut(options, 'strategy');
-    return prepareAll(() => this.vm.fork(forVms), Sandbox.#preparer(grants), options.signal);
+    const [forVms, perChild] = planFanOut(options, 'strategy');
+    return prepareAll(() => this.vm.fork(forVms), Sandbox.#preparer(perChild), options.signal);
   }
 
   /** Gives each child as it is ready or fails. Leaving the loop early kills those that were not given yet. */
   async *forkSettled(options: SandboxForkOptions = {}): AsyncGenerator<ChildResult<Sandbox>, void> {
-    const [forVms, grants] = planFanOut(options, 'strategy');
+    const [forVms, perChild] = planFanOut(options, 'strategy');
     const start = (signal: AbortSignal): AsyncIterable<ChildResult> =>
       this.vm.forkSettled({ ...forVms, signal });
-    yield* prepareEach(start, Sandbox.#preparer(grants), options.signal);
+    yield* prepareEach(start, Sandbox.#preparer(perChild), options.signal);
   }
 
   /** Goes back to a sandbox's snapshot, keeping its own hostname, envs and settings. What was open rejects. */
@@ -208,12 +218,12 @@ export class Sandbox implements AsyncDisposable {
     checkOptions('options', options, launchNames);
     if (to instanceof Snapshot) checkIsSandbox(to);
     await this.vm.rollback(to, options);
-    await this.#attendant.settle(options.signal);
+    await this.#client.settle(options.signal);
   }
 
   /** Saves the sandbox durably and ends its process. What was open rejects, and goes on after `Sandbox.wake`. */
   suspend(options: WaitOptions = {}): Promise<void> {
-    return this.#attendant.holding(() => this.vm.suspend(options));
+    return this.#client.holding(() => this.vm.suspend(options));
   }
 
   /** Ends the sandbox, but never its descendants. A suspended one is discarded. */

@@ -2,7 +2,7 @@
 import { randomInt } from 'node:crypto';
 import type { Duplex } from 'node:stream';
 import { VmforkError } from '../base/errors.js';
-import { abortable, deferred, ignore, throwIfAborted, withTimeout } from '../base/waiting.js';
+import { abortable, deferred, Semaphore, throwIfAborted, withTimeout } from '../base/waiting.js';
 
 export interface Command {
   /** The method's name, for messages. */
@@ -26,25 +26,23 @@ let lastTag = randomInt(tagCount);
 export class Channel {
   readonly #console: Duplex;
   readonly #timeoutMs: number;
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #turns = new Semaphore(1);
   #hasExited = false;
-  #onExit: () => void = ignore;
+  #onExit: (() => void) | undefined;
 
   constructor(console: Duplex, exited: PromiseLike<unknown> | undefined, timeoutMs: number) {
     this.#console = console;
     this.#timeoutMs = timeoutMs;
     const noteExit = (): void => {
       this.#hasExited = true;
-      this.#onExit();
+      this.#onExit?.();
     };
     exited?.then(noteExit, noteExit);
   }
 
   /** Runs the command after all earlier ones, and gives the numbers of its reply. */
   call(command: Command): Promise<number[]> {
-    const result = this.#queue.then(() => this.#exchange(command));
-    this.#queue = result.catch(ignore);
-    return abortable(result, command.signal);
+    return this.#turns.run(() => this.#exchange(command), command.signal);
   }
 
   async #exchange(command: Command): Promise<number[]> {
@@ -73,7 +71,7 @@ export class Channel {
       );
     } finally {
       reply.resolve(''); // after a timeout, this takes the listener off the signal
-      this.#onExit = ignore;
+      this.#onExit = undefined;
       stream.off('data', onData).off('end', onEnd).off('close', onEnd).off('error', onEnd);
     }
   }

@@ -96,10 +96,10 @@ Reply Commands::start(const Request& request) {
   const uint64_t reader = request.number("reader");
   Launch plan;
   plan.argv = argvOf(request);
-  plan.account = guest_.accountFor(request);
-  plan.cwd = guest_.resolve(request.textOr("cwd", "."), plan.account);
+  plan.account = os_.accountFor(request);
+  plan.cwd = os_.resolve(request.textOr("cwd", "."), plan.account);
   plan.environment = request.variables("envs");
-  plan.environment.merge(guest_.environmentFor(plan.account));
+  plan.environment.merge(os_.environmentFor(plan.account));
   plan.wantsInput = request.flag("stdin");
   if (request.has("rows")) plan.terminal = sizeOf(request);
   return attachTo(add(plan, request), reader);
@@ -181,13 +181,13 @@ std::string Commands::list(const Request& request) const {
 Answer Commands::afterFork(Request& request) {
   uint64_t& hookId = request.progress;
   if (hookId == 0) {
-    guest_.renew(request);
+    os_.renew(request);
     Launch plan;
-    plan.argv = {guest_.hookPath()};
+    plan.argv = {os_.hookPath()};
     if (access(plan.argv.front().c_str(), F_OK) < 0) return Reply{};
-    plan.account = guest_.accounts().find("");
+    plan.account = os_.accounts().find("");
     plan.cwd = std::string("/");  // g++ 12 sees an overlap in assigning this literal
-    plan.environment = guest_.environmentFor(plan.account);
+    plan.environment = os_.environmentFor(plan.account);
     hookId = add(plan, request).id();
   }
   Command* hook = withId(hookId);

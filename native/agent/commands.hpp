@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "agent/command.hpp"
-#include "agent/guest.hpp"
+#include "agent/operating-system.hpp"
 
 namespace vmfork::agent {
 
 // Every command that runs or is remembered, and the requests about them.
 class Commands {
  public:
-  explicit Commands(Guest& guest) : guest_(guest) {}
+  explicit Commands(OperatingSystem& os) : os_(os) {}
 
   // Drops the previous session's readers, and what they had been handed before the capture.
   void beginSession(const Request& hello);
@@ -42,7 +42,7 @@ class Commands {
   Command& add(const Launch& plan, const Request& request);
   void forgetOld(Waits& waits);
 
-  Guest& guest_;
+  OperatingSystem& os_;
   std::list<Command> commands_;
   std::vector<Descriptor> leftovers_;
   uint64_t lastId_ = 0;

@@ -60,11 +60,11 @@ struct Listing {
 
 }  // namespace
 
-FileRequest::FileRequest(const Guest& guest, const Request& request)
-    : guest_(guest),
+FileRequest::FileRequest(const OperatingSystem& os, const Request& request)
+    : os_(os),
       request_(request),
-      account_(guest.accountFor(request)),
-      path_(guest.resolve(request.text("path"), account_)) {}
+      account_(os.accountFor(request)),
+      path_(os.resolve(request.text("path"), account_)) {}
 
 void FileRequest::openForReading(Handles& handles) const {
   handles.addFile(request_, openRegular(path_, O_RDONLY), path_);
@@ -77,13 +77,13 @@ void FileRequest::openForWriting(Handles& handles) const {
 }
 
 std::string FileRequest::list() const {
-  Listing listing{guest_.accounts(), request_.number("maxBytes")};
+  Listing listing{os_.accounts(), request_.number("maxBytes")};
   listing.add(path_, request_.number("depth"));
   return std::move(listing.lines);
 }
 
 Reply FileRequest::info() const {
-  return {describe(path_, statusOf(path_), guest_.accounts())};
+  return {describe(path_, statusOf(path_), os_.accounts())};
 }
 
 Reply FileRequest::makeDirectory() const {
@@ -92,7 +92,7 @@ Reply FileRequest::makeDirectory() const {
 }
 
 Reply FileRequest::rename() const {
-  const std::string to = guest_.resolve(request_.text("to"), account_);
+  const std::string to = os_.resolve(request_.text("to"), account_);
   // A missing source must not leave new directories behind.
   statusOf(path_);
   {
@@ -100,7 +100,7 @@ Reply FileRequest::rename() const {
     makeParentDirectories(to);
   }
   moveTree(path_, to);
-  return {describe(to, statusOf(to), guest_.accounts())};
+  return {describe(to, statusOf(to), os_.accounts())};
 }
 
 Reply FileRequest::remove() const {

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "agent/guest.hpp"
 #include "agent/handles.hpp"
+#include "agent/operating-system.hpp"
 
 namespace vmfork::agent {
 
 // One request about a path. Its user decides where relative paths start, and who owns new files.
 class FileRequest {
  public:
-  FileRequest(const Guest& guest, const Request& request);
+  FileRequest(const OperatingSystem& os, const Request& request);
 
   void openForReading(Handles& handles) const;
   void openForWriting(Handles& handles) const;
@@ -20,7 +20,7 @@ class FileRequest {
   Reply remove() const;
 
  private:
-  const Guest& guest_;
+  const OperatingSystem& os_;
   const Request& request_;
   Account account_;
   std::string path_;

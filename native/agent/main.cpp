@@ -18,13 +18,13 @@ void runAsInit() {
   const rlimit descriptors{.rlim_cur = 1 << 16, .rlim_max = 1 << 20};
   attempt([&] { check(setrlimit(RLIMIT_NOFILE, &descriptors), "setrlimit"); });
   attempt(bringUpLoopback);
-  Guest guest("");
-  attempt([&] { guest.setHostname("sandbox"); });
+  OperatingSystem os("");
+  attempt([&] { os.setHostname("sandbox"); });
   if (arguments.contains("vmfork.selftest")) {
     say("ready");
     return runSelfTest();
   }
-  Server server(guest, listenOnVsock());
+  Server server(os, listenOnVsock());
   say("ready");
   server.run();
 }
@@ -32,8 +32,8 @@ void runAsInit() {
 void runAsProcess(const std::string& socketPath, const std::string& root) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
-  Guest guest(root);
-  Server server(guest, listenOnPath(socketPath));
+  OperatingSystem os(root);
+  Server server(os, listenOnPath(socketPath));
   say("ready");
   server.run();
   unlink(socketPath.c_str());

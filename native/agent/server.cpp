@@ -60,11 +60,8 @@ Descriptor listenOnPath(const std::string& path) {
   return listener;
 }
 
-Server::Server(Guest& guest, Descriptor listener)
-    : listener_(std::move(listener)),
-      signals_(catchSignals()),
-      commands_(guest),
-      session_(guest, commands_) {}
+Server::Server(OperatingSystem& os, Descriptor listener)
+    : listener_(std::move(listener)), signals_(catchSignals()), commands_(os), session_(os, commands_) {}
 
 void Server::run() {
   while (true) {

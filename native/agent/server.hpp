@@ -13,7 +13,7 @@ Descriptor listenOnPath(const std::string& path);
 // The agent's event loop. It has one thread, and serves one client at a time.
 class Server {
  public:
-  Server(Guest& guest, Descriptor listener);
+  Server(OperatingSystem& os, Descriptor listener);
 
   // Returns only in a host process, once that is told to end.
   void run();

@@ -9,7 +9,9 @@ namespace vmfork::agent {
 bool Session::greet(const Request& hello, std::string& replies) {
   try {
     adopt(hello);
-    replies += encodeFrame(0, {});
+    std::vector<std::string> capabilities;
+    for (const auto& [name, operation] : operations()) capabilities.push_back(name);
+    replies += encodeFrame(0, {Fields().texts("capabilities", capabilities)});
     return true;
   } catch (const std::exception&) {
     replies += encodeFrame(0, failureReply());
@@ -18,9 +20,6 @@ bool Session::greet(const Request& hello, std::string& replies) {
 }
 
 void Session::adopt(const Request& hello) {
-  if (hello.number("version") != kProtocolVersion) {
-    throw Error("UNSUPPORTED_VERSION", "the agent is from another version of vmfork. Build the image again.");
-  }
   const std::string name = hello.text("session");
   const std::vector<uint64_t> ids = hello.numbers("pending");
   const std::set<uint64_t> pending(ids.begin(), ids.end());
@@ -85,43 +84,58 @@ void Session::watch(Waits& waits) const {
 
 Answer Session::dispatch(Request& request, bool isFirstCall) {
   const std::string op = request.text("op");
-  const auto file = [&] { return FileRequest(guest_, request); };
-
-  if (op == "output") return commands_.output(request);
-  if (op == "input") return commands_.input(request);
-  if (op == "start") return commands_.start(request);
-  if (op == "attach") return commands_.attach(request);
-  if (op == "detach") return commands_.detach(request);
-  if (op == "signal") return commands_.signal(request);
-  if (op == "resize") return commands_.resize(request);
-
-  if (op == "read") return handles_.read(request);
-  if (op == "write") return handles_.write(request);
-  if (op == "close") return handles_.close(request);
-  if (op == "connect") return handles_.connect(request);
-  if (op == "open") {
-    if (isFirstCall) file().openForReading(handles_);
-    return handles_.read(request);
-  }
-  if (op == "create") {
-    if (isFirstCall) file().openForWriting(handles_);
-    return handles_.write(request);
-  }
-  if (op == "listFiles" || op == "listCommands") {
-    handles_.addText(request, op == "listFiles" ? file().list() : commands_.list(request));
-    return handles_.read(request);
-  }
-  if (op == "info") return file().info();
-  if (op == "makeDir") return file().makeDirectory();
-  if (op == "rename") return file().rename();
-  if (op == "remove") return file().remove();
-
-  if (op == "afterFork") return commands_.afterFork(request);
-  if (op == "setTime") return guest_.setTime(request);
-  if (op == "network") return guest_.configureNetwork(request);
-  if (op == "sync") return guest_.flush();
-  if (op == "ping") return Reply{};
+  const auto found = operations().find(op);
+  if (found != operations().end()) return found->second(*this, request, isFirstCall);
   throw Error("UNSUPPORTED_VERSION", "the agent has no operation " + op + ". Build the image again.");
+}
+
+const std::map<std::string, Session::Operation>& Session::operations() {
+  static const std::map<std::string, Operation> kOperations{
+      {"output", [](Session& s, Request& r, bool) -> Answer { return s.commands_.output(r); }},
+      {"input", [](Session& s, Request& r, bool) -> Answer { return s.commands_.input(r); }},
+      {"start", [](Session& s, Request& r, bool) -> Answer { return s.commands_.start(r); }},
+      {"attach", [](Session& s, Request& r, bool) -> Answer { return s.commands_.attach(r); }},
+      {"detach", [](Session& s, Request& r, bool) -> Answer { return s.commands_.detach(r); }},
+      {"signal", [](Session& s, Request& r, bool) -> Answer { return s.commands_.signal(r); }},
+      {"resize", [](Session& s, Request& r, bool) -> Answer { return s.commands_.resize(r); }},
+
+      {"read", [](Session& s, Request& r, bool) -> Answer { return s.handles_.read(r); }},
+      {"write", [](Session& s, Request& r, bool) -> Answer { return s.handles_.write(r); }},
+      {"close", [](Session& s, Request& r, bool) -> Answer { return s.handles_.close(r); }},
+      {"connect", [](Session& s, Request& r, bool) -> Answer { return s.handles_.connect(r); }},
+      {"open",
+       [](Session& s, Request& r, bool isFirstCall) -> Answer {
+         if (isFirstCall) FileRequest(s.os_, r).openForReading(s.handles_);
+         return s.handles_.read(r);
+       }},
+      {"create",
+       [](Session& s, Request& r, bool isFirstCall) -> Answer {
+         if (isFirstCall) FileRequest(s.os_, r).openForWriting(s.handles_);
+         return s.handles_.write(r);
+       }},
+      {"listFiles",
+       [](Session& s, Request& r, bool) -> Answer {
+         s.handles_.addText(r, FileRequest(s.os_, r).list());
+         return s.handles_.read(r);
+       }},
+      {"listCommands",
+       [](Session& s, Request& r, bool) -> Answer {
+         s.handles_.addText(r, s.commands_.list(r));
+         return s.handles_.read(r);
+       }},
+      {"info", [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).info(); }},
+      {"makeDir",
+       [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).makeDirectory(); }},
+      {"rename", [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).rename(); }},
+      {"remove", [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).remove(); }},
+
+      {"afterFork", [](Session& s, Request& r, bool) -> Answer { return s.commands_.afterFork(r); }},
+      {"setTime", [](Session& s, Request& r, bool) -> Answer { return s.os_.setTime(r); }},
+      {"network", [](Session& s, Request& r, bool) -> Answer { return s.os_.configureNetwork(r); }},
+      {"sync", [](Session& s, Request&, bool) -> Answer { return s.os_.flush(); }},
+      {"ping", [](Session&, Request&, bool) -> Answer { return Reply{}; }},
+  };
+  return kOperations;
 }
 
 }  // namespace vmfork::agent

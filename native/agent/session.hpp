@@ -12,7 +12,7 @@ namespace vmfork::agent {
 // client is done with it. Every method appends the frames to send to `replies`.
 class Session {
  public:
-  Session(Guest& guest, Commands& commands) : guest_(guest), commands_(commands) {}
+  Session(OperatingSystem& os, Commands& commands) : os_(os), commands_(commands) {}
 
   // Continues this session on a new connection, or replaces it. Returns false if the client is refused.
   bool greet(const Request& hello, std::string& replies);
@@ -27,13 +27,18 @@ class Session {
     bool asked = true;
   };
 
+  using Operation = Answer (*)(Session& session, Request& request, bool isFirstCall);
+
+  // Their names are the capabilities that the greeting lists.
+  static const std::map<std::string, Operation>& operations();
+
   void adopt(const Request& hello);
   Answer dispatch(Request& request, bool isFirstCall);
   // Returns whether the request is over.
   bool tryToAnswer(uint64_t id, Waiting& waiting, bool isFirstCall, std::string& replies);
   void forget(uint64_t id, std::string& replies);
 
-  Guest& guest_;
+  OperatingSystem& os_;
   Commands& commands_;
   Handles handles_;
   std::string name_;

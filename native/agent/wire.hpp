@@ -14,7 +14,6 @@
 // Frames and their fields. docs/agent-protocol.md describes them.
 namespace vmfork::agent {
 
-constexpr uint64_t kProtocolVersion = 1;
 constexpr size_t kMaxHeaderBytes = size_t{1} << 20;
 constexpr size_t kMaxBodyBytes = size_t{256} << 10;
 

@@ -6,8 +6,8 @@ import { mkdir, readdir, rename, stat, utimes } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { join } from 'node:path';
 import { PassThrough } from 'node:stream';
+import { unless } from '#lib/base/errors.js';
 import { runTool, streamTool } from '#lib/base/run-tool.js';
-import { ignore } from '#lib/base/waiting.js';
 
 const flock = { program: 'flock', debianPackage: 'util-linux' };
 const rm = { program: 'rm', debianPackage: 'coreutils' };
@@ -52,7 +52,7 @@ export async function cached({ name, inputs = [], activity, signal }, fill) {
     });
   }
   // A cache that belongs to another user can still be read.
-  await utimes(dir, new Date(), new Date()).catch(ignore);
+  await utimes(dir, new Date(), new Date()).catch(unless('EPERM', 'EACCES', 'EROFS'));
   return dir;
 }
 

@@ -3,8 +3,7 @@ import { spawnSync } from 'node:child_process';
 import { constants, tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { Lease } from '#lib/base/lease.js';
-import { findTool } from '#lib/base/run-tool.js';
-import { ignore } from '#lib/base/waiting.js';
+import { findOnPath } from '#lib/base/run-tool.js';
 import { say } from './cache.mjs';
 import { startEmulated } from './emulated-host.mjs';
 import { prepareGuestFiles } from './guest-files.mjs';
@@ -52,7 +51,7 @@ async function main(args) {
 /** @returns {Promise<string | undefined>} */
 async function findFirecracker() {
   if (process.env.VMFORK_FIRECRACKER) return resolve(process.env.VMFORK_FIRECRACKER);
-  return findTool({ program: 'firecracker', debianPackage: 'firecracker' }).catch(ignore);
+  return findOnPath('firecracker');
 }
 
 /**

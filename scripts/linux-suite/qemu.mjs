@@ -5,7 +5,6 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { findTool } from '#lib/base/run-tool.js';
-import { ignore } from '#lib/base/waiting.js';
 import { makeOverlayDisk } from '#lib/images/ext4.js';
 
 export const qemuTool = { program: 'qemu-system-x86_64', debianPackage: 'qemu-system-x86' };
@@ -53,19 +52,18 @@ export class Qemu {
   closed;
   #process;
   #replies;
+  #note = (text) => {
+    this.log = (this.log + text).slice(-maxLogCharacters);
+  };
 
   /** @param {import('node:child_process').ChildProcess} child */
   constructor(child) {
     this.#process = child;
     this.closed = new Promise((resolve) => child.once('close', () => resolve()));
-    for (const stream of [child.stdout, child.stderr]) {
-      stream.on('data', (text) => {
-        this.log = (this.log + text).slice(-maxLogCharacters);
-      });
-    }
+    for (const stream of [child.stdout, child.stderr]) stream.on('data', this.#note);
     for (const [index, name] of ports.entries()) this.ports[name] = child.stdio[firstPortFd + index];
-    // The end of the process is reported through `closed`.
-    for (const source of [child, ...child.stdio]) source?.on('error', ignore);
+    // The end of the process is reported through `closed`, and `failure` quotes the log.
+    for (const source of [child, ...child.stdio]) source?.on('error', this.#note);
     this.#replies = createInterface(child.stdio[monitorFd])[Symbol.asyncIterator]();
   }
 
@@ -100,7 +98,7 @@ export class Qemu {
   async ask(command, parameters) {
     this.#process.stdio[monitorFd].write(`${JSON.stringify({ execute: command, arguments: parameters })}\n`);
     for (;;) {
-      const { value } = (await Promise.race([this.#replies.next().catch(ignore), this.closed])) ?? {};
+      const { value } = (await Promise.race([this.#replies.next().catch(this.#note), this.closed])) ?? {};
       if (value === undefined) throw await this.failure('ended early');
       const reply = JSON.parse(value);
       if (reply.error) throw await this.failure(`refused ${command}: ${reply.error.desc}`);

@@ -1,8 +1,8 @@
 import { onTestFinished } from 'vitest';
-import { Host } from 'vmfork';
+import { Store } from 'vmfork';
 import { probeGuest, simulator } from 'vmfork/testing';
-import { Fleet } from '#lib/cli/holder/fleet.js';
 import { Holder } from '#lib/cli/holder/holder.js';
+import { VmManager } from '#lib/cli/holder/vm-manager.js';
 import { startAgent } from '../sandbox/agent/setup.js';
 import { shell } from './setup.js';
 
@@ -10,17 +10,18 @@ import { shell } from './setup.js';
 export async function withAgents(...names) {
   const sh = shell();
   const guests = {};
-  class FleetWithAgents extends Fleet {
+  class ManagerWithAgents extends VmManager {
     async guestOf(vm) {
       return guests[vm.name];
     }
   }
-  const fleet = new FleetWithAgents(await Host.open({ dir: sh.dir, firecracker: simulator, pool: 0 }));
+  const manager = new ManagerWithAgents(await Store.open({ dir: sh.dir }));
+  const host = await manager.hostFor(simulator);
   for (const name of names) {
     guests[name] = await startAgent({}, { env: [`WHO=${name}`, `PATH=${process.env.PATH}`] });
-    await fleet.store.boot({ ...probeGuest, memoryMiB: 16, name });
+    await host.boot({ ...probeGuest, memoryMiB: 16, name });
   }
-  const holder = await Holder.open(fleet);
+  const holder = await Holder.open(manager);
   onTestFinished(() => {
     holder.leave();
     return holder.left;

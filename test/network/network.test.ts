@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { readdirSync, readFileSync } from 'node:fs';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
 import { guestNetwork, type NetworkOptions } from '#lib/network/index.js';
-import { hostAddress, Lab, type Owner, Place, whyNoLab } from './lab/lab.js';
+import { hostAddress, Lab, NetNamespace, type Owner, whyNoLab } from './lab/lab.js';
 
 const skip = whyNoLab();
 const titled = (title: string) => (skip ? `${title} (skipped: ${skip})` : title);
@@ -19,7 +19,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
   let owner: Owner;
   let received: string[];
   const boot = async (options: NetworkOptions, by = owner) => lab.guest(await by.call('create', options));
-  const expectAnswers = async (place: Place, expected: Record<string, unknown>) => {
+  const expectAnswers = async (place: NetNamespace, expected: Record<string, unknown>) => {
     const requests = Object.keys(expected);
     const answers = await place.ask(...requests);
     expect(Object.fromEntries(requests.map((request, index) => [request, answers[index]]))).toEqual(expected);
@@ -94,7 +94,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     const namespace = await owner.call('create', {});
     await (await lab.guest(namespace)).serve('sibling', '0.0.0.0:80');
     const addresses =
-      (await new Place(lab, namespace).sh('ip -4 address show uplink')).match(/169[\d.]+/g) ?? [];
+      (await new NetNamespace(lab, namespace).sh('ip -4 address show uplink')).match(/169[\d.]+/g) ?? [];
     expect(addresses).toHaveLength(3);
     await expectAnswers(await boot({ allow: ['169.254.0.0/16'] }), {
       'tcp 169.254.200.1:80': reached,
@@ -109,7 +109,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     await guest.ask('send 203.0.113.2:80 192.0.2.77', `send 203.0.113.2:80 ${guestNetwork.address}`);
     await expect.poll(() => received, patiently).toContain(`send 203.0.113.2:80 ${guestNetwork.address}`);
     expect(received).not.toContain('send 203.0.113.2:80 192.0.2.77');
-    expect(await new Place(lab, namespace).sh('ip -6 address; ip -6 route')).toBe('');
+    expect(await new NetNamespace(lab, namespace).sh('ip -6 address; ip -6 route')).toBe('');
   });
 
   test("DNS through the host's resolver on loopback, whatever the lists say", async () => {
@@ -147,7 +147,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     const describeTap = async () => {
       const namespace = await owner.call('create', {}, { tapOwner: { uid: 61234, gid: 61235 } });
       return JSON.parse(
-        await new Place(lab, namespace).sh(`ip -json -details link show ${guestNetwork.tap}`),
+        await new NetNamespace(lab, namespace).sh(`ip -json -details link show ${guestNetwork.tap}`),
       )[0];
     };
     const [first, second] = await Promise.all([describeTap(), describeTap()]);

@@ -2,7 +2,7 @@ import { type Command, Option } from 'commander';
 import { VmforkError } from '../../base/errors.js';
 import type { Metadata } from '../../index.js';
 import type { ImageDrive, RootKind } from '../../sandbox/index.js';
-import { action, type Context, examples, library } from '../context.js';
+import { action, type Context, examples, isSimulator, library } from '../context.js';
 import { withFlagNames } from '../flag-names.js';
 import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
 import { displayable, formatBytes } from '../text.js';
@@ -75,7 +75,7 @@ async function build(
 ): Promise<void> {
   const [{ Host }, { buildImage }] = await Promise.all([library(), import('../../sandbox/index.js')]);
   await using host = await Host.open({ dir, firecracker, pool: 0, signal });
-  if (/simulat/i.test(host.firecracker.description)) {
+  if (isSimulator(host.firecracker.description)) {
     const message = 'The simulator cannot boot Linux, so it cannot build an image. Run "vmfork doctor".';
     throw new VmforkError('UNSUPPORTED', message);
   }

@@ -1,19 +1,22 @@
 import { stat } from 'node:fs/promises';
 import { type Command, Option } from 'commander';
-import { VmforkError } from '../../base/errors.js';
-import { ignore } from '../../base/waiting.js';
+import { unless, VmforkError } from '../../base/errors.js';
+import { attemptEach } from '../batch.js';
 import { action, type Context, examples } from '../context.js';
 import { download } from '../copy/download.js';
 import { Tally } from '../copy/tally.js';
 import { upload } from '../copy/upload.js';
 import { call } from '../holder/client.js';
-import { pickOne } from '../names.js';
+import { type Named, pickOne } from '../names.js';
 import { parseBytes } from '../values.js';
 
 interface CopyOptions {
   user?: string;
   maxSize?: number;
 }
+
+/** A VM, and a path in it. */
+type Target = Named & { path: string };
 
 const defaultMaxBytes = 2 ** 35;
 
@@ -37,7 +40,7 @@ export function addCopy(program: Command): void {
     .action(action(copy));
 }
 
-async function copy(context: Context, paths: string[], { user, maxSize }: CopyOptions): Promise<void> {
+async function copy(context: Context, paths: string[], { user, maxSize }: CopyOptions): Promise<number> {
   const [sources, destination] = [paths.slice(0, -1), paths.at(-1) as string];
   const to = inGuest(destination);
   const remote = sources.flatMap((source) => inGuest(source) ?? []);
@@ -48,7 +51,7 @@ async function copy(context: Context, paths: string[], { user, maxSize }: CopyOp
     sources.length > 1 &&
     !to &&
     !destination.endsWith('/') &&
-    !(await stat(destination).catch(ignore))?.isDirectory()
+    !(await stat(destination).catch(unless('ENOENT', 'ENOTDIR')))?.isDirectory()
   ) {
     throw new VmforkError(
       'INVALID_FILE',
@@ -56,16 +59,18 @@ async function copy(context: Context, paths: string[], { user, maxSize }: CopyOp
     );
   }
   const tally = new Tally(context.output, maxSize ?? defaultMaxBytes);
-  if (to) {
-    for (const { id } of await call(context, 'select', { words: [to.vm], running: true })) {
-      await upload(context, sources, { vm: id, path: to.path, user }, tally);
-    }
-  }
-  for (const { vm, path } of remote) {
-    const { id } = pickOne(vm, await call(context, 'select', { words: [vm], running: true }), 'VM');
-    await download(context, { vm: id, path, user }, destination, tally);
-  }
-  await context.output.result({ files: tally.files, bytes: tally.bytes }, []);
+  const targets: Target[] = to ? await select(context, to) : [];
+  for (const source of remote) targets.push(pickOne(source.vm, await select(context, source), 'VM'));
+  const { done, reportFailures } = await attemptEach(context, targets, ({ id, path }) => {
+    const there = { vm: id, path, user };
+    return to ? upload(context, sources, there, tally) : download(context, there, destination, tally);
+  });
+  if (done.length > 0) await context.output.result({ files: tally.files, bytes: tally.bytes }, []);
+  return reportFailures();
+}
+
+async function select(context: Context, { vm, path }: { vm: string; path: string }): Promise<Target[]> {
+  return (await call(context, 'select', { words: [vm] })).map(({ id, name }) => ({ id, name, path }));
 }
 
 /** As for scp, a colon counts only before the first slash. */

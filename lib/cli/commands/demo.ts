@@ -7,7 +7,7 @@ import { hasCode } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
 import type { Host, Vm } from '../../index.js';
 import { probeGuest, simulator } from '../../testing/index.js';
-import { action, type Context, examples, library } from '../context.js';
+import { action, type Context, examples, isSimulator, library, openStore } from '../context.js';
 import { type DemoOptions, forkAndVerify, guestMiB } from '../demo-steps.js';
 import { exitCodes, reportFailure } from '../failures.js';
 import { counted, plain } from '../text.js';
@@ -39,7 +39,7 @@ async function demo(context: Context, options: DemoOptions): Promise<number> {
   try {
     const booted = await bootOnTheBest({ ...context, dir }, options);
     await using host = booted.host;
-    const simulated = /simulat/i.test(host.firecracker.description);
+    const simulated = isSimulator(host.firecracker.description);
     const label = simulated ? ' (simulated)' : '';
     output.remark(
       simulated
@@ -47,7 +47,10 @@ async function demo(context: Context, options: DemoOptions): Promise<number> {
         : `Running on ${host.firecracker.description}.`,
     );
     const report = await forkAndVerify(host, booted.parent, options, context);
-    const [tree] = await loadTrees(host, [booted.parent], { signal });
+    // The query also writes what the host has recorded, for the store to read.
+    const root = await host.lineage.get(booted.parent, { signal });
+    await using store = await openStore({ ...context, dir });
+    const [tree] = await loadTrees(store, [root], { signal });
     const { failures } = report;
     const verdict =
       failures.length === 0

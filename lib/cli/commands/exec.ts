@@ -1,15 +1,17 @@
 import { PassThrough, type Readable } from 'node:stream';
 import { type Command, Option } from 'commander';
+import widthOf from 'fast-string-width';
 import { hasCode, VmforkError } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
 import type { CommandExit, PtySize } from '../../sandbox/index.js';
 import { action, type Context, examples } from '../context.js';
-import { exitCodes, type Failure, fromFailure, reportFailure, toFailure } from '../failures.js';
+import { exitCodes, reportFailure, toFailure } from '../failures.js';
 import { Collected, type GuestOutput, Passed, Prefixed } from '../guest-output.js';
 import { call } from '../holder/client.js';
 import type { ExecArgs } from '../holder/guest-streams.js';
 import { labelOf, type Named } from '../names.js';
 import { variableOption } from '../options.js';
+import { pad, plain } from '../text.js';
 import { parseDuration } from '../values.js';
 
 interface ExecOptions {
@@ -23,7 +25,7 @@ interface ExecOptions {
 }
 
 type Launch = Omit<ExecArgs, 'vm'>;
-type Outcome = Named & CommandExit & { error?: Failure };
+type Outcome = Named & CommandExit & { error?: unknown };
 
 const dashesHint = "Put -- before the guest's command, as in: vmfork exec box -- ls -l";
 
@@ -120,9 +122,9 @@ async function runInAll(
 ): Promise<number> {
   const { output, signal } = context;
   const source = hasInput && (isOne || !process.stdin.isTTY) ? process.stdin.setMaxListeners(0) : undefined;
-  const width = Math.max(...vms.map((vm) => labelOf(vm).length));
+  const width = Math.max(...vms.map((vm) => widthOf(plain(labelOf(vm)))));
   const run = async ({ id, name }: Named): Promise<Outcome> => {
-    const label = labelOf({ id, name }).padEnd(width);
+    const label = pad(plain(labelOf({ id, name })), width);
     const sink: GuestOutput = output.isJson
       ? new Collected()
       : isOne
@@ -135,16 +137,19 @@ async function runInAll(
       { ...launch, vm: id },
       { input, onOutput: (bytes, stream) => sink.write(bytes, stream) },
     )
-      .catch((error) => ({ exitCode: exitCodeOfLaunch(error), error: toFailure(error) }))
+      .catch((error) => ({ exitCode: exitCodeOfLaunch(error), error }))
       .finally(() => input?.destroy());
     return { id, name, ...exit, ...(await sink.end()) };
   };
   const outcomes = await Promise.all(vms.map(run));
   throwIfAborted(signal);
-  await output.result(outcomes, []);
+  await output.result(
+    outcomes.map(({ error, ...outcome }) => ({ ...outcome, error: error && toFailure(error) })),
+    [],
+  );
   const failed = outcomes.filter(({ exitCode }) => exitCode !== 0);
   for (const { error, ...vm } of output.isJson ? [] : failed) {
-    if (error) reportFailure(output, fromFailure(error), isOne ? undefined : labelOf(vm));
+    if (error) reportFailure(output, error, isOne ? undefined : labelOf(vm));
     else if (!isOne) output.note(`vmfork: ${labelOf(vm)}: exit code ${vm.exitCode}`);
   }
   return failed[0]?.exitCode ?? 0;

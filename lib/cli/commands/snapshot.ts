@@ -1,10 +1,11 @@
 import { Argument, type Command } from 'commander';
-import type { ByteRange, Metadata, SnapshotInfo, Strategy } from '../../index.js';
-import { forEach } from '../batch.js';
+import { unless } from '../../base/errors.js';
+import type { ByteRange, Metadata, SnapshotInfo, Store, Strategy } from '../../index.js';
+import { attemptEach, forEach } from '../batch.js';
 import { action, type Context, examples, openStore } from '../context.js';
 import { exitCodes } from '../failures.js';
 import { call } from '../holder/client.js';
-import { labelOf, pickSnapshot, pickSnapshots } from '../names.js';
+import { labelOf, type Named, pickSnapshot, pickSnapshots, preferringLatest, withFormer } from '../names.js';
 import { metadataOption, strategyOption } from '../options.js';
 import { counted, formatAge, formatBytes, formatMetadata, plain, shortId, table } from '../text.js';
 import { parseDuration, parseName } from '../values.js';
@@ -16,6 +17,8 @@ interface CreateOptions {
   replace?: boolean;
   strategy?: Strategy | 'auto';
 }
+
+type Entry = Named & { isRemoved?: boolean };
 
 const shownRanges = 20;
 
@@ -92,8 +95,8 @@ async function create(
 }
 
 async function list(context: Context, { quiet }: { quiet?: boolean }): Promise<void> {
-  await using host = await openStore(context);
-  const kept = await host.snapshots.list({ signal: context.signal });
+  await using store = await openStore(context);
+  const kept = await store.snapshots.list({ signal: context.signal });
   await context.output.result(kept, () => (quiet ? [...new Set(kept.map(({ id }) => id))] : tabulate(kept)));
   if (kept.length === 0 && !quiet)
     context.output.remark('No snapshot is kept. See "vmfork snapshot create --help".');
@@ -111,16 +114,34 @@ function tabulate(kept: readonly SnapshotInfo[]): string[] {
   return table([['ID', 'NAME', 'MEMORY', 'OWN', 'SHARED', 'AGE', 'METADATA'], ...rows]);
 }
 
+/** One that has been removed already has `isRemoved`. */
+async function select(
+  store: Store,
+  words: string[],
+  signal: AbortSignal,
+): Promise<(Entry & { reference: string })[]> {
+  const kept = await store.snapshots.list({ signal });
+  const loadRemoved = async (): Promise<Entry[]> => {
+    const records = await store.lineage.find({ kind: 'snapshot', kept: false }, { signal });
+    const onceKept = records.filter(({ name }) => name !== null);
+    return preferringLatest(onceKept.map(({ id, name }) => ({ id, name, isRemoved: true })));
+  };
+  return withFormer((removed) => pickSnapshots<Entry>(words, kept, removed), loadRemoved);
+}
+
 async function remove(context: Context, words: string[]): Promise<number> {
-  await using host = await openStore(context);
-  const chosen = pickSnapshots(words, await host.snapshots.list());
+  await using store = await openStore(context);
+  const chosen = await select(store, words, context.signal);
   // An id takes all of its names with it.
   const doomed = chosen.filter(
     ({ id, reference }) => reference === id || !chosen.some((other) => other.reference === id),
   );
   let freed = 0;
-  const code = await forEach(context, doomed, 'Removing', async ({ reference }) => {
-    const removal = await host.snapshots.delete(reference);
+  const code = await forEach(context, doomed, 'Removing', async ({ reference, isRemoved }) => {
+    const deleted = isRemoved
+      ? undefined
+      : await store.snapshots.delete(reference).catch(unless('NOT_FOUND'));
+    const removal = deleted ?? { freedBytes: 0 };
     freed += removal.freedBytes;
     return removal;
   });
@@ -130,10 +151,10 @@ async function remove(context: Context, words: string[]): Promise<number> {
 
 async function diff(context: Context, a: string, b: string, { all }: { all?: boolean }): Promise<void> {
   const { output, signal } = context;
-  await using host = await openStore(context);
-  const kept = await host.snapshots.list({ signal });
+  await using store = await openStore(context);
+  const kept = await store.snapshots.list({ signal });
   output.progress('Comparing');
-  const difference = await host.snapshots.diff(pickSnapshot(a, kept).id, pickSnapshot(b, kept).id, {
+  const difference = await store.snapshots.diff(pickSnapshot(a, kept).id, pickSnapshot(b, kept).id, {
     signal,
   });
   const { ranges, bytes } = difference;
@@ -154,20 +175,26 @@ function formatRange({ offset, length }: ByteRange): string {
 
 async function verify(context: Context, words: string[]): Promise<number> {
   const { output, signal } = context;
-  await using host = await openStore(context);
-  const kept = await host.snapshots.list({ signal });
-  const results = [];
-  for (const { id, name } of words.length > 0 ? pickSnapshots(words, kept) : kept) {
-    output.progress(`Reading ${labelOf({ id, name })}`);
-    results.push({ id, name, ...(await host.snapshots.verify(id, { signal })) });
-  }
+  await using store = await openStore(context);
+  const chosen: Named[] =
+    words.length > 0 ? await select(store, words, signal) : await store.snapshots.list({ signal });
+  const { done, reportFailures } = await attemptEach(context, chosen, (snapshot) => {
+    output.progress(`Reading ${labelOf(snapshot)}`);
+    const verifying = store.snapshots.verify(snapshot.id, { signal });
+    // One that is removed meanwhile is no longer among "all".
+    return words.length > 0 ? verifying : verifying.catch(unless('NOT_FOUND'));
+  });
+  const results = done.flatMap(([{ id, name }, verification]) =>
+    verification ? [{ id, name, ...verification }] : [],
+  );
   const lines = results.flatMap(({ ok, damage, ...snapshot }) => [
     `${ok ? output.paint('green', 'ok     ') : output.paint('red', 'DAMAGED')}  ${plain(labelOf(snapshot))}`,
     ...damage.map(({ part, message }) => `         ${part}: ${plain(message)}`),
   ]);
   await output.result(results, lines);
-  if (results.length === 0) output.remark('No snapshot is kept.');
-  return results.every(({ ok }) => ok) ? 0 : exitCodes.damaged;
+  if (chosen.length === 0) output.remark('No snapshot is kept.');
+  const code = reportFailures();
+  return results.every(({ ok }) => ok) ? code : exitCodes.damaged;
 }
 
 async function collectGarbage(
@@ -176,12 +203,12 @@ async function collectGarbage(
 ): Promise<void> {
   const { output, signal } = context;
   const { history, dryRun = false } = options;
-  await using host = await openStore(context);
+  await using store = await openStore(context);
   output.progress('Collecting garbage');
-  const report = await host.gc({ dryRun, signal });
+  const report = await store.gc({ dryRun, signal });
   const before = Math.max(0, Date.now() - (history ?? 0));
   const pruned =
-    history === undefined ? 0 : (await host.lineage.prune({ before }, { dryRun, signal })).removed;
+    history === undefined ? 0 : (await store.lineage.prune({ before }, { dryRun, signal })).removed;
   const [freed, forgot] = dryRun ? ['Would free', 'forget'] : ['Freed', 'forgot'];
   const records = history === undefined ? '' : `, and ${forgot} ${counted(pruned, 'record')}`;
   await output.result({ ...report, pruned, dryRun }, () => [

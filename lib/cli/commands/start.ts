@@ -1,28 +1,28 @@
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
-import { hasCode, VmforkError } from '../../base/errors.js';
+import { flattenError, hasCode, VmforkError } from '../../base/errors.js';
 import type { BootOptions, DriveOptions, Strategy } from '../../index.js';
 import { probeGuest } from '../../testing/index.js';
 import { forEach } from '../batch.js';
 import { action, type Context, examples, openStore } from '../context.js';
-import { toFailure } from '../failures.js';
 import { call } from '../holder/client.js';
 import type { Binary, Started } from '../holder/starts.js';
-import { labelOf, type Named, pickAll } from '../names.js';
+import { endedError, listEveryVm, type VmEntry } from '../inventory.js';
+import { labelOf, type Named, pickAll, withFormer } from '../names.js';
 import {
-  type BroodOptions,
-  broodOptions,
+  type ChildFlags,
+  childOptions,
   type NetworkFlags,
   networkOptions,
   refuseOptions,
   strategyOption,
-  toBrood,
+  toChildArgs,
   toNetwork,
 } from '../options.js';
 import { counted, formatMs } from '../text.js';
 import { collect, integerFrom, parseDuration, parseMiB } from '../values.js';
 
-interface StartOptions extends BroodOptions, NetworkFlags {
+interface StartOptions extends ChildFlags, NetworkFlags {
   all?: boolean;
   kernel?: string;
   initrd?: string;
@@ -32,6 +32,11 @@ interface StartOptions extends BroodOptions, NetworkFlags {
   memory?: number;
   vcpus?: number;
   drive?: string[];
+}
+
+interface Source extends Named {
+  isSnapshot?: boolean;
+  notSuspended?: VmEntry;
 }
 
 const kernelOptions = ['kernel', 'initrd', 'bootArgs', 'ready'] as const;
@@ -56,7 +61,7 @@ export function addStart(program: Command): void {
     )
     .argument('[from...]', 'an image or snapshot, or suspended VMs')
     .option('--all', 'wake every suspended VM');
-  for (const option of broodOptions()) command.addOption(option);
+  for (const option of childOptions()) command.addOption(option);
   command
     .optionsGroup('For booting:')
     .option('--kernel <file>', 'an uncompressed ELF kernel')
@@ -87,18 +92,18 @@ export function addFork(program: Command): void {
     .command('fork')
     .description('start copies of a running VM, from this instant')
     .argument('<vm>', 'the parent, which runs on');
-  for (const option of [...broodOptions(), strategyOption()]) command.addOption(option);
+  for (const option of [...childOptions(), strategyOption()]) command.addOption(option);
   command
     .addHelpText(
       'after',
       examples('vmfork fork box -n 16', 'vmfork fork box --name try --meta plan=b -e SEED=7'),
     )
     .action(
-      action(async (context, vm: string, options: BroodOptions & { strategy?: Strategy | 'auto' }) => {
+      action(async (context, vm: string, options: ChildFlags & { strategy?: Strategy | 'auto' }) => {
         context.output.progress(`Forking ${vm}`);
         await report(
           context,
-          await call(context, 'fork', { ...toBrood(options), vm, strategy: options.strategy }),
+          await call(context, 'fork', { ...toChildArgs(options), vm, strategy: options.strategy }),
         );
       }),
     );
@@ -113,16 +118,20 @@ async function start(context: Context, words: string[], options: StartOptions): 
   const snapshot = sources.find(({ isSnapshot }) => isSnapshot);
   if (!snapshot) {
     refuseOptions(options, ['count', 'name', 'meta', 'env'], 'on a suspended VM, which wakes as it was');
-    const { memory, lifetimeMs } = toBrood(options);
-    return forEach(context, sources, 'Waking', ({ id }) =>
-      call(context, 'wake', { binary, id, memory, lifetimeMs }),
-    );
+    const { memory, lifetimeMs } = toChildArgs(options);
+    return forEach(context, sources, 'Waking', async ({ id, notSuspended }) => {
+      if (notSuspended) throw cannotWake(notSuspended);
+      return call(context, 'wake', { binary, id, memory, lifetimeMs });
+    });
   }
   if (sources.some(({ id }) => id !== snapshot.id)) {
     throw new TypeError('Start from one snapshot at a time. For several VMs from it, give -n.');
   }
   context.output.progress(`Starting from ${labelOf(snapshot)}`);
-  return report(context, await call(context, 'restore', { ...toBrood(options), binary, from: snapshot.id }));
+  return report(
+    context,
+    await call(context, 'restore', { ...toChildArgs(options), binary, from: snapshot.id }),
+  );
 }
 
 async function boot(context: Context, options: StartOptions): Promise<void> {
@@ -173,25 +182,38 @@ async function findBinary({ firecracker }: Context): Promise<Binary> {
     return { path: (await findFirecracker(firecracker)).path, isChosen };
   } catch (error) {
     if (isChosen) throw error;
-    return { path: undefined, whyMissing: toFailure(error), isChosen };
+    return { path: undefined, whyMissing: flattenError(error), isChosen };
   }
 }
 
 /** Without words, every suspended VM. */
-async function findSources(context: Context, words: string[]): Promise<(Named & { isSnapshot: boolean })[]> {
-  await using host = await openStore(context);
-  const asleep = (await host.vms.suspended()).map(({ vm, name }) => ({ id: vm, name, isSnapshot: false }));
+async function findSources(context: Context, words: string[]): Promise<Source[]> {
+  const { signal } = context;
+  await using store = await openStore(context);
+  const asleep = (await store.listSuspended()).map(({ vm, name }) => ({ id: vm, name }));
   if (words.length === 0) return asleep;
-  const kept = (await host.snapshots.list()).map(({ id, name }) => ({ id, name, isSnapshot: true }));
-  try {
-    return pickAll(words, [...kept, ...asleep], 'snapshot or suspended VM');
-  } catch (error) {
-    const running = await host.lineage.find({ running: true });
-    const awake = running.find(({ vm, name }) => words.some((word) => word === vm || word === name));
-    if (!awake || !hasCode(error, 'NOT_FOUND')) throw error;
-    const message = `${awake.name ?? awake.vm} is running already. For a copy of it, use "vmfork fork".`;
-    throw new VmforkError('INVALID_STATE', message);
-  }
+  const kept = (await store.snapshots.list({ signal })).map(({ id, name }) => ({
+    id,
+    name,
+    isSnapshot: true,
+  }));
+  const sources = await withFormer<Source, Source[]>(
+    (others) => pickAll(words, [...kept, ...asleep], 'snapshot or suspended VM', others),
+    async () =>
+      (await listEveryVm(store, signal)).map((vm) => ({
+        ...vm,
+        notSuspended: vm.state === 'suspended' ? undefined : vm,
+      })),
+  );
+  if (sources.every(({ notSuspended }) => notSuspended))
+    throw cannotWake(sources[0]?.notSuspended as VmEntry);
+  return sources;
+}
+
+function cannotWake(vm: VmEntry): Error {
+  if (vm.endedAt) return endedError(vm);
+  const message = `${labelOf(vm)} is running already. For a copy of it, use "vmfork fork".`;
+  return new VmforkError('INVALID_STATE', message);
 }
 
 async function report({ output }: Context, started: Started, guest = ''): Promise<void> {

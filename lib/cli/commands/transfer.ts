@@ -2,8 +2,8 @@ import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Writable } from 'node:stream';
 import { type Command, Option } from 'commander';
-import type { ImportOptions, Metadata, SnapshotInfo } from '../../index.js';
-import { action, type Context, examples, openStore } from '../context.js';
+import type { Host, ImportOptions, Metadata, SnapshotInfo } from '../../index.js';
+import { action, type Context, examples, library, openStore } from '../context.js';
 import { labelOf, pickSnapshot } from '../names.js';
 import { metadataOption, refuseOptions } from '../options.js';
 import { formatBytes, plain } from '../text.js';
@@ -76,14 +76,14 @@ async function exportSnapshot(
   if (!format && /\.(tar|zip|gz|zst|xz|bz2)$/i.test(destination) && !/\.tar\.gz$/i.test(destination)) {
     throw new TypeError('An archive is a gzip tar. End its name with .tar.gz, or give --format.');
   }
-  await using host = await openStore(context);
-  const { id, reference } = pickSnapshot(word, await host.snapshots.list({ signal }));
+  await using store = await openStore(context);
+  const { id, reference } = pickSnapshot(word, await store.snapshots.list({ signal }));
   output.progress(`Exporting ${word}`);
   const target = isStream
     ? new Writable({ write: (chunk, _encoding, done) => void output.write(chunk).then(() => done(), done) })
     : destination;
   const chosen = format ?? (/\.(tar\.gz|tgz)$/i.test(destination) ? 'archive' : undefined);
-  const exported = await host.snapshots.export(reference, target, { format: chosen, signal });
+  const exported = await store.snapshots.export(reference, target, { format: chosen, signal });
   if (!isStream) await output.result({ id, path: destination, ...exported }, [plain(destination)]);
 }
 
@@ -91,14 +91,19 @@ async function importSnapshot(context: Context, source: string, flags: ImportFla
   const { output, signal } = context;
   const { name, meta: metadata, replace } = flags;
   const content = await locate(source, flags);
-  await using host = await openStore(context);
+  // Firecracker's own files do not say which release wrote them, so they count as this host's.
+  await using store = await ('vmstate' in content ? openHost(context) : openStore(context));
   output.progress(`Importing ${source === '-' ? 'stdin' : source}`);
   try {
-    await using snapshot = await host.snapshots.import({ ...content, name, metadata, replace, signal });
+    await using snapshot = await store.snapshots.import({ ...content, name, metadata, replace, signal });
     await reportKept(context, await snapshot.info());
   } finally {
     if (source === '-') process.stdin.destroy();
   }
+}
+
+async function openHost({ dir, firecracker, signal }: Context): Promise<Host> {
+  return (await library()).Host.open({ dir, firecracker, pool: 0, signal });
 }
 
 async function locate(source: string, flags: ImportFlags): Promise<ImportOptions> {

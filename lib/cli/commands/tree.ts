@@ -1,8 +1,8 @@
 import { type Command, Option } from 'commander';
-import type { Host, LineageRecord } from '../../index.js';
+import type { LineageRecord, Store } from '../../index.js';
 import { action, type Context, examples, openStore } from '../context.js';
-import { listVms } from '../inventory.js';
-import { pickAll, preferringLatest } from '../names.js';
+import { listEveryVm } from '../inventory.js';
+import { pickAll } from '../names.js';
 import { drawForTerminal, drawGraphviz, drawMermaid } from '../tree/draw.js';
 import { loadTrees, outline, type TreeNode } from '../tree/outline.js';
 import { integerFrom } from '../values.js';
@@ -40,10 +40,11 @@ async function tree(context: Context, words: string[], options: TreeOptions): Pr
   const { output, signal } = context;
   if (output.isJson && options.format !== 'text')
     throw new TypeError('Give --json or --format, but not both.');
-  await using host = await openStore(context);
+  await using store = await openStore(context);
   output.progress('Reading the lineage');
-  const roots = words.length > 0 ? await findRoots(host, words) : await host.lineage.roots({ signal });
-  const loaded = await loadTrees(host, roots, { maxDepth: options.depth, signal });
+  const roots =
+    words.length > 0 ? await findRoots(store, words, signal) : await store.lineage.roots({ signal });
+  const loaded = await loadTrees(store, roots, { maxDepth: options.depth, signal });
   const below = new Set(flatten(loaded.flatMap(({ children }) => children)).map(({ id }) => id));
   const trees = loaded.filter(({ id }) => !below.has(id));
   // A list, since nested JSON cannot be as deep as a lineage can.
@@ -54,10 +55,10 @@ async function tree(context: Context, words: string[], options: TreeOptions): Pr
 }
 
 /** A VM stands for all of its runs, since a rollback can move it to another branch. */
-async function findRoots(host: Host, words: string[]): Promise<LineageRecord[]> {
-  const vms = preferringLatest(await listVms(host, [], { ended: true }));
-  const kept = await host.snapshots.list();
-  const passing = (await host.lineage.find({ kind: 'snapshot', kept: false })).map(({ id }) => ({
+async function findRoots(store: Store, words: string[], signal: AbortSignal): Promise<LineageRecord[]> {
+  const vms = await listEveryVm(store, signal);
+  const kept = await store.snapshots.list({ signal });
+  const passing = (await store.lineage.find({ kind: 'snapshot', kept: false }, { signal })).map(({ id }) => ({
     id,
     name: null,
   }));
@@ -71,7 +72,9 @@ async function findRoots(host: Host, words: string[]): Promise<LineageRecord[]> 
   const roots: LineageRecord[] = [];
   for (const id of new Set(pickAll(words, candidates, 'VM or snapshot').map(({ id }) => id))) {
     roots.push(
-      ...(id.startsWith('vm-') ? await host.lineage.find({ vm: id }) : [await host.lineage.get(id)]),
+      ...(id.startsWith('vm-')
+        ? await store.lineage.find({ vm: id }, { signal })
+        : [await store.lineage.get(id, { signal })]),
     );
   }
   return roots;

@@ -1,10 +1,10 @@
-import { access } from 'node:fs/promises';
+import { existsSync } from 'node:fs';
 import type { Command } from 'commander';
 import type { MemoryMode } from '../../index.js';
 import { forEach } from '../batch.js';
 import { action, type Context, examples, openStore } from '../context.js';
 import { call, callIfRunning } from '../holder/client.js';
-import { placeIn } from '../holder/place.js';
+import { holderPaths } from '../holder/paths.js';
 import { listVms, type VmEntry } from '../inventory.js';
 import { labelOf } from '../names.js';
 import { memoryModeOption } from '../options.js';
@@ -48,9 +48,9 @@ export function addKill(program: Command): void {
     .addHelpText('after', examples('vmfork kill box', "vmfork kill 'try-*'", 'vmfork kill --all'))
     .action(
       action(async (context, words: string[], { all, force }: { all?: boolean; force?: boolean }) =>
-        forEach(context, await select(context, words, all), 'Killing', ({ id }) =>
-          call(context, 'kill', { id, force }),
-        ),
+        forEach(context, await select(context, words, all), 'Killing', async ({ id, endedAt }) => {
+          if (!endedAt) await call(context, 'kill', { id, force });
+        }),
       ),
     );
 }
@@ -83,19 +83,14 @@ function select(context: Context, words: string[], all = false): Promise<VmEntry
 
 /** It starts no holder. */
 async function list(context: Context, { all, quiet }: { all?: boolean; quiet?: boolean }): Promise<void> {
-  const { output } = context;
-  await using host = await openStore(context);
+  const { output, signal } = context;
+  await using store = await openStore(context);
   const held = await callIfRunning(context, 'held', null);
-  const vms = await listVms(host, held ?? [], { ended: all });
+  const vms = await listVms(store, held ?? [], { ended: all, signal });
   await output.result(vms, () => (quiet ? vms.map(({ id }) => id) : tabulate(vms)));
   if (quiet || all) return;
   // A holder that leaves in good order takes its socket with it.
-  const hasCrashed =
-    !held &&
-    (await access(placeIn(context.dir).socket).then(
-      () => true,
-      () => false,
-    ));
+  const hasCrashed = !held && existsSync(holderPaths(context.dir).socket);
   if (hasCrashed) output.remark('The last holder died, and its running VMs with it. See "vmfork ls --all".');
   else if (vms.length === 0) output.remark('No VM is running or suspended. See "vmfork start --help".');
 }

@@ -1,8 +1,7 @@
 import { lstat, mkdir, open, realpath, rename, rm, stat, symlink } from 'node:fs/promises';
 import { dirname, join, posix } from 'node:path';
-import { hasCode, VmforkError } from '../../base/errors.js';
+import { hasCode, unless, VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
-import { ignore } from '../../base/waiting.js';
 import type { Context } from '../context.js';
 import { call } from '../holder/client.js';
 import type { GuestEntry, GuestPath } from '../holder/guest-files.js';
@@ -15,7 +14,7 @@ import type { Tally } from './tally.js';
 export async function download(context: Context, from: GuestPath, to: string, tally: Tally): Promise<void> {
   const [top, ...below] = await call(context, 'listFiles', { ...from, deep: true });
   if (!top) throw new VmforkError('FILE_NOT_FOUND', `There is no ${from.path} in the guest. Check the path.`);
-  const existing = await stat(to).catch(ignore);
+  const existing = await stat(to).catch(unless('ENOENT', 'ENOTDIR'));
   const receive = (path: string, file: string, flags: string, mode?: number): Promise<void> =>
     receiveFile(context, { ...from, path }, { file, flags, mode }, tally);
   const copyFile = ({ path, mode, target }: GuestEntry, file: string): Promise<void> =>

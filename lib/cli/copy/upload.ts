@@ -22,19 +22,19 @@ export async function upload(
   }
 
   const copy = async (source: string, status: Stats, path: string, isNamed: boolean): Promise<void> => {
-    const place = { ...to, path, mode: status.mode & 0o777 };
+    const entry = { ...to, path, mode: status.mode & 0o777 };
     if (status.isSymbolicLink()) {
-      await call(context, 'makeEntry', { ...place, target: await readlink(source) });
+      await call(context, 'makeEntry', { ...entry, target: await readlink(source) });
     } else if (status.isDirectory()) {
-      await call(context, 'makeEntry', place);
+      await call(context, 'makeEntry', entry);
       for (const name of await readdir(source)) {
         // Not join(), which would drop a ".." that follows a link.
         const inner = `${source}/${name}`;
         await copy(inner, await lstat(inner), posix.join(path, name), false);
       }
     } else if (status.isFile() || isNamed) {
-      const mode = status.isFile() ? place.mode : 0o644;
-      await call(context, 'writeFile', { ...place, mode }, { input: counting(source, tally) });
+      const mode = status.isFile() ? entry.mode : 0o644;
+      await call(context, 'writeFile', { ...entry, mode }, { input: counting(source, tally) });
       tally.files++;
     } else context.output.note(`Left out ${join(source)}, which is not a file, a directory or a link.`);
   };

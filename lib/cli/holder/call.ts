@@ -1,13 +1,13 @@
 import { setMaxListeners } from 'node:events';
+import { flattenError } from '../../base/errors.js';
 import { abortable, type Deferred, deferred, throwIfAborted } from '../../base/waiting.js';
 import type { PtySize } from '../../sandbox/index.js';
-import { toFailure } from '../failures.js';
 import type { Channel, Message, StreamName } from './channel.js';
-import type { Fleet } from './fleet.js';
+import type { VmManager } from './vm-manager.js';
 
 /** The holder's side of one command's request. */
 export class Call {
-  readonly fleet: Fleet;
+  readonly manager: VmManager;
   /** Aborted when the command is interrupted or dies, or the holder leaves. */
   readonly signal: AbortSignal;
   onResize: ((size: PtySize) => void) | undefined;
@@ -16,8 +16,8 @@ export class Call {
   #wanted: Deferred<Buffer | undefined> | undefined;
   #whyCancelled: Error | undefined;
 
-  constructor(fleet: Fleet, channel: Channel) {
-    this.fleet = fleet;
+  constructor(manager: VmManager, channel: Channel) {
+    this.manager = manager;
     this.#channel = channel;
     this.signal = this.#stop.signal;
     setMaxListeners(0, this.signal);
@@ -53,10 +53,10 @@ export class Call {
       throwIfAborted(this.signal);
       return { type: 'result', value: await work() };
     } catch (error) {
-      return { type: 'failure', failure: toFailure(this.#whyCancelled ?? error) };
+      return { type: 'failure', error: flattenError(this.#whyCancelled ?? error) };
     } finally {
       // So that the next command, which may read the store itself, sees what this one did.
-      await this.fleet.flush();
+      await this.manager.flush();
     }
   }
 

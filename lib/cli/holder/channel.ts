@@ -1,6 +1,7 @@
 import type { Socket } from 'node:net';
-import { ignore } from '../../base/waiting.js';
-import type { Failure } from '../failures.js';
+import { report } from '../../base/diagnostics.js';
+import { type FlatError, hasCode, VmforkError } from '../../base/errors.js';
+import { encodeFrame, type FrameLimits, FrameReader } from '../../sandbox/agent/frames.js';
 
 export type StreamName = 'stdout' | 'stderr';
 
@@ -14,18 +15,22 @@ export type Message =
   | { type: 'more' | 'input' | 'input-end' | 'cancel' | StreamName }
   | { type: 'resize'; cols: number; rows: number }
   | { type: 'result'; value: unknown }
-  | { type: 'failure'; failure: Failure };
+  | { type: 'failure'; error: FlatError };
 
-const prefixBytes = 8;
-const noBytes = new Uint8Array();
+const limits: FrameLimits = {
+  // The longest header is the listing of a guest's tree.
+  maxHeaderBytes: 2 ** 27,
+  maxBodyBytes: 2 ** 24,
+  refuse: (problem) => new VmforkError('RESOURCE_LIMIT', `On the holder's socket, ${problem}.`),
+};
 
-/** Messages between a command and the holder: two lengths, a JSON header, and a body of bytes. */
+/** Messages between a command and the holder, one to a frame. */
 export class Channel {
   readonly #socket: Socket;
   readonly #frames: AsyncGenerator<[Message, Buffer], undefined>;
 
   constructor(socket: Socket) {
-    this.#socket = socket.on('error', ignore);
+    this.#socket = socket.on('error', reportUnlessHangUp);
     this.#frames = readFrames(socket);
   }
 
@@ -34,19 +39,13 @@ export class Channel {
   }
 
   /** Resolves when the system has taken it, or the other end has gone. */
-  send(message: Message, body: Uint8Array = noBytes): Promise<void> {
-    const header = Buffer.from(JSON.stringify(message));
-    const prefix = Buffer.alloc(prefixBytes);
-    prefix.writeUInt32BE(header.length, 0);
-    prefix.writeUInt32BE(body.length, 4);
-    return new Promise((resolve) =>
-      this.#socket.write(Buffer.concat([prefix, header, body]), () => resolve()),
-    );
+  send(message: Message, body?: Uint8Array): Promise<void> {
+    return new Promise((resolve) => this.#socket.write(encodeFrame(message, body), () => resolve()));
   }
 
   /** Gives nothing once the other end has gone, or has sent something that is no message. */
   async receive(): Promise<[Message, Buffer] | undefined> {
-    return (await this.#frames.next().catch(ignore))?.value;
+    return (await this.#frames.next().catch(reportUnlessHangUp))?.value;
   }
 
   close(): void {
@@ -55,15 +54,13 @@ export class Channel {
 }
 
 async function* readFrames(socket: Socket): AsyncGenerator<[Message, Buffer], undefined> {
-  let pending: Buffer = Buffer.alloc(0);
+  const frames = new FrameReader(limits);
   for await (const chunk of socket) {
-    pending = Buffer.concat([pending, chunk]);
-    while (pending.length >= prefixBytes) {
-      const bodyAt = prefixBytes + pending.readUInt32BE(0);
-      const end = bodyAt + pending.readUInt32BE(4);
-      if (pending.length < end) break;
-      yield [JSON.parse(pending.toString('utf8', prefixBytes, bodyAt)), pending.subarray(bodyAt, end)];
-      pending = pending.subarray(end);
-    }
+    for (const { header, body } of frames.push(chunk)) yield [JSON.parse(header.toString()), body];
   }
+}
+
+function reportUnlessHangUp(error: unknown): undefined {
+  if (hasCode(error, 'EPIPE', 'ECONNRESET', 'ERR_STREAM_PREMATURE_CLOSE', 'ABORT_ERR')) return;
+  report("using the holder's socket", error);
 }

@@ -2,16 +2,16 @@ import { spawn } from 'node:child_process';
 import { resolve } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
-import { hasCode, rethrow, VmforkError } from '../../base/errors.js';
+import { reporting } from '../../base/diagnostics.js';
+import { type FlatError, hasCode, rethrow, reviveError, VmforkError } from '../../base/errors.js';
 import { connectUnix } from '../../base/unix-socket.js';
-import { abortable, deferred, ignore, throwIfAborted, withTimeout } from '../../base/waiting.js';
+import { abortable, deferred, throwIfAborted, withTimeout } from '../../base/waiting.js';
 import type { PtySize } from '../../sandbox/index.js';
 import type { Context } from '../context.js';
-import { type Failure, fromFailure } from '../failures.js';
 import { version } from '../version.js';
 import { Channel, type StreamName } from './channel.js';
 import type { Operations } from './operations.js';
-import { checkIsPrivate, placeIn } from './place.js';
+import { checkIsPrivate, holderPaths, lockTimeoutMs } from './paths.js';
 
 export type ArgsOf<Name extends keyof Operations> = Parameters<Operations[Name]>[1];
 export type ResultOf<Name extends keyof Operations> = Awaited<ReturnType<Operations[Name]>>;
@@ -55,13 +55,16 @@ export async function callIfRunning<Name extends keyof Operations>(
 }
 
 async function connect({ dir, signal }: Caller): Promise<Channel | undefined> {
-  const place = placeIn(dir);
-  await checkIsPrivate(place);
+  const paths = holderPaths(dir);
+  await checkIsPrivate(paths);
   let channel: Channel | undefined;
-  while (!channel) {
+  const silence = (): string => `The holder on ${paths.socket} does not answer. See if it is stopped.`;
+  for (const deadline = performance.now() + greetingTimeoutMs; !channel; ) {
     throwIfAborted(signal);
+    if (performance.now() > deadline)
+      throw new VmforkError('TIMEOUT', silence(), { timeoutMs: greetingTimeoutMs });
     try {
-      channel = new Channel(await connectUnix(place.socket));
+      channel = new Channel(await connectUnix(paths.socket));
     } catch (error) {
       if (hasCode(error, 'ENOENT', 'ENOTDIR', 'ECONNREFUSED', 'ECONNRESET')) return undefined;
       // EAGAIN means that its queue of connections is full.
@@ -69,7 +72,6 @@ async function connect({ dir, signal }: Caller): Promise<Channel | undefined> {
     }
   }
   try {
-    const silence = (): string => `The holder on ${place.socket} does not answer. See if it is stopped.`;
     const [hello] =
       (await withTimeout(abortable(channel.receive(), signal), greetingTimeoutMs, silence)) ?? [];
     if (hello?.type !== 'hello') return void channel.close();
@@ -93,12 +95,17 @@ async function startHolder({ dir, signal }: Caller): Promise<void> {
     detached: true,
     stdio: ['ignore', 'ignore', 'ignore', 'ipc'],
   });
-  const report = deferred<{ failure?: Failure }>();
+  const report = deferred<{ error?: FlatError }>();
   child.once('message', report.resolve).once('error', report.reject);
   child.once('disconnect', () => report.resolve({})).unref();
   try {
-    const { failure } = await abortable(report.promise, signal);
-    if (failure) throw fromFailure(failure);
+    const late = (): string => `The holder did not start. ${holderPaths(dir).log} may say why.`;
+    const { error } = await withTimeout(
+      abortable(report.promise, signal),
+      lockTimeoutMs + greetingTimeoutMs,
+      late,
+    );
+    if (error) throw reviveError(error);
   } finally {
     if (child.connected) child.disconnect();
   }
@@ -138,17 +145,17 @@ async function converse(
         await abortable((async () => onOutput?.(body, message.type as StreamName))(), signal).catch(fail);
       } else if (ownFailure) throw ownFailure;
       else if (message.type === 'result') return message.value;
-      else if (message.type === 'failure') throw fromFailure(message.failure);
+      else if (message.type === 'failure') throw reviveError(message.error);
     }
     throw holderEnded(caller);
   } finally {
     signal.removeEventListener('abort', cancel);
     channel.close();
-    chunks?.return?.().catch(ignore);
+    chunks?.return?.().catch(reporting("closing a command's input"));
   }
 }
 
 function holderEnded({ dir }: Caller): VmforkError {
-  const message = `The holder process ended unexpectedly. "vmfork ls --all" shows what became of its VMs, and ${placeIn(dir).log} may say why.`;
+  const message = `The holder process ended unexpectedly. "vmfork ls --all" shows what became of its VMs, and ${holderPaths(dir).log} may say why.`;
   return new VmforkError('CLOSED', message);
 }

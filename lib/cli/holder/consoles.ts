@@ -1,8 +1,8 @@
 import { EventEmitter, once } from 'node:events';
 import { mkdir, readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import { reporting } from '../../base/diagnostics.js';
 import { hasCode, rethrow } from '../../base/errors.js';
-import { ignore } from '../../base/waiting.js';
 import type { Vm } from '../../index.js';
 
 const maxKept = 100;
@@ -49,7 +49,7 @@ export class Consoles {
       await writeFile(join(this.#dir, id), output, { mode: 0o600 });
       await this.#trim();
     };
-    this.#writing = this.#writing.then(write).catch(ignore);
+    this.#writing = this.#writing.then(write).catch(reporting(`keeping the console of ${id}`));
   }
 
   async #trim(): Promise<void> {

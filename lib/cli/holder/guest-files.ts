@@ -1,10 +1,10 @@
 import { posix } from 'node:path';
+import { reporting } from '../../base/diagnostics.js';
 import { hasCode } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
-import { ignore } from '../../base/waiting.js';
 import type { FileOptions } from '../../sandbox/index.js';
 import type { Call } from './call.js';
-import type { Guest } from './fleet.js';
+import type { GuestAccess } from './vm-manager.js';
 
 export interface GuestPath {
   vm: string;
@@ -24,8 +24,11 @@ export interface GuestEntry {
 /** Their files cannot be replaced, only written to. */
 const kernelFiles = /^\/(dev\/[^/]+$|proc\/|sys\/)/;
 
-async function reach({ fleet, signal }: Call, { vm, user }: GuestPath): Promise<[Guest, FileOptions]> {
-  return [await fleet.guestOf(await fleet.find(vm), signal), { user, signal }];
+async function reach(
+  { manager, signal }: Call,
+  { vm, user }: GuestPath,
+): Promise<[GuestAccess, FileOptions]> {
+  return [await manager.guestOf(await manager.find(vm, signal), signal), { user, signal }];
 }
 
 /** The entry itself, and with `deep` all that is under it. Nothing, if it is missing. */
@@ -65,7 +68,7 @@ export async function writeFile(call: Call, args: GuestPath & { mode: number }):
     }
     await files.rename(path, args.path, options);
   } catch (error) {
-    await files.remove(partial, { user: args.user }).catch(ignore);
+    await files.remove(partial, { user: args.user }).catch(reporting("removing a guest's partial file"));
     throw error;
   }
 }

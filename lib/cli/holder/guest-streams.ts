@@ -1,7 +1,8 @@
 import type { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { hasCode } from '../../base/errors.js';
-import { abortable, ignore } from '../../base/waiting.js';
+import { reporting } from '../../base/diagnostics.js';
+import { hasCode, unless } from '../../base/errors.js';
+import { abortable, optional, withTimeout } from '../../base/waiting.js';
 import {
   type CommandExit,
   CommandExitError,
@@ -9,11 +10,11 @@ import {
   type CommandLine,
   type PtySize,
 } from '../../sandbox/index.js';
-import { listVms } from '../inventory.js';
-import { pickOne, preferringLatest } from '../names.js';
+import { listEveryVm } from '../inventory.js';
+import { pickOne } from '../names.js';
 import type { Call } from './call.js';
 import type { StreamName } from './channel.js';
-import type { Guest } from './fleet.js';
+import type { GuestAccess } from './vm-manager.js';
 
 export interface ExecArgs extends Pick<CommandLaunchOptions, 'cwd' | 'user' | 'envs' | 'timeoutMs'> {
   vm: string;
@@ -24,10 +25,11 @@ export interface ExecArgs extends Pick<CommandLaunchOptions, 'cwd' | 'user' | 'e
 
 /** A guest never waits for its console, so a follower that falls this far behind misses some. */
 const maxUnsentBytes = 2 ** 22;
+const sendTimeoutMs = 60_000;
 
 export async function exec(call: Call, { vm, cmd, terminal, ...launch }: ExecArgs): Promise<CommandExit> {
-  const { fleet, signal } = call;
-  const guest = await fleet.guestOf(await fleet.find(vm), signal);
+  const { manager, signal } = call;
+  const guest = await manager.guestOf(await manager.find(vm, signal), signal);
   const options = { ...launch, timeoutMs: launch.timeoutMs ?? 0, signal };
   if (terminal) return runOnTerminal(call, guest, { ...options, ...terminal, cmd });
 
@@ -35,8 +37,8 @@ export async function exec(call: Call, { vm, cmd, terminal, ...launch }: ExecArg
   const relay = async (stream: StreamName, source: Readable): Promise<void> => {
     for await (const chunk of source) await call.emit(stream, chunk);
   };
-  // A command need not read its input.
-  pipeline(call.input(), command.stdin).catch(ignore);
+  // A command need not read its input, and any other failure reaches wait() too.
+  optional(pipeline(call.input(), command.stdin));
   const [exit] = await Promise.all([
     command.wait(),
     relay('stdout', command.stdout),
@@ -47,7 +49,7 @@ export async function exec(call: Call, { vm, cmd, terminal, ...launch }: ExecArg
 
 async function runOnTerminal(
   call: Call,
-  { pty }: Guest,
+  { pty }: GuestAccess,
   options: CommandLaunchOptions & PtySize & { cmd: CommandLine | undefined },
 ): Promise<CommandExit> {
   let lateSize: PtySize | undefined;
@@ -55,7 +57,8 @@ async function runOnTerminal(
     lateSize = size;
   };
   await using shell = await pty.create({ ...options, onData: (bytes) => call.emit('stdout', bytes) });
-  call.onResize = (size) => void pty.resize(shell.pid, size).catch(ignore);
+  call.onResize = (size) =>
+    void pty.resize(shell.pid, size).catch(unless('NOT_FOUND')).catch(reporting('resizing a terminal'));
   if (lateSize) call.onResize(lateSize);
   const type = async (): Promise<void> => {
     const patient = { requestTimeoutMs: 0, signal: call.signal };
@@ -63,7 +66,7 @@ async function runOnTerminal(
     // A terminal has no end but Ctrl-D, and the first of them only ends an unfinished line.
     await pty.sendInput(shell.pid, '\x04\x04', patient);
   };
-  type().catch(ignore);
+  optional(type());
   const { exitCode, signal } = await shell.wait().catch((error) => {
     if (error instanceof CommandExitError) return error;
     throw error;
@@ -72,35 +75,36 @@ async function runOnTerminal(
 }
 
 export async function logs(call: Call, args: { vm: string; follow?: boolean }): Promise<{ id: string }> {
-  const { fleet, signal } = call;
-  const vm = await fleet.find(args.vm).catch((error) => {
+  const { manager, signal } = call;
+  const vm = await manager.find(args.vm, signal).catch((error) => {
     if (!hasCode(error, 'NOT_FOUND', 'INVALID_STATE')) throw error;
   });
   if (!vm) {
-    const entry = pickOne(args.vm, preferringLatest(await listVms(fleet.store, [], { ended: true })), 'VM');
-    if (entry.state === 'elsewhere') fleet.held(entry);
-    await call.emit('stdout', await fleet.consoles.read(entry.id));
+    const entry = pickOne(args.vm, await listEveryVm(manager.store, signal), 'VM');
+    if (entry.state === 'elsewhere') manager.held(entry);
+    await call.emit('stdout', await manager.consoles.read(entry.id));
     return { id: entry.id };
   }
   const pass = (chunk: Buffer): void => {
-    if (call.unsentBytes < maxUnsentBytes) call.emit('stdout', chunk).catch(ignore);
+    if (call.unsentBytes < maxUnsentBytes) optional(call.emit('stdout', chunk));
   };
   pass(vm.console.recent());
   if (args.follow && vm.state === 'running') {
     vm.console.on('data', pass);
-    await fleet.consoles.closed(vm, signal).finally(() => vm.console.off('data', pass));
+    await manager.consoles.closed(vm, signal).finally(() => vm.console.off('data', pass));
   }
   return { id: vm.id };
 }
 
 export async function send(
-  { fleet, signal }: Call,
+  { manager, signal }: Call,
   { vm, text }: { vm: string; text: string },
 ): Promise<{ id: string }> {
-  const { id, console } = await fleet.find(vm);
+  const { id, console } = await manager.find(vm, signal);
   const written = new Promise<void>((resolve, reject) => {
     console.write(text, (error) => (error ? reject(error) : resolve()));
   });
-  await abortable(written, signal);
+  const complain = (): string => `${id} has not read its console for ${sendTimeoutMs} ms. See if it hangs.`;
+  await withTimeout(abortable(written, signal), sendTimeoutMs, complain);
   return { id };
 }

@@ -3,61 +3,72 @@ import { type FileHandle, mkdir, open, rm, stat } from 'node:fs/promises';
 import { createServer, type Server } from 'node:net';
 import { basename } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { hasCode, rethrow, VmforkError } from '../../base/errors.js';
+import { reporting } from '../../base/diagnostics.js';
+import { hasCode, unless, VmforkError } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import type { Handle } from '../../base/native-types.js';
+import { Scope } from '../../base/scope.js';
 import { connectUnix } from '../../base/unix-socket.js';
-import { deferred, ignore, tracked } from '../../base/waiting.js';
+import { deferred, withTimeout } from '../../base/waiting.js';
 import { version } from '../version.js';
 import { Call } from './call.js';
 import { Channel } from './channel.js';
-import type { Fleet } from './fleet.js';
 import { operations } from './operations.js';
-import { checkIsPrivate, type Place, placeIn } from './place.js';
+import { checkIsPrivate, type HolderPaths, holderPaths, lockTimeoutMs } from './paths.js';
+import type { VmManager } from './vm-manager.js';
 
 /** Long enough for a script's next command to find it still there. */
 const lingerMs = 2000;
 /** The command that started it may be slow to connect. */
 const firstLingerMs = 10_000;
 const lookoutMs = 1000;
+/** A command calls as soon as it is greeted. */
+const callTimeoutMs = 60_000;
+/** When the holder leaves: how long cancelled calls may delay the suspensions, and then its end. */
+const undoGraceMs = 2000;
+const undoTimeoutMs = 30_000;
 
-/** Serves a fleet on its store's socket, until it is idle or told to leave. */
+/** Serves VMs on its store's socket, until it is idle or told to leave. */
 export class Holder {
   readonly left: Promise<void>;
-  readonly #fleet: Fleet;
-  readonly #server: Server = createServer((socket) => void this.#serve(new Channel(socket)));
+  readonly #manager: VmManager;
+  readonly #server: Server = createServer((socket) =>
+    this.#connections.background('serving a command', this.#serve(new Channel(socket))),
+  );
   readonly #channels = new Set<Channel>();
-  readonly #calls = new Map<Call, Promise<unknown>>();
-  readonly #replies = new Set<Promise<unknown>>();
+  readonly #calls = new Set<Call>();
+  /** Each lasts until its command has hung up. */
+  readonly #connections = new Scope('holder');
+  readonly #operations = new Scope('holder');
   readonly #leaving = deferred();
   #isLeaving = false;
   #isStoreGone = false;
   #idle: NodeJS.Timeout | undefined;
 
-  private constructor(fleet: Fleet, lock: Handle<'lock'>, directory: FileHandle) {
-    this.#fleet = fleet;
+  private constructor(manager: VmManager, lock: Handle<'lock'>, directory: FileHandle) {
+    this.#manager = manager;
     this.left = this.#leaving.promise
       .then(() => this.#windDown())
       .finally(() => directory.close().finally(() => native().drop(lock)));
-    fleet.onDeparture = () => this.#leaveIfIdle(lingerMs);
+    manager.onDeparture = () => this.#leaveIfIdle(lingerMs);
   }
 
   /** Gives nothing if the store has a holder already. */
-  static async open(fleet: Fleet): Promise<Holder | undefined> {
-    const place = placeIn(fleet.dir);
-    await mkdir(place.dir, { mode: 0o700 }).catch((error) => hasCode(error, 'EEXIST') || rethrow(error));
-    await checkIsPrivate(place);
-    const lock = await lockUnlessServed(place);
+  static async open(manager: VmManager): Promise<Holder | undefined> {
+    const paths = holderPaths(manager.store.dir);
+    await mkdir(paths.dir, { mode: 0o700 }).catch(unless('EEXIST'));
+    await checkIsPrivate(paths);
+    const lock = await lockUnlessServed(paths);
     if (!lock) return undefined;
-    await rm(place.socket, { force: true });
+    await rm(paths.socket, { force: true });
     // A socket's path may have only 107 bytes, and the store's can be longer.
-    const directory = await open(place.dir, 'r');
-    const holder = new Holder(fleet, lock, directory);
-    const path = `/proc/self/fd/${directory.fd}/${basename(place.socket)}`;
+    const directory = await open(paths.dir, 'r');
+    const holder = new Holder(manager, lock, directory);
+    const path = `/proc/self/fd/${directory.fd}/${basename(paths.socket)}`;
     await once(holder.#server.listen({ path, backlog: 4096 }), 'listening');
-    holder.#server.on('error', (error) => fleet.log(error.message));
+    holder.#server.on('error', reporting('accepting a command'));
     holder.#leaveIfIdle(firstLingerMs);
-    holder.#leaveIfUnreachable(place, directory).catch(ignore);
+    holder.#leaveIfUnreachable(paths, directory).catch(reporting("watching the holder's socket"));
     return holder;
   }
 
@@ -70,40 +81,46 @@ export class Holder {
   async #serve(channel: Channel): Promise<void> {
     if (this.#isLeaving) return channel.close();
     this.#channels.add(channel);
-    void channel.send({ type: 'hello', version, pid: process.pid });
-    const [request] = (await channel.receive()) ?? [];
-    if (request?.type === 'call') {
-      const call = new Call(this.#fleet, channel);
-      if (this.#isLeaving) call.cancel(leavingError());
-      const operation = operations[request.name as keyof typeof operations];
-      const outcome = call.perform(() => operation(call, request.args as never));
-      this.#calls.set(call, outcome);
-      const replied = outcome.then((message) => tracked(this.#replies, channel.send(message)));
-      // The command hangs up first: one that wrote to a closed socket would lose the reply that it has not read.
-      await Promise.all([call.listen(), replied]);
-      this.#calls.delete(call);
+    try {
+      void channel.send({ type: 'hello', version, pid: process.pid });
+      const silence = (): string => 'A command connected, and asked for nothing.';
+      const [request] = (await withTimeout(channel.receive(), callTimeoutMs, silence)) ?? [];
+      if (request?.type === 'call') await this.#answer(channel, request.name, request.args);
+    } finally {
+      channel.close();
+      this.#channels.delete(channel);
+      this.#leaveIfIdle(lingerMs);
     }
-    channel.close();
-    this.#channels.delete(channel);
-    this.#leaveIfIdle(lingerMs);
+  }
+
+  async #answer(channel: Channel, name: string, args: unknown): Promise<void> {
+    const call = new Call(this.#manager, channel);
+    if (this.#isLeaving) call.cancel(leavingError());
+    this.#calls.add(call);
+    const operation = operations[name as keyof typeof operations];
+    const outcome = this.#operations.finish(() => call.perform(() => operation(call, args as never)));
+    // The command hangs up first: one that wrote to a closed socket would lose the reply that it has not read.
+    await Promise.all([call.listen(), outcome.then((message) => channel.send(message))]).finally(() =>
+      this.#calls.delete(call),
+    );
   }
 
   #leaveIfIdle(afterMs: number): void {
     clearTimeout(this.#idle);
     if (this.#isLeaving) return;
     this.#idle = setTimeout(() => {
-      if (this.#channels.size === 0 && this.#fleet.running().length === 0) this.leave();
+      if (this.#channels.size === 0 && this.#manager.running().length === 0) this.leave();
     }, afterMs);
   }
 
   /** Otherwise removing the store would leave VMs running that no command can find. */
-  async #leaveIfUnreachable(place: Place, directory: FileHandle): Promise<void> {
+  async #leaveIfUnreachable(paths: HolderPaths, directory: FileHandle): Promise<void> {
     const { ino } = await directory.stat();
     const isMissing = (error: unknown): boolean => hasCode(error, 'ENOENT', 'ENOTDIR');
     while (!this.#isLeaving) {
-      const isReplaced = await stat(place.dir).then((now) => now.ino !== ino, isMissing);
-      if (isReplaced || (await stat(place.socket).then(() => false, isMissing))) {
-        this.#isStoreGone = await stat(this.#fleet.dir).then(() => false, isMissing);
+      const isReplaced = await stat(paths.dir).then((now) => now.ino !== ino, isMissing);
+      if (isReplaced || (await stat(paths.socket).then(() => false, isMissing))) {
+        this.#isStoreGone = await stat(this.#manager.store.dir).then(() => false, isMissing);
         return this.leave();
       }
       await sleep(lookoutMs, undefined, { ref: false });
@@ -111,25 +128,36 @@ export class Holder {
   }
 
   async #windDown(): Promise<void> {
+    const manager = this.#manager;
     clearTimeout(this.#idle);
-    for (const call of this.#calls.keys()) call.cancel(leavingError());
+    for (const call of this.#calls) call.cancel(leavingError());
     // This also removes the socket. The next holder waits for the lock, and so finds every VM suspended.
     this.#server.close();
-    await Promise.all(this.#calls.values());
-    if (!this.#isStoreGone) await this.#fleet.suspendAll();
-    await this.#fleet.close();
-    await Promise.race([Promise.all(this.#replies), sleep(lingerMs, undefined, { ref: false })]);
+    manager.continueAll();
+    // A call on a VM that hangs must not keep the others from being saved. A late one may still wake a VM.
+    for (const patienceMs of [undoGraceMs, undoTimeoutMs]) {
+      await waitAtMost(this.#operations.idle(), patienceMs);
+      if (!this.#isStoreGone) await manager.suspendAll();
+    }
+    await manager.close();
+    await waitAtMost(this.#connections.idle(), lingerMs);
     for (const channel of this.#channels) channel.close();
   }
 }
 
-async function lockUnlessServed(place: Place): Promise<Handle<'lock'> | undefined> {
-  for (;;) {
-    const lock = await native().tryLock(place.dir, false);
+function waitAtMost(work: Promise<void>, ms: number): Promise<void> {
+  return withTimeout(work, ms, () => '').catch(unless('TIMEOUT'));
+}
+
+async function lockUnlessServed({ dir, socket }: HolderPaths): Promise<Handle<'lock'> | undefined> {
+  for (const deadline = performance.now() + lockTimeoutMs; performance.now() < deadline; await sleep(25)) {
+    const lock = await native().tryLock(dir, false);
     if (lock) return lock;
-    if ((await connectUnix(place.socket).catch(ignore))?.destroy()) return undefined;
-    await sleep(25);
+    const absent = unless('ENOENT', 'ECONNREFUSED', 'ECONNRESET', 'EAGAIN');
+    if ((await connectUnix(socket).catch(absent))?.destroy()) return undefined;
   }
+  const message = `An earlier holder has not left ${dir} within ${lockTimeoutMs} ms. It may still be suspending VMs; try again, or end it.`;
+  throw new VmforkError('TIMEOUT', message, { timeoutMs: lockTimeoutMs });
 }
 
 function leavingError(): VmforkError {

@@ -1,4 +1,5 @@
-import type { Host, LineageReference, LineageTree, SnapshotInfo, SuspendedVm } from '../../index.js';
+import { unless } from '../../base/errors.js';
+import type { LineageReference, LineageTree, SnapshotInfo, Store, SuspendedVm } from '../../index.js';
 import { byName, formatBytes, formatMetadata, formatMs, plain, shorten, shortId } from '../text.js';
 
 export interface Sizes {
@@ -39,19 +40,23 @@ const timingNames = {
 const maxNameLength = 60;
 
 export async function loadTrees(
-  host: Host,
+  store: Store,
   roots: readonly LineageReference[],
   options: { maxDepth?: number; signal: AbortSignal },
 ): Promise<TreeNode[]> {
   const kept = new Map<string, SnapshotInfo>();
-  for (const info of await host.snapshots.list({ signal: options.signal })) kept.set(info.id, info);
-  const suspended = new Map<string, SuspendedVm>((await host.vms.suspended()).map((vm) => [vm.snapshot, vm]));
+  for (const info of await store.snapshots.list({ signal: options.signal })) kept.set(info.id, info);
+  const suspended = new Map<string, SuspendedVm>(
+    (await store.listSuspended()).map((vm) => [vm.snapshot, vm]),
+  );
   const sleeping = new Set<string | null>();
   for (const id of suspended.keys())
-    sleeping.add((await host.lineage.get(id).catch(() => undefined))?.parent ?? null);
+    sleeping.add(
+      (await store.lineage.get(id, { signal: options.signal }).catch(unless('NOT_FOUND')))?.parent ?? null,
+    );
 
   const trees: TreeNode[] = [];
-  for (const root of roots) trees.push((await host.lineage.tree(root, options)) as TreeNode);
+  for (const root of roots) trees.push((await store.lineage.tree(root, options)) as TreeNode);
   const nodes = [...trees];
   for (const node of nodes) {
     for (const child of node.children) nodes.push(child);
@@ -73,18 +78,18 @@ export async function loadTrees(
 /** The rows of a drawing, each parent before its children. Of a fan, `width` leaves are shown. */
 export function outline(trees: readonly TreeNode[], width: number): Row[] {
   const rows: Row[] = [];
-  type Place = Pick<Row, 'parent' | 'depth' | 'isLast'>;
+  type Position = Pick<Row, 'parent' | 'depth' | 'isLast'>;
   // A lineage can be deeper than the call stack.
-  const stack: [TreeNode | TreeNode[], Place][] = trees
-    .map((tree): [TreeNode, Place] => [tree, { parent: undefined, depth: 0, isLast: true }])
+  const stack: [TreeNode | TreeNode[], Position][] = trees
+    .map((tree): [TreeNode, Position] => [tree, { parent: undefined, depth: 0, isLast: true }])
     .reverse();
   for (let next = stack.pop(); next; next = stack.pop()) {
-    const [item, place] = next;
+    const [item, position] = next;
     const parent =
-      rows.push({ ...place, ...(Array.isArray(item) ? describeFold(item) : describe(item)) }) - 1;
+      rows.push({ ...position, ...(Array.isArray(item) ? describeFold(item) : describe(item)) }) - 1;
     const children = Array.isArray(item) ? [] : fold(inOrder(item.children), width);
     for (const [index, child] of children.reverse().entries()) {
-      stack.push([child, { parent, depth: place.depth + 1, isLast: index === 0 }]);
+      stack.push([child, { parent, depth: position.depth + 1, isLast: index === 0 }]);
     }
   }
   return rows;
@@ -113,7 +118,7 @@ function describe(node: TreeNode): Omit<Row, 'parent' | 'depth' | 'isLast'> {
   const details = (node.details ?? {}) as Record<string, unknown>;
   const facts = [
     ...(sizes ? [`${formatBytes(sizes.ownBytes)} own`, `${formatBytes(sizes.sharedBytes)} shared`] : []),
-    ...[details.strategy, details.memory].filter((manner) => typeof manner === 'string'),
+    ...[details.strategy, details.memory].filter((detail) => typeof detail === 'string'),
     ...Object.entries(timingNames).flatMap(([key, word]) =>
       timings[key] === undefined ? [] : [`${word} ${formatMs(timings[key])}`],
     ),

@@ -1,8 +1,8 @@
 import { constants } from 'node:os';
 import { hasCode, VmforkError } from '../../base/errors.js';
 import { abortError, deferred } from '../../base/waiting.js';
-import { protocolError, type Reply } from './frames.js';
 import { nameOf } from './guest-error.js';
+import { protocolError, type Reply } from './protocol.js';
 import type { Dependent, Session } from './session.js';
 import type { RequestOptions, StreamPositions } from './settings.js';
 

@@ -4,8 +4,7 @@ import { setTimeout } from 'node:timers/promises';
 import { checkInteger, checkText, outOfRange } from '../../base/arguments.js';
 import { hasCode } from '../../base/errors.js';
 import { connectUnix } from '../../base/unix-socket.js';
-import { ignore } from '../../base/waiting.js';
-import { protocolError } from './frames.js';
+import { protocolError } from './protocol.js';
 
 /** Opens a connection to the agent. It gives up when the signal fires. */
 export type Dial = (signal: AbortSignal) => Promise<Socket>;
@@ -20,7 +19,7 @@ const maxRetryDelayMs = 50;
 
 /** For an agent that runs as a host process. */
 export function dialUnixSocket(path: SocketPath): Dial {
-  return (signal) => open(path, signal, ignore);
+  return (signal) => open(path, signal);
 }
 
 /** For Firecracker's vsock socket. It tries until the guest listens, as after a boot or a restore. */
@@ -41,7 +40,7 @@ export function dialVsock(path: SocketPath, port: number = agentPort): Dial {
 async function open(
   where: SocketPath,
   signal: AbortSignal,
-  prepare: (socket: Socket) => Promise<void> | void,
+  prepare?: (socket: Socket) => Promise<void>,
 ): Promise<Socket> {
   const path = checkText('path', typeof where === 'function' ? where() : where);
   // Only a directory can be shortened, and Node would connect to whatever the first bytes name.
@@ -49,12 +48,12 @@ async function open(
     throw outOfRange('path', `a socket whose own name has at most ${maxNameBytes} bytes`, path);
   }
   signal.throwIfAborted();
-  const socket = (await connectUnix(path)).on('error', ignore);
-  const abort = (): void => void socket.destroy(signal.reason);
+  const socket = await connectUnix(path);
+  const abort = (): void => void socket.destroy();
   signal.addEventListener('abort', abort);
   try {
     signal.throwIfAborted();
-    await prepare(socket);
+    await prepare?.(socket);
     return socket;
   } catch (error) {
     socket.destroy();
@@ -76,6 +75,6 @@ function requestPort(socket: Socket, port: number): Promise<void> {
       if (/^OK \d+\n$/.test(greeting)) resolve();
       else reject(protocolError('its vsock did not answer CONNECT with OK alone'));
     };
-    socket.on('data', receive).on('close', refused).write(`CONNECT ${port}\n`);
+    socket.on('data', receive).on('error', reject).on('close', refused).write(`CONNECT ${port}\n`);
   });
 }

@@ -1,7 +1,9 @@
 import { Readable } from 'node:stream';
+import { finished } from 'node:stream/promises';
 import { isAnyArrayBuffer } from 'node:util/types';
 import { wrongType } from '../../base/arguments.js';
-import { ignore } from '../../base/waiting.js';
+import { reporting } from '../../base/diagnostics.js';
+import { optional } from '../../base/waiting.js';
 
 type Chunk = string | ArrayBufferLike | ArrayBufferView;
 
@@ -14,7 +16,7 @@ function isChunk(data: unknown): data is Chunk {
 
 export function checkFileData(name: string, data: FileData): FileData {
   // A stream that fails while it waits its turn throws when it is read, instead of ending the process.
-  if (data instanceof Readable) data.on('error', ignore);
+  if (data instanceof Readable) optional(finished(data));
   if (isChunk(data) || data instanceof Blob || Symbol.asyncIterator in Object(data)) return data;
   throw wrongType(name, 'a string, bytes, a Blob or a stream', data);
 }
@@ -33,5 +35,6 @@ export async function* chunksOf(data: FileData): AsyncGenerator<Uint8Array> {
 /** Frees what a stream holds when it will not be read to its end. */
 export function discard(data: FileData): void {
   if (data instanceof Readable) data.destroy();
-  else if (data instanceof ReadableStream) data.cancel().catch(ignore);
+  else if (data instanceof ReadableStream && !data.locked)
+    data.cancel().catch(reporting('cancelling a stream'));
 }

@@ -1,87 +1,20 @@
-import { VmforkError } from '../../base/errors.js';
+// Two big-endian 32-bit lengths, a JSON header and a body of bytes. The agent and the holder both speak this.
 
-export const protocolVersion = 1;
-export const maxBodyBytes: number = 256 * 1024;
-const maxRequestHeaderBytes = 1024 * 1024;
-const maxReplyHeaderBytes = 128 * 1024;
+export interface Frame {
+  header: Buffer;
+  body: Buffer;
+}
+
+export interface FrameLimits {
+  maxHeaderBytes: number;
+  maxBodyBytes: number;
+  /** Makes the error for a frame that is beyond them. */
+  refuse(problem: string): Error;
+}
+
 const prefixBytes = 8;
 
 export const noBytes: Buffer = Buffer.alloc(0);
-
-export function protocolError(problem: string): VmforkError {
-  const message = `The guest broke the agent protocol: ${problem}. Do not trust this sandbox further; close it.`;
-  return new VmforkError('GUEST_PROTOCOL', message);
-}
-
-/** A JSON object from the guest. Each accessor checks its field, and throws GUEST_PROTOCOL. */
-export class Reply {
-  readonly #fields: Record<string, unknown>;
-  readonly body: Buffer;
-
-  constructor(json: Buffer, body: Buffer = noBytes) {
-    let fields: unknown;
-    try {
-      fields = JSON.parse(json.toString());
-    } catch {
-      throw protocolError('a reply is not JSON');
-    }
-    if (!isRecord(fields)) throw protocolError('a reply is not a JSON object');
-    this.#fields = fields;
-    this.body = body;
-  }
-
-  has(name: string): boolean {
-    return Object.hasOwn(this.#fields, name);
-  }
-
-  /** False if it is absent. */
-  flag(name: string): boolean {
-    return this.#field(name, (value) => value === undefined || typeof value === 'boolean') === true;
-  }
-
-  integer(name: string, min = 0, max: number = Number.MAX_SAFE_INTEGER): number {
-    const isValid = (value: unknown): boolean =>
-      typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max;
-    return this.#field(name, isValid) as number;
-  }
-
-  text(name: string): string {
-    return this.#field(name, isText) as string;
-  }
-
-  texts(name: string): string[] {
-    return this.#field(name, (value) => Array.isArray(value) && value.every(isText)) as string[];
-  }
-
-  variables(name: string): Record<string, string> {
-    const isValid = (value: unknown): boolean => isRecord(value) && Object.values(value).every(isText);
-    return this.#field(name, isValid) as Record<string, string>;
-  }
-
-  #field(name: string, isValid: (value: unknown) => boolean): unknown {
-    const value = this.#fields[name];
-    if (!isValid(value)) throw protocolError(`the field ${name} of a reply is missing or malformed`);
-    return value;
-  }
-}
-
-function isText(value: unknown): value is string {
-  return typeof value === 'string';
-}
-
-function isRecord(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
-
-/** Leaves half of a header for what the session adds to it. */
-export function checkRequestSize(fields: object): void {
-  const bytes = Buffer.byteLength(JSON.stringify(fields));
-  const limit = maxRequestHeaderBytes / 2;
-  if (bytes <= limit) return;
-  throw new RangeError(
-    `The arguments and variables take ${bytes} bytes, but at most ${limit} fit. Pass them in a file or on stdin.`,
-  );
-}
 
 export function encodeFrame(fields: object, body: Uint8Array = noBytes): Buffer {
   const header = Buffer.from(JSON.stringify(fields));
@@ -91,13 +24,19 @@ export function encodeFrame(fields: object, body: Uint8Array = noBytes): Buffer 
   return Buffer.concat([prefix, header, body]);
 }
 
-/** Cuts a byte stream into replies. It never holds more than one frame. */
+/** Cuts a byte stream into frames. It never holds more than one. */
 export class FrameReader {
+  readonly #limits: FrameLimits;
   readonly #prefix = Buffer.alloc(prefixBytes);
   #target: Buffer = this.#prefix;
   #filled = 0;
 
-  *push(chunk: Buffer): Generator<Reply> {
+  constructor(limits: FrameLimits) {
+    this.#limits = limits;
+  }
+
+  *push(chunk: Buffer): Generator<Frame> {
+    const { maxHeaderBytes, maxBodyBytes, refuse } = this.#limits;
     for (let taken = 0; taken < chunk.length; ) {
       const count = chunk.copy(this.#target, this.#filled, taken);
       taken += count;
@@ -108,25 +47,16 @@ export class FrameReader {
       const headerBytes = this.#prefix.readUInt32BE(0);
       if (this.#target === this.#prefix) {
         const bodyBytes = this.#prefix.readUInt32BE(4);
-        if (headerBytes === 0 || headerBytes > maxReplyHeaderBytes || bodyBytes > maxBodyBytes) {
-          throw protocolError(`a frame claims a header of ${headerBytes} bytes and a body of ${bodyBytes}`);
+        if (headerBytes === 0 || headerBytes > maxHeaderBytes || bodyBytes > maxBodyBytes) {
+          throw refuse(`a frame claims a header of ${headerBytes} bytes and a body of ${bodyBytes}`);
         }
         // Not from the shared pool, since callers are handed views of it.
         this.#target = Buffer.alloc(headerBytes + bodyBytes);
       } else {
         const frame = this.#target;
         this.#target = this.#prefix;
-        yield new Reply(frame.subarray(0, headerBytes), frame.subarray(headerBytes));
+        yield { header: frame.subarray(0, headerBytes), body: frame.subarray(headerBytes) };
       }
     }
   }
-}
-
-/** Cuts bytes into bodies. No bytes give one empty body. */
-export function* bodiesOf(bytes: Uint8Array): Generator<Uint8Array> {
-  let start = 0;
-  do {
-    yield bytes.subarray(start, start + maxBodyBytes);
-    start += maxBodyBytes;
-  } while (start < bytes.length);
 }

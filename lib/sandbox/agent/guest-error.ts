@@ -1,6 +1,6 @@
 import { constants } from 'node:os';
 import { toVmforkError, VmforkError, type VmforkErrorCode } from '../../base/errors.js';
-import { protocolError, type Reply } from './frames.js';
+import { protocolError, type Reply } from './protocol.js';
 
 /** A guest must not be able to pose as a failure of the host, such as a lost parent. */
 const guestCodes: readonly VmforkErrorCode[] = [

@@ -2,7 +2,8 @@ import type { Socket } from 'node:net';
 import { setTimeout } from 'node:timers/promises';
 import { toVmforkError } from '../../base/errors.js';
 import type { Dial } from './dial.js';
-import { encodeFrame, FrameReader, protocolError, type Reply } from './frames.js';
+import { encodeFrame, FrameReader } from './frames.js';
+import { protocolError, Reply, replyLimits } from './protocol.js';
 
 export interface LinkEvents {
   opened(): void;
@@ -43,11 +44,11 @@ export class Link {
     const { signal } = this.#closing;
     if (delayMs > 0) await setTimeout(delayMs, undefined, { signal });
     const socket = await dial(signal);
+    for (const event of ['error', 'end', 'close']) socket.on(event, () => this.#lose());
     if (signal.aborted) return void socket.destroy();
     if (socket.destroyed) return this.#lose();
-    const frames = new FrameReader();
+    const frames = new FrameReader(replyLimits);
     socket.on('data', (chunk: Buffer) => this.#receive(frames, chunk));
-    for (const event of ['error', 'end', 'close']) socket.on(event, () => this.#lose());
     // The session's timers hold the process for as long as a reply is due.
     this.#socket = socket.unref().resume();
     this.#events.opened();
@@ -55,8 +56,9 @@ export class Link {
 
   #receive(frames: FrameReader, chunk: Buffer): void {
     try {
-      for (const reply of frames.push(chunk)) {
+      for (const frame of frames.push(chunk)) {
         if (!this.isOpen) return;
+        const reply = new Reply(frame);
         const id = reply.integer('id');
         if (!this.#unanswered.delete(id)) throw protocolError('it sent a reply to no request');
         this.#events.replied(id, reply);

@@ -1,10 +1,12 @@
 import { randomUUID } from 'node:crypto';
+import { report } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
-import { abortError, type Deferred, deferred, ignore, throwIfAborted } from '../../base/waiting.js';
+import { abortError, type Deferred, deferred, optional, throwIfAborted } from '../../base/waiting.js';
+import { baseCapabilities, baseGreeting, capabilitiesIn, missingCapability } from './capabilities.js';
 import type { Dial } from './dial.js';
-import { checkRequestSize, protocolVersion, type Reply } from './frames.js';
 import { guestError } from './guest-error.js';
 import { Link } from './link.js';
+import { checkRequestSize, protocolError, type Reply } from './protocol.js';
 import type { AgentLimits, RequestOptions, StreamPositions } from './settings.js';
 
 export interface SendOptions extends RequestOptions {
@@ -12,6 +14,8 @@ export interface SendOptions extends RequestOptions {
   body?: Uint8Array;
   /** Takes its turn among the file transfers, whose replies the guest has to hold. */
   bulk?: boolean;
+  /** The capability of a field that not every agent knows. One that does not would skip the field. */
+  needs?: string;
 }
 
 /** Anything that has to fail with the session even while it has no request open. */
@@ -50,7 +54,8 @@ export class Session {
   #lastNumber = 0;
   #link: Link | undefined;
   #fruitlessLinks = 0;
-  #greeted = false;
+  /** Known from the first greeting on. */
+  #capabilities: ReadonlySet<string> | undefined;
   #held = false;
   #ended: Error | undefined;
   #heartbeat: NodeJS.Timeout | undefined;
@@ -60,6 +65,10 @@ export class Session {
     this.#dial = dial;
     this.limits = limits;
     this.#inherited = inherited;
+  }
+
+  get #greeted(): boolean {
+    return this.#capabilities !== undefined;
   }
 
   /** For requests, handles and readers. The host names them, so it can clean up after a lost reply. */
@@ -73,6 +82,15 @@ export class Session {
     if (this.#ended) throw this.#ended;
     throwIfAborted(signal);
     checkRequestSize(fields);
+    const missing = [op, options.needs ?? op].find(
+      (name) => !(this.#capabilities ?? baseCapabilities).has(name),
+    );
+    if (missing !== undefined) {
+      if (this.#greeted) throw missingCapability(missing);
+      // Any reply follows the greeting.
+      await this.request('ping', {}, { signal, requestTimeoutMs: timeoutMs });
+      return this.request(op, fields, options);
+    }
     const request: Request = {
       ...options,
       ...deferred<Reply>(),
@@ -92,9 +110,11 @@ export class Session {
     return request.promise.finally(() => signal?.removeEventListener('abort', abort));
   }
 
-  /** For cleaning up, where nobody could act on a failure. */
-  notify(op: string, fields: object): Promise<void> {
-    return this.request(op, fields).then(ignore, ignore);
+  /** For cleaning up, which has no caller. The end of the session does the same work. */
+  async notify(op: string, fields: object): Promise<void> {
+    await this.request(op, fields).catch((error) => {
+      if (error !== this.#ended) report(`sending "${op}" to a guest's agent`, error);
+    });
   }
 
   /** Makes `dependent` fail with the session, at once if that has ended. */
@@ -197,7 +217,7 @@ export class Session {
   #greet(): void {
     const requests = [...this.#pending.values()].filter((request) => !this.#queuedBulk.has(request));
     this.#link?.send(helloId, {
-      version: protocolVersion,
+      ...baseGreeting,
       session: this.#name,
       resume: this.#greeted,
       pending: requests.map(({ id }) => id),
@@ -212,9 +232,10 @@ export class Session {
     const outcome = reply.has('error') ? guestError(reply) : reply;
     if (id === helloId) {
       if (outcome instanceof Error) throw outcome;
-      this.#greeted = true;
+      this.#capabilities = capabilitiesIn(reply);
       return;
     }
+    if (!this.#greeted) throw protocolError('it answered a request before the greeting');
     this.#fruitlessLinks = 0;
     this.#silentBeats = 0;
     this.#heartbeat?.refresh();
@@ -232,7 +253,8 @@ export class Session {
   #onSilentBeat(): void {
     const beat = ++this.#silentBeats;
     if (beat === 1) {
-      this.request('ping', {}, { requestTimeoutMs: 0 }).catch(ignore);
+      // The requests that it asks on behalf of get the same failure.
+      optional(this.request('ping', {}, { requestTimeoutMs: 0 }));
     } else if (beat === 2) {
       // A capture kills a connection without closing it.
       this.#onLost(undefined);

@@ -1,5 +1,6 @@
 import { Readable } from 'node:stream';
-import { type Deferred, deferred, ignore } from '../../base/waiting.js';
+import { finished } from 'node:stream/promises';
+import { type Deferred, deferred, optional } from '../../base/waiting.js';
 import type { Sink } from './command-reader.js';
 import { noBytes } from './frames.js';
 
@@ -20,13 +21,13 @@ export class TextSink implements Sink {
   handedOver = 0;
   readonly #maxBytes: number;
   readonly #listener: Listener<string> | undefined;
-  readonly #onExcess: () => void;
+  readonly #onExcess: (() => void) | undefined;
   /** A split character is not acknowledged, so that a fork's reader gets all of it. */
   #unfinished: Buffer = noBytes;
   #kept: Buffer = noBytes;
   #length = 0;
 
-  constructor(maxBytes: number, listener?: Listener<string>, onExcess: () => void = ignore) {
+  constructor(maxBytes: number, listener?: Listener<string>, onExcess?: () => void) {
     this.#maxBytes = maxBytes;
     this.#listener = listener;
     this.#onExcess = onExcess;
@@ -50,7 +51,7 @@ export class TextSink implements Sink {
     if (bytes.length === 0) return;
     this.#keep(bytes);
     this.handedOver += bytes.length;
-    if (this.truncated) this.#onExcess();
+    if (this.truncated) this.#onExcess?.();
     await this.#listener?.(bytes.toString());
   }
 
@@ -88,8 +89,9 @@ export class StreamSink implements Sink {
 
   constructor() {
     const wake = (): void => this.#wanted?.resolve();
+    this.stream = new Readable({ read: wake }).on('close', wake);
     // The same failure rejects the command's wait(), so it need not end the process here.
-    this.stream = new Readable({ read: wake }).on('close', wake).on('error', ignore);
+    optional(finished(this.stream));
   }
 
   get handedOver(): number {

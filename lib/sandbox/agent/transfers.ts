@@ -1,7 +1,9 @@
 import { setImmediate } from 'node:timers/promises';
+import { reporting } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
-import { abortable, ignore } from '../../base/waiting.js';
-import { bodiesOf, maxBodyBytes, noBytes, protocolError, Reply } from './frames.js';
+import { abortable, ended } from '../../base/waiting.js';
+import { noBytes } from './frames.js';
+import { bodiesOf, maxBodyBytes, protocolError, Reply } from './protocol.js';
 import type { Session } from './session.js';
 import type { RequestOptions } from './settings.js';
 
@@ -70,7 +72,8 @@ export async function downloadList<Item>(
   for (let start = 0; start < lines.length; ) {
     const end = lines.indexOf('\n', start);
     if (end < 0 || end - start > maxLineBytes) throw protocolError('a line of a list does not end');
-    if (items.push(toItem(new Reply(lines.subarray(start, end)))) % 500 === 0) await setImmediate();
+    if (items.push(toItem(new Reply({ header: lines.subarray(start, end) }))) % 500 === 0)
+      await setImmediate();
     start = end + 1;
   }
   return items;
@@ -110,7 +113,7 @@ export async function upload(
       }
     }
   } catch (error) {
-    chunks.return?.().catch(ignore);
+    chunks.return?.().catch(reporting("closing a file's source"));
     if (isOpen) void session.notify('close', { handle });
     throw error;
   }
@@ -128,7 +131,7 @@ export function sendInput(
     if (input === 'close') return void (await session.request('input', { pid, close: true }, options));
     for (const body of bodiesOf(input)) await session.request('input', { pid }, { ...options, body });
   });
-  const latest = Promise.allSettled([earlier, sent]).then(() => {
+  const latest = Promise.all([earlier, ended(sent)]).then(() => {
     if (session.inputs.get(pid) === latest) session.inputs.delete(pid);
   });
   session.inputs.set(pid, latest);

@@ -1,5 +1,5 @@
 import { Duplex } from 'node:stream';
-import { bodiesOf, protocolError } from './frames.js';
+import { bodiesOf, protocolError } from './protocol.js';
 import type { Dependent, SendOptions, Session } from './session.js';
 import type { RequestOptions } from './settings.js';
 

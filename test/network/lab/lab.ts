@@ -24,7 +24,7 @@ export function whyNoLab(): string | undefined {
 }
 
 /** A network namespace. */
-export class Place {
+export class NetNamespace {
   constructor(
     readonly lab: Lab,
     readonly path: string,
@@ -69,15 +69,15 @@ export class Owner {
 }
 
 export class Lab {
-  host!: Place;
-  internet!: Place;
+  host!: NetNamespace;
+  internet!: NetNamespace;
   readonly #children: ChildProcess[] = [];
   readonly #dir = mkdtempSync(join(tmpdir(), 'vmfork-network-'));
 
   static async open(internetAddresses: string[] = []): Promise<Lab> {
     const lab = new Lab();
-    lab.host = await lab.#freshPlace();
-    lab.internet = await lab.#freshPlace();
+    lab.host = await lab.#freshNamespace();
+    lab.internet = await lab.#freshNamespace();
     await lab.host.sh(`ip link set lo up
       ip link add wan type veth peer name wan netns ${lab.internet.path}
       ip address add ${hostAddress}/24 dev wan; ip link set wan up; ip route add default via 198.51.100.1
@@ -118,10 +118,10 @@ export class Lab {
   }
 
   /** A network stack on the far side of the namespace's tap, set up as a guest's would be. */
-  async guest(namespace: string): Promise<Place> {
+  async guest(namespace: string): Promise<NetNamespace> {
     const { tap, mac, address, prefix, gateway } = guestNetwork;
     const { pid } = await this.start('nsenter', [`--net=${namespace}`, 'python3', actors, 'guest', tap]);
-    const guest = new Place(this, `/proc/${pid}/ns/net`);
+    const guest = new NetNamespace(this, `/proc/${pid}/ns/net`);
     await guest.sh(`ip link set eth0 address ${mac} up; ip address add ${address}/${prefix} dev eth0
       ip route add default via ${gateway}`);
     return guest;
@@ -151,8 +151,8 @@ export class Lab {
     rmSync(this.#dir, { recursive: true });
   }
 
-  async #freshPlace(): Promise<Place> {
+  async #freshNamespace(): Promise<NetNamespace> {
     const { pid } = await this.start('unshare', ['--net', 'sh', '-c', 'echo ready; exec cat']);
-    return new Place(this, `/proc/${pid}/ns/net`);
+    return new NetNamespace(this, `/proc/${pid}/ns/net`);
   }
 }

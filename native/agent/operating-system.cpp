@@ -1,4 +1,4 @@
-#include "agent/guest.hpp"
+#include "agent/operating-system.hpp"
 
 #include <fcntl.h>
 #include <linux/random.h>
@@ -52,12 +52,12 @@ std::string normalize(const std::string& path) {
 
 }  // namespace
 
-Guest::Guest(std::string root) : root_(std::move(root)) {
+OperatingSystem::OperatingSystem(std::string root) : root_(std::move(root)) {
   readImageConfig();
   if (isInit()) attempt([this] { makeDirectories(workdir_); });
 }
 
-void Guest::readImageConfig() {
+void OperatingSystem::readImageConfig() {
   const std::string path = root_ + "/etc/vmfork/image.json";
   const auto text = readText(path);
   if (!text) return;
@@ -72,11 +72,11 @@ void Guest::readImageConfig() {
   user_ = config.textOr("user", "");
 }
 
-Account Guest::accountFor(const Request& request) const {
+Account OperatingSystem::accountFor(const Request& request) const {
   return accounts().find(request.textOr("user", user_));
 }
 
-Variables Guest::environmentFor(const Account& account) const {
+Variables OperatingSystem::environmentFor(const Account& account) const {
   Variables variables = variables_;
   variables.insert({{"PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"},
                     {"HOME", account.home},
@@ -85,21 +85,21 @@ Variables Guest::environmentFor(const Account& account) const {
   return variables;
 }
 
-std::string Guest::resolve(const std::string& path, const Account& account) const {
+std::string OperatingSystem::resolve(const std::string& path, const Account& account) const {
   if (path.starts_with('/')) return normalize(path);
   if (path == "~" || path.starts_with("~/")) return normalize(account.home + path.substr(1));
   const bool fromHome = workdir_ == "/" && access(account.home.c_str(), F_OK) == 0;
   return normalize((fromHome ? account.home : workdir_) + "/" + path);
 }
 
-void Guest::setHostname(const std::string& name) const {
+void OperatingSystem::setHostname(const std::string& name) const {
   if (isInit()) check(sethostname(name.data(), name.size()), "sethostname", name.c_str());
   replaceText(root_ + "/etc/hostname", name + "\n");
   const std::string hosts = root_ + "/etc/hosts";
   replaceText(hosts, hostsNaming(name, readText(hosts).value_or("")));
 }
 
-void Guest::renew(const Request& request) {
+void OperatingSystem::renew(const Request& request) {
   if (isInit()) reseed(request.body);
   setTime(request);
   setHostname(request.text("hostname"));
@@ -107,14 +107,14 @@ void Guest::renew(const Request& request) {
   for (const auto& [name, value] : request.variables("envs")) variables_[name] = value;
 }
 
-Reply Guest::setTime(const Request& request) const {
+Reply OperatingSystem::setTime(const Request& request) const {
   const auto timeMs = static_cast<int64_t>(request.number("timeMs"));
   const timespec time{.tv_sec = timeMs / 1000, .tv_nsec = timeMs % 1000 * 1'000'000};
   if (isInit()) check(clock_settime(CLOCK_REALTIME, &time), "clock_settime");
   return {};
 }
 
-Reply Guest::configureNetwork(const Request& request) const {
+Reply OperatingSystem::configureNetwork(const Request& request) const {
   const Ipv4Settings settings{.address = parseIpv4(request.text("address")),
                               .gateway = parseIpv4(request.textOr("gateway", "0.0.0.0")),
                               .prefix = static_cast<unsigned>(request.number("prefix", 32))};
@@ -125,7 +125,7 @@ Reply Guest::configureNetwork(const Request& request) const {
   return {};
 }
 
-Reply Guest::flush() const {
+Reply OperatingSystem::flush() const {
   if (isInit()) sync();
   return {};
 }

@@ -1,19 +1,19 @@
 import { createHash } from 'node:crypto';
+import { report, reporting } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
-import { abortable, ignore } from '../base/waiting.js';
-import type { Run } from '../vm/run.js';
-import type { Vm } from '../vm/vm.js';
+import { abortable } from '../base/waiting.js';
+import type { Vm } from '../index.js';
 import { AgentClient } from './agent/client.js';
 import { dialVsock } from './agent/dial.js';
 import { Session } from './agent/session.js';
 import { checkLimits } from './agent/settings.js';
 import { hasLabel, type Label, readLabel, toLabels } from './label.js';
-import { defaultSettings, type Grant, type SandboxSettings } from './options.js';
+import { defaultSettings, type Overrides, type SandboxSettings } from './options.js';
 
 /** What a guest needs before it is used: nothing, the time, or all that follows a fork. */
 type Need = 'nothing' | 'time' | 'renewal';
 
-const departures = {
+const refusals = {
   'rolled-back': 'was rolled back, which ended all that was open. Run it again, or use commands.connect.',
   suspended: 'is suspended. Wake it with Sandbox.wake, and use commands.connect for what was running.',
   exited: 'has ended; its `exited` says why. Create another sandbox.',
@@ -26,14 +26,15 @@ const departures = {
  * An agent client that follows its VM through captures, pauses, rollbacks and suspensions. It looks at the VM
  * before each request, so it also keeps up with calls that are made on the Vm directly.
  */
-export class Attendant extends AgentClient {
+export class VmClient extends AgentClient {
   readonly #vm: Vm;
   readonly #label: Label;
-  #run: Run;
+  #run: Vm['run'];
   #need: Need;
   /** What was tried and failed. Only `settle` tries it again, so that a failing hook can be repaired. */
   #unmet: Need = 'nothing';
   #caughtUp: Promise<void> = Promise.resolve();
+  #settling = 0;
   #holdsForPause = false;
   #lifetime: NodeJS.Timeout | undefined;
   #expiresAt: Date | undefined;
@@ -73,7 +74,7 @@ export class Attendant extends AgentClient {
     return refusing;
   }
 
-  grant({ envs, settings }: Grant): void {
+  configure({ envs, settings }: Overrides): void {
     Object.assign(this.#label.envs, envs);
     Object.assign(this.#label.settings, settings);
     Object.assign(this.limits, checkLimits(this.#label.settings));
@@ -82,7 +83,7 @@ export class Attendant extends AgentClient {
   }
 
   /** Sets the lifetime that descendants get, without starting one here. */
-  bequeathLifetime(lifetimeMs: number): void {
+  setDescendantLifetime(lifetimeMs: number): void {
     this.#label.settings.lifetimeMs = lifetimeMs;
   }
 
@@ -93,7 +94,8 @@ export class Attendant extends AgentClient {
     if (this.#need === 'nothing') this.#need = this.#unmet;
     this.#catchUp();
     if (this.#vm.state !== 'running') return;
-    await abortable(this.#caughtUp, signal);
+    this.#settling++;
+    await abortable(this.#caughtUp, signal).finally(() => this.#settling--);
   }
 
   /** Open requests wait, with their time limits stopped, during `work` and any pause that it leaves. */
@@ -141,8 +143,10 @@ export class Attendant extends AgentClient {
     this.#need = this.#unmet = 'nothing';
     const attempt = need === 'time' ? this.setTime() : this.#renew();
     this.#caughtUp = attempt;
-    attempt.catch(() => {
+    attempt.catch((error) => {
       if (this.#caughtUp === attempt) this.#unmet = need;
+      // After a call that was made on the Vm directly, nobody awaits this.
+      if (this.#settling === 0 && this.#vm.state === 'running') report('bringing a guest up to date', error);
     });
   }
 
@@ -179,14 +183,14 @@ export class Attendant extends AgentClient {
     this.#lifetime = setTimeout(() => {
       this.#hasExpired = true;
       // Unlike kill(), close() spares a VM whose suspension is under way.
-      this.#vm.close().catch(ignore);
+      this.#vm.close().catch(reporting('ending a sandbox whose lifetime is over'));
     }, lifetimeMs).unref();
   }
 
-  #stateError(reason: keyof typeof departures): VmforkError {
+  #stateError(reason: keyof typeof refusals): VmforkError {
     const { id } = this.#vm;
     const cause = reason === 'exited' && this.#hasExpired ? 'expired' : reason;
-    return new VmforkError('INVALID_STATE', `The sandbox ${id} ${departures[cause]}`, {
+    return new VmforkError('INVALID_STATE', `The sandbox ${id} ${refusals[cause]}`, {
       vm: id,
       reason: cause,
     });

@@ -8,11 +8,11 @@
 namespace vmfork::agent {
 
 // The system that the agent looks after, and the defaults for what runs in it.
-class Guest {
+class OperatingSystem {
  public:
   // With an empty `root` the agent is init. Otherwise it is a host process: it keeps the files of /etc under
   // `root`, and leaves the kernel's clock, name, entropy and network alone.
-  explicit Guest(std::string root);
+  explicit OperatingSystem(std::string root);
 
   Accounts accounts() const { return Accounts(root_); }
   // The request's user, or else the image's.

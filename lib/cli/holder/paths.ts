@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { hasCode, rethrow, VmforkError } from '../../base/errors.js';
 
 /** A store's holder lives inside it, so that every shell finds it whatever its environment. */
-export interface Place {
+export interface HolderPaths {
   /** Locked for as long as a holder lives. */
   dir: string;
   socket: string;
@@ -11,13 +11,16 @@ export interface Place {
   consoles: string;
 }
 
-export function placeIn(store: string): Place {
+/** How long a new holder waits for one that is leaving, which suspends its VMs first. */
+export const lockTimeoutMs = 300_000;
+
+export function holderPaths(store: string): HolderPaths {
   const dir = join(store, 'holder');
   return { dir, socket: join(dir, 'socket'), log: join(dir, 'log'), consoles: join(dir, 'consoles') };
 }
 
 /** Whoever can reach the socket can act as this user, and whoever can replace it can pose as the holder. */
-export async function checkIsPrivate({ dir }: Place): Promise<void> {
+export async function checkIsPrivate({ dir }: HolderPaths): Promise<void> {
   const status = await lstat(dir).catch((error) =>
     hasCode(error, 'ENOENT', 'ENOTDIR') ? null : rethrow(error),
   );
