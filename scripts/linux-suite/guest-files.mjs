@@ -45,10 +45,21 @@ async function besideItsModules(vmlinux, kernelPackage, signal) {
  */
 async function buildWithoutAgent(kernel, from, signal) {
   const inputs = await builderSources();
-  for (const path of [kernel, from]) inputs.push(`${path} ${(await stat(path)).mtimeMs}`);
   const entry = { name: 'debian-guest', inputs, activity: 'building the Debian guest', signal };
-  const dir = await cached(entry, async (partial) => {
-    const files = await prepareBootFiles({ from, kernel, agent: '/dev/null', dir: partial, signal });
+  return cachedBootFiles(entry, { from, kernel, agent: '/dev/null' }, prepareBootFiles);
+}
+
+/**
+ * @param {Parameters<typeof cached>[0]} entry
+ * @param {{ from: string, kernel: string, agent: string }} options
+ * @param {typeof prepareBootFiles} prepare
+ * @returns {Promise<import('#lib/images/index.js').BootFiles>}
+ */
+export async function cachedBootFiles(entry, options, prepare) {
+  const inputs = [...entry.inputs];
+  for (const path of [options.kernel, options.from]) inputs.push(`${path} ${(await stat(path)).mtimeMs}`);
+  const dir = await cached({ ...entry, inputs }, async (partial) => {
+    const files = await prepare({ ...options, dir: partial, signal: entry.signal });
     await writeFile(join(partial, 'files.json'), JSON.stringify(files));
   });
   const files = JSON.parse(await readFile(join(dir, 'files.json'), 'utf8'));

@@ -8,6 +8,7 @@ import { say } from './cache.mjs';
 import { startEmulated } from './emulated-host.mjs';
 import { prepareGuestFiles } from './guest-files.mjs';
 import { kvmBootsLinux } from './native-host.mjs';
+import { prepareRelease } from './release.mjs';
 import { saveHost } from './saved-host.mjs';
 
 const signalNames = ['SIGINT', 'SIGTERM', 'SIGHUP'];
@@ -34,7 +35,7 @@ async function main(args) {
   const skipReason = firecracker
     ? undefined
     : 'Firecracker was not found. Put it on PATH, or set VMFORK_FIRECRACKER.';
-  if (firecracker) await prepare(firecracker);
+  if (firecracker) await prepare(firecracker, mode !== 'exec');
   else if (mode === 'exec' || mode === 'prepare') throw new Error(skipReason);
   else process.env.VMFORK_LINUX_HOST = 'native';
 
@@ -57,8 +58,9 @@ async function findFirecracker() {
 /**
  * Fills the cache, chooses the host, and leaves the results in the environment for the tests.
  * @param {string} firecracker
+ * @param {boolean} withRelease
  */
-async function prepare(firecracker) {
+async function prepare(firecracker, withRelease) {
   let host = process.env.VMFORK_LINUX_HOST || 'auto';
   if (!['auto', 'native', 'emulated'].includes(host)) {
     throw new Error(`VMFORK_LINUX_HOST must be auto, native or emulated, but is ${host}.`);
@@ -66,6 +68,7 @@ async function prepare(firecracker) {
   // Only this part has anything to clean up. Later on, QEMU simply ends with this process.
   for (const name of signalNames) process.once(name, interrupt);
   const fixtures = await prepareGuestFiles(signal);
+  if (withRelease) fixtures.release = await prepareRelease(fixtures, signal);
   if (host === 'auto')
     host = (await kvmBootsLinux(firecracker, fixtures.debian, signal)) ? 'native' : 'emulated';
   if (host === 'emulated') await saveHost(signal);

@@ -8,6 +8,15 @@ export interface Fixtures {
   rootTar: string;
   /** The same kernel uncompressed, with its modules beside it. */
   vmlinux: string;
+  /** Commit 8f0047a, or why it is not at hand. */
+  release?: Release | string;
+}
+
+export interface Release {
+  /** Its checkout, built. */
+  dir: string;
+  /** The same Debian, as it prepares that, with its agent. */
+  debian: BootFiles;
 }
 
 /** In the emulated host everything is ten or more times slower, and no timing means anything. */
