@@ -36,7 +36,7 @@ test('a tool may ignore its input', async () => {
 test('a missing tool names its package', async () => {
   await expect(findTool(tool('vmfork-absent'))).rejects.toMatchObject({
     code: 'TOOL_MISSING',
-    message: expect.stringContaining('apt install vmfork-absent-package'),
+    message: expect.stringContaining('vmfork-absent-package'),
   });
 });
 

@@ -4,6 +4,7 @@ import { expect, test } from 'vitest';
 import { withFlagNames } from '#lib/cli/flag-names.js';
 import { pickAll, pickSnapshots } from '#lib/cli/names.js';
 import { buildProgram } from '#lib/cli/program.js';
+import { clip, table } from '#lib/cli/text.js';
 import { collectMetadata, parseBytes, parseDuration, parseMiB, parseName } from '#lib/cli/values.js';
 import { shell } from './setup.js';
 
@@ -43,6 +44,30 @@ test('names lose pasted space, and metadata that only looks like a number stays 
   expect(pairs.reduce((all, pair) => collectMetadata(pair, all), {})).toEqual({
     ...{ reward: 0.5, ok: true, commit: '1234e567', zip: '02134', q: 'a=b', text: '7' },
   });
+});
+
+test('metadata that does not print back the same stays text', () => {
+  const read = (text) => collectMetadata(`key=${text}`).key;
+  const numbers = [
+    '3.10',
+    '12345e6',
+    '1.0',
+    '1E3',
+    '-0',
+    '1e-400',
+    '0.12345678901234567890',
+    '9007199254740993',
+  ];
+  for (const text of [...numbers, '[3.9, 3.10]', '{"python":3.10}', '{"a":1,"a":2}'])
+    expect(read(text)).toBe(text);
+  const same = ['3.1', '-7', '0', '1e-7', 'null', '[1, "a b"]', '{ "a": { "b": "\\u00e9 3.10" } }', '"3.10"'];
+  for (const text of same) expect(read(text), text).toEqual(JSON.parse(text));
+});
+
+test("tables and progress count a terminal's columns", () => {
+  const names = ['ab', '漢', '👨‍👩‍👧', '🇯🇵', 'e\u0301e\u0301'];
+  expect(table(names.map((name) => [name, '|']))).toEqual(names.map((name) => `${name}  |`));
+  expect(clip('漢字漢字', 5)).toBe('漢字');
 });
 
 test('a word is an id, a name, the start of an id, or a pattern', () => {

@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import {
   chmodSync,
   existsSync,
@@ -11,8 +12,10 @@ import {
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { probeGuest } from 'vmfork/testing';
+import { connectUnix } from '#lib/base/unix-socket.js';
 import { Channel } from '#lib/cli/holder/channel.js';
 import { serve } from '../sandbox/agent/setup.js';
+import { faultySimulator } from '../vm/setup.js';
 import { eventually, holderOf, isAlive, shell, withProbe } from './setup.js';
 
 test('commands that race share one holder, which leaves with its last VM', async () => {
@@ -26,8 +29,8 @@ test('commands that race share one holder, which leaves with its last VM', async
   expect(existsSync(join(dir, 'holder/socket'))).toBe(false);
 });
 
-test('commands that only read the store start no holder', async () => {
-  const { dir, json } = shell();
+test('commands that only read the store need no Firecracker, and start no holder', async () => {
+  const { dir, json } = shell({ env: { VMFORK_FIRECRACKER: '/missing/firecracker' } });
   expect(await Promise.all([json('ls'), json('tree'), json('snapshot', 'ls')])).toEqual([[], [], []]);
   expect(existsSync(join(dir, 'holder'))).toBe(false);
 });
@@ -48,6 +51,41 @@ test('SIGTERM suspends the VMs, and tells a command that was waiting', async () 
   expect(await states()).toEqual(['box suspended', 'box-1 suspended']);
   await ok('start', '--all');
   expect([await checksum('box'), await checksum('box-1')]).toEqual([before, before]);
+});
+
+test('SIGTERM saves a VM whose Firecracker was stopped', async () => {
+  const { ok, states, fill, checksum, box } = await withProbe();
+  await fill('box', 7);
+  const before = await checksum('box');
+  process.kill(box.pid, 'SIGSTOP');
+  process.kill(box.holderPid, 'SIGTERM');
+  await eventually(() => [box.holderPid, box.pid].some(isAlive)).toBe(false);
+  expect(await states()).toEqual(['box suspended']);
+  await ok('start', 'box');
+  expect(await checksum('box')).toBe(before);
+});
+
+test('a VM that hangs does not keep SIGTERM from saving the others, and its loss is logged', async () => {
+  const { dir, json, states, box } = await withProbe();
+  // It loses the ability to save only after the trial of a live fork, which saves twice in one process.
+  const { binary } = faultySimulator('hang-create@3');
+  const [hung] = (await json('--firecracker', binary, 'start', '--name', 'hung', '-m', '16M')).vms;
+  for (const name of ['one', 'two']) await json('snapshot', 'create', 'hung', name);
+  process.kill(box.holderPid, 'SIGTERM');
+  await eventually(states).toEqual(['box suspended', 'hung elsewhere']);
+  // Otherwise it would take the deadline of the request.
+  process.kill(hung.pid, 'SIGKILL');
+  await eventually(() => isAlive(box.holderPid)).toBe(false);
+  expect(readFileSync(join(dir, 'holder/log'), 'utf8')).toContain(`suspending ${hung.id}, which is lost`);
+});
+
+test('a frame beyond the limits ends its connection, and not the holder', async () => {
+  const { dir, states } = await withProbe();
+  const socket = await connectUnix(join(dir, 'holder/socket'));
+  socket.resume().write(Buffer.alloc(8, 0xff));
+  await once(socket, 'close');
+  expect(await states()).toEqual(['box running']);
+  expect(readFileSync(join(dir, 'holder/log'), 'utf8')).toContain('a frame claims');
 });
 
 test('after a crash no VM is left, ls says so, and what was saved still starts', async () => {

@@ -3,7 +3,9 @@ import { join } from 'node:path';
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { Host } from 'vmfork';
 import { probeGuest, simulator } from 'vmfork/testing';
+import { toLabels } from '#lib/sandbox/label.js';
 import { benches, titleOf } from '../contract/by-hand.js';
+import { faultySimulator } from '../vm/setup.js';
 import { eventually, isAlive, linesOf, pathWithoutFirecracker, shell, withProbe } from './setup.js';
 
 for (const bench of benches) {
@@ -16,7 +18,9 @@ for (const bench of benches) {
       await fill('box', 1);
       const first = await checksum('box');
       await ok('snapshot', 'create', 'box', 'first');
-      const children = linesOf(await ok('fork', 'box', '-n', '2', '--meta', 'reward=0.5'));
+      const children = linesOf(
+        await ok('fork', 'box', '-n', '2', '--meta', 'reward=0.5', '--meta', 'python=3.10'),
+      );
       await fill('box', 2);
       const second = await checksum('box');
       expect(second).not.toBe(first);
@@ -25,8 +29,8 @@ for (const bench of benches) {
       expect(await ok('suspend', 'box')).toBe(started.stdout);
       expect(await json('ls')).toMatchObject([
         { name: 'box', state: 'suspended', memoryMiB: 128 },
-        { name: 'box-1', id: children[0], state: 'running', metadata: { reward: 0.5 } },
-        { name: 'box-2', id: children[1], state: 'running', metadata: { reward: 0.5 } },
+        { name: 'box-1', id: children[0], state: 'running', metadata: { reward: 0.5, python: '3.10' } },
+        { name: 'box-2', id: children[1], state: 'running', metadata: { reward: 0.5, python: '3.10' } },
       ]);
       expect(await ok('start', 'box')).toBe(started.stdout);
       expect(await checksum('box')).toBe(second);
@@ -114,6 +118,18 @@ test("another program's VM is listed, and left alone", async () => {
   expect(await states()).toEqual(['theirs elsewhere']);
   await fails(4, /runs in another program/, 'kill', 'theirs');
   expect(vm.state).toBe('running');
+});
+
+test('a sandbox does not start on a Firecracker before 1.16', async () => {
+  const { binary } = faultySimulator('', '1.15.1');
+  const { dir, fails, states } = shell({ env: { VMFORK_FIRECRACKER: binary } });
+  await using host = await Host.open({ dir, firecracker: binary, pool: 0 });
+  const labels = toLabels({ envs: {}, settings: {}, positions: [] });
+  const vm = await host.boot({ ...probeGuest, memoryMiB: 16, labels });
+  await (await vm.snapshot({ name: 'image' })).close();
+  await host.close();
+  await fails(5, /1\.15\.1, and sandboxes need 1\.16/, 'start', 'image');
+  expect(await states()).toEqual([]);
 });
 
 test('logs follow a console to its end, and outlast the holder', async () => {

@@ -272,6 +272,40 @@ describe.skipIf(skip)(titled('the life of a network'), () => {
     ]);
   });
 
+  test('a firewall that ends in a rejection is reported with commands that work', async () => {
+    const lab = await openLab();
+    await lab.internet.serve('internet', '203.0.113.1:80');
+    await lab.host.sh(`nft 'add table inet wall { chain through { type filter hook forward priority 0; }; }'
+      nft add rule inet wall through tcp dport 25 reject`);
+    const owner = lab.owner();
+    await owner.call('create', {});
+    await lab.host.sh(`nft add rule inet wall through counter reject with icmpx admin-prohibited
+      if command -v iptables-nft; then iptables -A FORWARD -j REJECT --reject-with icmp-host-prohibited; fi`);
+    const second = lab.owner();
+    const error = await second.call('create', {}).catch((reason) => reason);
+    expect(error).toMatchObject({ code: 'UNSUPPORTED', message: expect.stringContaining('firewall drops') });
+    await lab.host.sh(error.commands.join('\n'));
+    const guest = await lab.guest(await second.call('create', {}));
+    expect(await guest.ask('tcp 203.0.113.1:80')).toEqual([reached]);
+  });
+
+  test("firewalld's table is opened through firewalld", async () => {
+    const lab = await openLab();
+    await lab.host.sh(`nft add table inet firewalld
+      nft add chain inet firewalld filter_FWD_trusted
+      for hook in input forward; do
+        nft "add chain inet firewalld $hook { type filter hook $hook priority 10; }"
+        nft add rule inet firewalld $hook reject with icmpx admin-prohibited
+      done`);
+    const trust = '--zone=trusted --add-interface=vmfork+';
+    const owner = lab.owner();
+    await expect(owner.call('create', {})).rejects.toMatchObject({
+      commands: [`firewall-cmd ${trust}`, `firewall-cmd --permanent ${trust}`],
+    });
+    await lab.host.sh(`nft 'insert rule inet firewalld forward iifname "vmfork*" goto filter_FWD_trusted'`);
+    await owner.call('create', {});
+  });
+
   test('a missing privilege or program is named', async () => {
     const lab = await openLab();
     await expect(lab.owner({ uid: '65534' }).call('create', {})).rejects.toMatchObject({

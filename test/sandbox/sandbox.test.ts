@@ -8,15 +8,16 @@ import { buildImage, Sandbox } from 'vmfork/sandbox';
 import { probeGuest, simulator } from 'vmfork/testing';
 import { toLabels } from '#lib/sandbox/label.js';
 import { scratch } from '../images/harness.js';
+import { faultySimulator } from '../vm/setup.js';
 
-async function openHost() {
-  const host = await Host.open({ dir: join(scratch(), 'store'), firecracker: simulator, pool: 0 });
+async function openHost(firecracker = simulator) {
+  const host = await Host.open({ dir: join(scratch(), 'store'), firecracker, pool: 0 });
   onTestFinished(() => host.close());
   return host;
 }
 
-async function withSnapshot(labels = {}) {
-  const host = await openHost();
+async function withSnapshot(labels = {}, firecracker = simulator) {
+  const host = await openHost(firecracker);
   const vm = await host.boot({ ...probeGuest, memoryMiB: 32, vsock: true, labels });
   await (await vm.snapshot({ name: 'saved' })).close();
   return { host, vm };
@@ -81,6 +82,27 @@ test('a build that cannot start says why, and leaves nothing', async () => {
   await expect(buildImage(host, { from, name: 'saved' })).rejects.toMatchObject({ code: 'ALREADY_EXISTS' });
   await expect(buildImage(host, { from, name: 'new' })).rejects.toMatchObject({ code: 'FILE_NOT_FOUND' });
   expect(readdirSync(join(host.dir, 'scratch'))).toEqual(before);
+});
+
+describe('on Firecracker 1.15', () => {
+  const refusal = {
+    code: 'UNSUPPORTED_VERSION',
+    version: '1.15.1',
+    message: expect.stringContaining('1.16'),
+  };
+
+  test('no image is built and no sandbox is created', async () => {
+    const { host, vm } = await withSnapshot(silent, faultySimulator('', '1.15.1').binary);
+    await expect(buildImage(host, { from: 'missing', name: 'new' })).rejects.toMatchObject(refusal);
+    await expect(Sandbox.create(host, 'saved')).rejects.toMatchObject(refusal);
+    expect(host.vms.list()).toEqual([vm]);
+  });
+
+  test('a sandbox that exists can still be reached', async () => {
+    const { host, vm } = await withSnapshot(silent, faultySimulator('', '1.15.1').binary);
+    await vm.suspend();
+    await expect(Sandbox.wake(host, vm.id)).rejects.toMatchObject({ code: 'TIMEOUT' });
+  });
 });
 
 describe('what is not a sandbox', () => {

@@ -9,7 +9,6 @@ import { setTimeout } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { describe, expect, test } from 'vitest';
 import { packageRoot } from '#lib/base/programs.js';
-import { FrameReader } from '#lib/sandbox/agent/frames.js';
 import { dialUnixSocket } from '#lib/sandbox/agent/index.js';
 import {
   clientFor,
@@ -17,6 +16,7 @@ import {
   digest,
   eventually,
   failure,
+  headerReader,
   seededBytes,
   serve,
   startAgent,
@@ -243,10 +243,10 @@ describe('afterFork', () => {
     const requests = [];
     const gate = await serve((host) => {
       const guest = connect(socket).on('error', () => {});
-      const frames = new FrameReader();
+      const read = headerReader();
       host.pipe(guest);
       host.on('data', (chunk) => {
-        for (const frame of frames.push(chunk)) {
+        for (const frame of read(chunk)) {
           if (!frame.has('op')) continue;
           requests.push({ op: frame.text('op'), timeMs: frame.integer('timeMs') });
           // The guest's replies, the greeting's included, are held back until now.

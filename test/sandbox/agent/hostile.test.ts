@@ -2,28 +2,13 @@ import { once } from 'node:events';
 import { connect } from 'node:net';
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
-import { encodeFrame, FrameReader } from '#lib/sandbox/agent/frames.js';
-import { clientFor, failure, serve, startAgent } from './setup.js';
+import { encodeFrame } from '#lib/sandbox/agent/frames.js';
+import { clientFor, failure, fakeGuest, headerReader, startAgent } from './setup.js';
 
 const fullBody = Buffer.alloc(256 * 1024, 'x');
 const started = { pid: 7, command: 1, stdout: 0, stderr: 0, dropped: 0 };
 const lengths = (header, body) => Buffer.from(new Uint32Array([header, body]).buffer).swap32();
 const rawFrame = (header) => Buffer.concat([lengths(Buffer.byteLength(header), 0), Buffer.from(header)]);
-
-/** A guest that greets properly. `answer` gives the fields and body of each other reply, or nothing. */
-async function fakeGuest(answer, options) {
-  const path = await serve((socket) => {
-    const frames = new FrameReader();
-    socket.on('data', (chunk) => {
-      for (const request of frames.push(chunk)) {
-        const id = request.integer('id');
-        const reply = id === 0 ? [{}] : answer(request.text('op'), socket, request);
-        if (reply) socket.write(encodeFrame({ id, ...reply[0] }, reply[1]));
-      }
-    });
-  });
-  return clientFor(path, options);
-}
 
 describe('a hostile guest', () => {
   test.each([
@@ -128,10 +113,10 @@ describe('fuzzing', () => {
   test("the host's parser gives the same frames however they are split, or GUEST_PROTOCOL", () => {
     const frames = fc.array(fc.tuple(fc.string({ unit: 'grapheme' }), fc.uint8Array()), { minLength: 1 });
     const parse = (bytes, step) => {
-      const reader = new FrameReader();
+      const reader = headerReader();
       const parsed = [];
       for (let at = 0; at < bytes.length; at += step) {
-        for (const reply of reader.push(bytes.subarray(at, at + step))) {
+        for (const reply of reader(bytes.subarray(at, at + step))) {
           parsed.push([reply.text('text'), new Uint8Array(reply.body)]);
         }
       }
@@ -173,9 +158,9 @@ describe('fuzzing', () => {
       const [requests, positions, changes] = sample;
       const hello = { version: 1, session: `${replies}`, graceMs: 0, retentionMs: 1000, positions };
       const frames = [hello, { op: 'attach', id: 10, pid, reader: 1 }, ...requests];
-      const reader = new FrameReader();
+      const reader = headerReader();
       const connection = connect(socket).on('error', () => {});
-      connection.on('data', (chunk) => (replies += [...reader.push(chunk)].length));
+      connection.on('data', (chunk) => (replies += [...reader(chunk)].length));
       connection.end(damage(Buffer.concat(frames.map((frame) => encodeFrame(frame))), changes));
       await once(connection, 'close').catch(() => {});
     });

@@ -7,7 +7,9 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { expect, onTestFinished } from 'vitest';
 import { programPath } from '#lib/base/programs.js';
+import { encodeFrame, FrameReader } from '#lib/sandbox/agent/frames.js';
 import { AgentClient, Commands, dialUnixSocket, Files, Pty } from '#lib/sandbox/agent/index.js';
+import { Reply, replyLimits } from '#lib/sandbox/agent/protocol.js';
 
 export const isRoot = process.getuid() === 0;
 export const awkwardNames = ['a b', `"q" 'q'`, 'line\nbreak', '-rf', '$(id) `id` *', 'back\\slash', 'ünï 🙂'];
@@ -70,6 +72,27 @@ export async function serve(onConnection, where) {
   const address = where ? { host: '127.0.0.1', ...where } : join(await makeDirectory(), 'server.sock');
   await once(server.listen(address), 'listening');
   return server.address();
+}
+
+/** Gives a function from the next bytes of a stream to the frames that they complete. */
+export function headerReader() {
+  const frames = new FrameReader(replyLimits);
+  return (chunk) => Array.from(frames.push(chunk), (frame) => new Reply(frame));
+}
+
+/** `answer` gives the fields and body of each reply, or nothing, and `greet` does that for the greeting. */
+export async function fakeGuest(answer, options, greet = () => [{}]) {
+  const path = await serve((socket) => {
+    const read = headerReader();
+    socket.on('data', (chunk) => {
+      for (const request of read(chunk)) {
+        const id = request.integer('id');
+        const reply = id === 0 ? greet(request) : answer(request.text('op'), socket, request);
+        if (reply) socket.write(encodeFrame({ id, ...reply[0] }, reply[1]));
+      }
+    });
+  });
+  return clientFor(path, options);
 }
 
 /** Cuts each connection after a seeded number of bytes in either direction, up to each of `limits` in turn. */
