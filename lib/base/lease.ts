@@ -1,10 +1,11 @@
-import { mkdir, readdir, rm, stat } from 'node:fs/promises';
+import { readdir, rm, stat } from 'node:fs/promises';
 import { basename, join } from 'node:path';
-import { hasCode, rethrow } from './errors.js';
+import { report } from './diagnostics.js';
+import { hasCode, rethrow, unless } from './errors.js';
 import { newId } from './ids.js';
+import { makeDirectory } from './make-directory.js';
 import { native } from './native.js';
 import type { Handle } from './native-types.js';
-import { ignore } from './waiting.js';
 
 const leaseName = /^own-[0-9a-f]{16}$/;
 
@@ -25,11 +26,16 @@ export class Lease implements AsyncDisposable {
     // A sweep can take the directory between its creation and its lock.
     for (;;) {
       const dir = join(parentDir, newId('own'));
-      await mkdir(dir, { recursive: true, mode: 0o700 }).catch(rethrow);
+      await makeDirectory(dir).catch(rethrow);
       const lock = await tryLock(dir, false);
       if (typeof lock === 'string') continue;
-      if (await stat(dir).catch(ignore)) return new Lease(dir, lock);
-      native().drop(lock);
+      let isOurs = false;
+      try {
+        isOurs = (await stat(dir).catch(unless('ENOENT'))) !== undefined;
+        if (isOurs) return new Lease(dir, lock);
+      } finally {
+        if (!isOurs) native().drop(lock);
+      }
     }
   }
 
@@ -41,13 +47,18 @@ export class Lease implements AsyncDisposable {
 
   /** Removes the directories of owners that have died, and gives their paths. */
   static async sweep(parentDir: string): Promise<string[]> {
-    const names = await readdir(parentDir).catch((error) => (hasCode(error, 'ENOENT') ? [] : rethrow(error)));
+    const names = (await readdir(parentDir).catch(unless('ENOENT'))) ?? [];
     const removed: string[] = [];
     for (const dir of names.filter((name) => leaseName.test(name)).map((name) => join(parentDir, name))) {
       // Shared, so that a dead owner never looks alive to others while it is swept.
       const lock = await tryLock(dir, true);
       if (typeof lock === 'string') continue;
-      await removeAndUnlock(dir, lock).then(() => removed.push(dir), ignore);
+      try {
+        await removeAndUnlock(dir, lock);
+        removed.push(dir);
+      } catch (error) {
+        report("removing a dead process's directory", error);
+      }
     }
     return removed;
   }

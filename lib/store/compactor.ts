@@ -1,170 +1,204 @@
-import { join } from 'node:path';
-import { deferred, ignore } from '../base/waiting.js';
-import { MemoryImage, type MemoryLayer } from '../memory/index.js';
-import type { StoreContext } from './context.js';
-import type { MergeCandidate, Restacking, Stack } from './database/stacks.js';
-import { withDirectory } from './file-system.js';
+import { report, reporting } from '../base/diagnostics.js';
+import { hasCode, unless } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import { abortable, deferred, Semaphore, throwIfAborted, withTimeout } from '../base/waiting.js';
+import type { MemoryImage } from '../memory/index.js';
+import type { Blobs } from './blobs/blobs.js';
+import { describeStack, hasStack, idsOf, layersOf } from './blobs/layers.js';
+import type { Catalog } from './catalog/catalog.js';
+import type { MergeCandidate, Restacking, Stack } from './catalog/records.js';
 import { layerFile } from './layout.js';
 import { worthMerging } from './merge-policy.js';
 import type { OpenStates } from './open-states.js';
-import { describeStack, hasStack, openStack, withImage, withLayers } from './stacks.js';
 
-type Outcome = 'merged' | 'declined' | 'overtaken';
+type Outcome = 'merged' | 'declined' | 'overtaken' | 'failed';
 
 /** Looking for work reads every stack, so it gets at most a tenth of the database's time. */
 const restFactor = 9;
 const maxOvertaken = 3;
+const maxDeclined = 1000;
+/** The search may be queued behind a long query, which must not hold up a keep. */
+const maxSearchWaitMs = 200;
+const maxCloseWaitMs = 10_000;
 
 /**
  * Merges layers that only one kept state and its descendants use. All of those switch to the merged layer
  * in one transaction that frees the old ones, so the store never grows by it.
  */
 export class Compactor {
-  readonly #context: StoreContext;
+  readonly #catalog: Catalog;
+  readonly #blobs: Blobs;
   readonly #states: OpenStates;
-  #pass: Promise<number> | undefined;
+  readonly #scope = new Scope('store');
+  readonly #passes = new Semaphore(1);
   #step: { layers: Promise<readonly string[]>; done: Promise<void> } | undefined;
-  #rest: NodeJS.Timeout | undefined;
+  /** Whether a pass in the background runs or rests. */
+  #isBusy = false;
   #isWanted = false;
+  #rest: NodeJS.Timeout | undefined;
+  #searchMs = 0;
+  #merges = 0;
   /** States whose layers were found to be tied up by others. Only gc looks at them again. */
   #declined: string[] = [];
 
-  constructor(context: StoreContext, states: OpenStates) {
-    this.#context = context;
+  constructor(catalog: Catalog, blobs: Blobs, states: OpenStates) {
+    this.#catalog = catalog;
+    this.#blobs = blobs;
     this.#states = states;
   }
 
   /** Starts a pass in the background, now or after the one in progress. */
   request(): void {
-    this.#isWanted = true;
-    if (!this.#pass && !this.#rest && !this.#context.activity.isClosed) void this.#startPass();
-  }
-
-  /** Gives the number of merges. */
-  async compactNow(): Promise<number> {
-    let merges = 0;
-    while (this.#pass) merges += await this.#pass;
-    this.#declined = [];
-    return merges + (await this.#startPass());
-  }
-
-  /** A keep that got ahead would undo the merge, and a loop of keeps would then never let one finish. */
-  async waitForMergeOf(layers: readonly string[]): Promise<void> {
-    const step = this.#step;
-    if (!step) return;
-    const merging = new Set(await step.layers);
-    if (layers.some((id) => merging.has(id))) await step.done;
-  }
-
-  async close(): Promise<void> {
-    await this.#pass;
-    clearTimeout(this.#rest);
-  }
-
-  #startPass(): Promise<number> {
-    this.#isWanted = false;
-    clearTimeout(this.#rest);
-    this.#pass = this.#mergeAll().then(({ merges, searchMs }) => {
-      this.#pass = undefined;
+    this.#isWanted = this.#isBusy;
+    if (this.#isBusy || this.#scope.isClosed) return;
+    this.#isBusy = true;
+    const pass = this.#pass(undefined).finally(() => {
       this.#rest = setTimeout(() => {
-        this.#rest = undefined;
+        this.#isBusy = false;
         if (this.#isWanted) this.request();
-      }, searchMs * restFactor).unref();
-      return merges;
+      }, this.#searchMs * restFactor).unref();
     });
-    return this.#pass;
+    this.#scope.background('compacting', pass);
   }
 
-  /** A failure, such as a full disk or a damaged layer, leaves every stack as it was. */
-  async #mergeAll(): Promise<{ merges: number; searchMs: number }> {
+  /** Gives the number of merges, with those of a pass in progress. */
+  async compactNow(signal: AbortSignal): Promise<number> {
+    const before = this.#merges;
+    await this.#pass(signal, { isThorough: true });
+    return this.#merges - before;
+  }
+
+  /**
+   * A keep that got ahead would undo the merge, and a loop of keeps would then never let one finish.
+   * Gives whether there was such a merge.
+   */
+  async waitForMergeOf(layers: readonly string[], signal: AbortSignal | undefined): Promise<boolean> {
+    const step = this.#step;
+    if (!step) return false;
+    const found = withTimeout(step.layers, maxSearchWaitMs, () => 'The search for layers goes on.');
+    const merging = new Set(await abortable(found.catch(unless('TIMEOUT')), signal));
+    if (!layers.some((id) => merging.has(id))) return false;
+    await abortable(step.done, signal);
+    return true;
+  }
+
+  /** Gives a pass some time, since a command that deletes a snapshot closes the store at once. */
+  async close(): Promise<void> {
+    const describe = (): string => 'A compaction was given up when the store closed. gc() resumes it.';
+    await withTimeout(this.#scope.idle(), maxCloseWaitMs, describe).catch(reporting('compacting'));
+    await this.#scope.close();
+    clearTimeout(this.#rest);
+  }
+
+  #pass(callerSignal: AbortSignal | undefined, { isThorough = false } = {}): Promise<void> {
+    return this.#scope.run(callerSignal, (signal) =>
+      this.#passes.run(() => {
+        if (isThorough) this.#declined = [];
+        return this.#mergeAll(signal);
+      }, signal),
+    );
+  }
+
+  async #mergeAll(signal: AbortSignal): Promise<void> {
     const skipped = [...this.#declined];
-    let merges = 0;
-    let overtaken = 0;
-    for (;;) {
-      const done = deferred();
-      const searching = this.#context.database.callNow('findMergeCandidate', skipped).catch(ignore);
-      this.#step = { layers: searching.then((found) => found?.candidate?.owned ?? []), done: done.promise };
+    for (let overtaken = 0; ; ) {
+      const [layers, done] = [deferred<readonly string[]>(), deferred()];
+      this.#step = { layers: layers.promise, done: done.promise };
       try {
-        const { candidate, searchMs = 0 } = (await searching) ?? {};
-        if (!candidate) return { merges, searchMs };
-        const outcome = await this.#merge(candidate).catch(ignore);
-        if (outcome === 'merged') merges++;
-        if (outcome === 'declined') this.#declined = [...this.#declined.slice(-999), candidate.id];
+        const { candidate, searchMs } = await this.#catalog.findMergeCandidate(skipped, signal);
+        this.#searchMs = searchMs;
+        if (!candidate) return;
+        layers.resolve(candidate.owned);
+        const outcome = await this.#tryMerge(candidate, signal);
+        if (outcome === 'merged') this.#merges++;
+        if (outcome === 'declined') this.#declined = [...this.#declined, candidate.id].slice(-maxDeclined);
         if (outcome !== 'overtaken' || ++overtaken > maxOvertaken) skipped.push(candidate.id);
       } finally {
         this.#step = undefined;
+        layers.resolve([]);
         done.resolve();
       }
     }
   }
 
-  #merge(candidate: MergeCandidate): Promise<Outcome> {
-    return withImage(this.#imageOf(candidate), async (image) => {
-      const free = new Set(candidate.owned);
-      const descendants: Stack[] = [];
-      for (const user of candidate.users) {
-        if (await this.#descendsFrom(user, candidate, image.size)) descendants.push(user);
-        else for (const id of user.layers) free.delete(id);
-      }
-      const merged = await withLayers(image, async (layers) => {
-        const chosen = worthMerging(layers.filter(({ id }) => free.has(id)));
-        if (chosen.length > 0) await image.compact(chosen, { dir: this.#context.scratchDir });
-        return chosen.map(({ id }) => id);
-      });
-      if (merged.length === 0) return 'declined';
-
-      const affected = descendants.filter(({ layers }) => layers.some((id) => merged.includes(id)));
-      return withLayers(image, (layers) => this.#commit(candidate, affected, merged, layers));
-    });
+  /** A failure, such as a full disk or a damaged layer, leaves every stack as it was. */
+  async #tryMerge(candidate: MergeCandidate, signal: AbortSignal): Promise<Outcome> {
+    try {
+      return await this.#merge(candidate, signal);
+    } catch (error) {
+      throwIfAborted(signal);
+      if (hasCode(error, 'TIMEOUT')) throw error;
+      if (hasCode(error, 'FILE_NOT_FOUND')) return 'overtaken';
+      report(`compacting ${candidate.id}`, error);
+      return 'failed';
+    }
   }
 
-  #commit(ancestor: Stack, descendants: Stack[], merged: string[], layers: MemoryLayer[]): Promise<Outcome> {
-    const { database, dir, scratchDir } = this.#context;
-    return withDirectory(scratchDir, async (staging) => {
-      const kept = (id: string): string => join(dir, layerFile(id));
-      const old = new Set(ancestor.layers);
-      for (const layer of layers) {
-        if (!old.has(layer.id)) await layer.saveAs(join(staging, layer.id), { durable: true });
-      }
-      const base = layers.map(({ id }) => (old.has(id) ? kept(id) : join(staging, id)));
-      const restackings: Restacking[] = [
-        { id: ancestor.id, layers: ancestor.layers, next: describeStack(layers) },
-      ];
-      for (const descendant of descendants) {
-        // Opening it leaves out the layers that are wholly hidden.
-        const paths = [...base, ...ownLayers(descendant, ancestor).map(kept)];
-        const opening = MemoryImage.open(paths, { layersOnly: true });
-        restackings.push({
-          ...descendant,
-          next: await withImage(opening, (image) => withLayers(image, describeStack)),
-        });
-      }
-      const { applied } = await database.callNow('restack', restackings, merged, staging);
-      return applied ? 'merged' : 'overtaken';
-    });
+  async #merge(candidate: MergeCandidate, signal: AbortSignal): Promise<Outcome> {
+    await using image = await this.#imageOf(candidate);
+    const free = new Set(candidate.owned);
+    const descendants: Stack[] = [];
+    for (const user of candidate.users) {
+      throwIfAborted(signal);
+      if (await this.#descendsFrom(user, candidate)) descendants.push(user);
+      else for (const id of user.layers) free.delete(id);
+    }
+    await using layers = await layersOf(image);
+    const chosen = worthMerging(layers.filter(({ id }) => free.has(id)));
+    if (chosen.length === 0) return 'declined';
+    await image.compact(chosen, { dir: this.#blobs.scratch.dir, signal });
+
+    const merged = idsOf(chosen);
+    const affected = descendants.filter((user) => user.layers.some((id) => merged.includes(id)));
+    return this.#commit(candidate, image, affected, merged, signal);
+  }
+
+  async #commit(
+    ancestor: MergeCandidate,
+    image: MemoryImage,
+    descendants: Stack[],
+    merged: string[],
+    signal: AbortSignal,
+  ): Promise<Outcome> {
+    await using layers = await layersOf(image);
+    await using staging = await this.#blobs.newStaging();
+    const base = idsOf(layers);
+    staging.offer(layers);
+    await staging.stage(without(base, ancestor.layers).map(layerFile), signal);
+
+    const restackings: Restacking[] = [
+      { id: ancestor.id, layers: ancestor.layers, next: describeStack(layers) },
+    ];
+    for (const descendant of descendants) {
+      // Opening it leaves out the layers that are wholly hidden.
+      const ids = [...base, ...without(descendant.layers, ancestor.layers)];
+      await using restacked = await this.#blobs.openLayers(ids, image.size, staging);
+      await using shown = await layersOf(restacked, signal);
+      restackings.push({ ...descendant, next: describeStack(shown) });
+    }
+    const { applied } = await this.#catalog.restack(restackings, merged, staging.dir, signal);
+    return applied ? 'merged' : 'overtaken';
   }
 
   /** The image that is already open is preferred, so that VMs on it build on the merged layer too. */
   async #imageOf({ id, layers, memoryBytes }: MergeCandidate): Promise<MemoryImage> {
-    const open = this.#states.peek(id)?.memory.clone();
-    if (open && (await hasStack(open, layers))) return open;
-    await open?.close();
-    return openStack(this.#context.dir, layers, memoryBytes);
+    await using open = this.#states.tryClone(id);
+    if (open && (await hasStack(open.memory, layers))) return open.memory.clone();
+    return await this.#blobs.openLayers(layers, memoryBytes);
   }
 
   /**
    * Proves that `user` shows the same pages as its own layers over `ancestor` would: those of the ancestor's
    * layers that it lacks must be wholly hidden. The lineage cannot tell, since it may have been pruned.
    */
-  #descendsFrom(user: Stack, ancestor: Stack, memoryBytes: number): Promise<boolean> {
-    const combined = [...ancestor.layers, ...ownLayers(user, ancestor)];
-    return withImage(openStack(this.#context.dir, combined, memoryBytes), (image) =>
-      hasStack(image, user.layers),
-    );
+  async #descendsFrom(user: Stack, ancestor: MergeCandidate): Promise<boolean> {
+    const combined = [...ancestor.layers, ...without(user.layers, ancestor.layers)];
+    await using image = await this.#blobs.openLayers(combined, ancestor.memoryBytes);
+    return await hasStack(image, user.layers);
   }
 }
 
-function ownLayers(user: Stack, ancestor: Stack): string[] {
-  const inherited = new Set(ancestor.layers);
-  return user.layers.filter((id) => !inherited.has(id));
+function without(ids: readonly string[], others: readonly string[]): string[] {
+  const excluded = new Set(others);
+  return ids.filter((id) => !excluded.has(id));
 }

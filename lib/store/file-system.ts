@@ -1,7 +1,13 @@
 import { constants, type FileHandle, mkdtemp, open, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, VmforkError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, toVmforkError, VmforkError } from '../base/errors.js';
+import { ended } from '../base/waiting.js';
+
+export interface Garbage {
+  path: string;
+  bytes: number;
+}
 
 export const privateFile = 0o600;
 export const privateDirectory = 0o700;
@@ -12,26 +18,31 @@ export async function syncPath(path: string): Promise<void> {
   await handle.sync().finally(() => handle.close());
 }
 
-/** For `.catch()` where another process may have removed the file. */
-export function unlessMissing(error: unknown): undefined {
-  if (!hasCode(error, 'ENOENT')) throw error;
+/** For `.catch()`. A write that finds no room knows only its descriptor, so this adds where that was. */
+export function writingIn(path: string): (error: unknown) => never {
+  return (cause) => {
+    const error = toVmforkError(cause) as VmforkError;
+    if (!hasCode(error, 'DISK_FULL') || error.path) throw error;
+    throw new VmforkError('DISK_FULL', `Cannot write in ${path}. ${error.message}`, {
+      ...error,
+      path,
+      cause,
+    });
+  };
 }
 
 export function allocatedBytes({ blocks }: { blocks: number }): number {
   return blocks * 512;
 }
 
-/** Gives `use` a new directory, and removes whatever is left of it afterwards. */
-export async function withDirectory<Result>(
-  parent: string,
-  use: (dir: string) => Promise<Result>,
-): Promise<Result> {
-  const dir = await mkdtemp(join(parent, '.vmfork-'));
-  try {
-    return await use(dir);
-  } finally {
-    await rm(dir, { recursive: true, force: true }).catch(ignore);
-  }
+/** A new directory, which goes with whatever is left in it. */
+export async function temporaryDirectory(parent: string): Promise<{ path: string } & AsyncDisposable> {
+  const path = await mkdtemp(join(parent, '.vmfork-'));
+  return {
+    path,
+    [Symbol.asyncDispose]: () =>
+      rm(path, { recursive: true, force: true }).catch(reporting('removing a temporary directory')),
+  };
 }
 
 /** Reads a regular file whole. A FIFO or a huge file is refused without waiting for it. */
@@ -49,7 +60,6 @@ export async function readSmallFile(path: string, maxBytes: number, expected: st
 
 /** Like Promise.all, but nothing is still running when it rejects. */
 export async function finishAll(work: readonly Promise<unknown>[]): Promise<void> {
-  for (const result of await Promise.allSettled(work)) {
-    if (result.status === 'rejected') throw result.reason;
-  }
+  await Promise.all(work.map(ended));
+  await Promise.all(work);
 }

@@ -1,15 +1,9 @@
-import { chmod, link, mkdir, readdir, stat, writeFile } from 'node:fs/promises';
+import { chmod, link, readdir, stat, writeFile } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { dirname, isAbsolute, join } from 'node:path';
-import { hasCode, VmforkError } from '../base/errors.js';
-import {
-  privateDirectory,
-  privateFile,
-  readSmallFile,
-  syncPath,
-  unlessMissing,
-  withDirectory,
-} from './file-system.js';
+import { hasCode, unless, VmforkError } from '../base/errors.js';
+import { makeDirectory } from '../base/make-directory.js';
+import { privateDirectory, privateFile, readSmallFile, syncPath, temporaryDirectory } from './file-system.js';
 
 export const storeFormat = 1;
 
@@ -19,6 +13,8 @@ const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat',
 /** A kept file's path inside the store, which is also its key in the database. */
 export const layerFile = (id: string): string => `layers/${id}`;
 export const diskFile = (id: string): string => `disks/${id}`;
+
+export const databaseFile = 'records/store.db';
 
 export function defaultStoreDir(): string {
   const { VMFORK_DIR, XDG_DATA_HOME = '' } = process.env;
@@ -35,11 +31,10 @@ export function newerFormatError(dir: string, format: number): VmforkError {
 
 /** Creates the store's directories, or checks them. Nothing is written before the format is known. */
 export async function prepareDirectory(dir: string): Promise<void> {
-  const created = await mkdir(dir, { recursive: true, mode: privateDirectory }).catch((error: unknown) => {
-    if (!hasCode(error, 'EEXIST')) throw error;
-    throw notAStore(dir, 'it is not a directory');
+  const created = await makeDirectory(dir);
+  const entries = await readdir(dir).catch((error: unknown) => {
+    throw hasCode(error, 'ENOTDIR') ? notAStore(dir, 'it is not a directory') : error;
   });
-  const entries = await readdir(dir);
   if (!(await hasFormatFile(dir))) {
     const taken = entries.find((name) => subdirectories.includes(name));
     if (taken) throw notAStore(dir, `it holds "${taken}" but no "${formatFile}" file`);
@@ -48,20 +43,19 @@ export async function prepareDirectory(dir: string): Promise<void> {
   }
 
   const missing = subdirectories.filter((name) => !entries.includes(name));
-  for (const name of missing) await mkdir(join(dir, name), { recursive: true, mode: privateDirectory });
+  for (const name of missing) await makeDirectory(join(dir, name));
   // A directory that holds other things too, such as /tmp, is not ours to close.
   const isOurs = entries.every((name) => name === formatFile || subdirectories.includes(name));
   await Promise.all(
     [...(isOurs ? ['.'] : []), ...subdirectories].map((name) => makePrivate(join(dir, name))),
   );
   if (missing.length > 0) await syncPath(dir);
-  for (let path = dir; created && path.startsWith(created); path = dirname(path))
-    await syncPath(dirname(path));
+  for (const path of created) await syncPath(dirname(path));
 }
 
 async function hasFormatFile(dir: string): Promise<boolean> {
   const path = join(dir, formatFile);
-  const text = await readSmallFile(path, 4096, "a store's format file").catch(unlessMissing);
+  const text = await readSmallFile(path, 4096, "a store's format file").catch(unless('ENOENT'));
   if (!text) return false;
   const format = Number(/^vmfork store ([1-9]\d*)\n/.exec(text.toString())?.[1]);
   if (Number.isNaN(format)) throw notAStore(dir, `its "${formatFile}" file is not vmfork's`);
@@ -76,14 +70,11 @@ async function hasFormatFile(dir: string): Promise<boolean> {
 
 /** It appears whole or not at all, also when several processes create one store at once. */
 async function writeFormatFile(dir: string): Promise<void> {
-  await withDirectory(dir, async (staging) => {
-    const path = join(staging, formatFile);
-    await writeFile(path, `vmfork store ${storeFormat}\n`, { mode: privateFile });
-    await syncPath(path);
-    await link(path, join(dir, formatFile)).catch((error: unknown) => {
-      if (!hasCode(error, 'EEXIST')) throw error;
-    });
-  });
+  await using staging = await temporaryDirectory(dir);
+  const path = join(staging.path, formatFile);
+  await writeFile(path, `vmfork store ${storeFormat}\n`, { mode: privateFile });
+  await syncPath(path);
+  await link(path, join(dir, formatFile)).catch(unless('EEXIST'));
   await syncPath(dir);
 }
 

@@ -1,31 +1,15 @@
 import { setImmediate } from 'node:timers/promises';
 import { checkBoolean, checkInteger, checkOptions } from '../base/arguments.js';
+import { report } from '../base/diagnostics.js';
 import { hasCode } from '../base/errors.js';
-import { abortable, type WaitOptions } from '../base/waiting.js';
-import { isLeaseAlive } from './context.js';
-import type { Pages } from './database/queries.js';
-import type { Ending } from './history-entries.js';
-import { type LineageFilter, toQuery } from './lineage-filter.js';
-import type { StoreParts } from './parts.js';
-import { checkMetadata, checkName, type Json, type Metadata } from './values.js';
-
-/** A run of a VM, or a snapshot. It is plain JSON; times are ISO 8601. */
-export interface LineageRecord {
-  id: string;
-  kind: 'run' | 'snapshot';
-  /** For a snapshot, the run that it was taken from. For a run, the snapshot that it started from. */
-  parent: string | null;
-  vm: string | null;
-  name: string | null;
-  createdAt: string;
-  /** Null for a snapshot, and for a run that goes on. The reason is 'lost' if its process died. */
-  ended: (Ending & { at: string }) | null;
-  /** Whether this is a snapshot that the store has now. */
-  kept: boolean;
-  metadata: Metadata;
-  timings: Record<string, number>;
-  details: Json;
-}
+import type { Scope } from '../base/scope.js';
+import type { WaitOptions } from '../base/waiting.js';
+import type { Scratch } from './blobs/scratch.js';
+import type { Catalog } from './catalog/catalog.js';
+import { type LineageFilter, toQuery } from './catalog/filter.js';
+import type { LineageRecord } from './catalog/records.js';
+import type { OpenStates } from './open-states.js';
+import { checkMetadata, checkName, type Metadata } from './values.js';
 
 export interface LineageTree extends LineageRecord {
   children: LineageTree[];
@@ -41,23 +25,29 @@ export interface DepthOptions extends WaitOptions {
 
 /** The history of every run and snapshot. It holds no pages. */
 export class Lineage {
-  readonly #parts: StoreParts;
+  readonly #scope: Scope;
+  readonly #catalog: Catalog;
+  readonly #scratch: Scratch;
+  readonly #states: OpenStates;
 
   /** @internal */
-  constructor(parts: StoreParts) {
-    this.#parts = parts;
+  constructor(scope: Scope, catalog: Catalog, scratch: Scratch, states: OpenStates) {
+    this.#scope = scope;
+    this.#catalog = catalog;
+    this.#scratch = scratch;
+    this.#states = states;
   }
 
   async get(id: LineageReference, options: WaitOptions = {}): Promise<LineageRecord> {
     const reference = toId(id);
-    const [record] = await this.#query(options, [], () => this.#parts.database.call('getNode', reference));
+    const [record] = await this.#query(options, [], (signal) => this.#catalog.getRecord(reference, signal));
     return record as LineageRecord;
   }
 
   /** The parent first, the root last. */
   async ancestors(id: LineageReference, options: WaitOptions = {}): Promise<LineageRecord[]> {
     const reference = toId(id);
-    return this.#query(options, [], () => this.#parts.database.call('ancestors', reference));
+    return this.#query(options, [], (signal) => this.#catalog.ancestors(reference, signal));
   }
 
   /** Generation by generation. */
@@ -83,20 +73,20 @@ export class Lineage {
     options: WaitOptions = {},
   ): Promise<LineageRecord | null> {
     const references = [toId(a), toId(b)] as const;
-    const [record] = await this.#query(options, [], () =>
-      this.#parts.database.call('commonAncestor', ...references),
+    const [record] = await this.#query(options, [], (signal) =>
+      this.#catalog.commonAncestor(...references, signal),
     );
     return record ?? null;
   }
 
   /** The records without a parent, oldest first. */
   roots(options: WaitOptions = {}): Promise<LineageRecord[]> {
-    return this.#query(options, [], () => this.#parts.database.call('roots'));
+    return this.#query(options, [], (signal) => this.#catalog.roots(signal));
   }
 
   async find(filter: LineageFilter = {}, options: WaitOptions = {}): Promise<LineageRecord[]> {
     const query = toQuery(filter);
-    return this.#query(options, [], () => this.#parts.database.call('findNodes', query));
+    return this.#query(options, [], (signal) => this.#catalog.findRecords(query, signal));
   }
 
   /** Sets these keys of a record's metadata, durably. With `replace`, the other keys are removed. */
@@ -110,8 +100,8 @@ export class Lineage {
       checkMetadata(metadata),
       checkBoolean('replace', options?.replace ?? false),
     ] as const;
-    const [record] = await this.#query(options, ['replace'], () =>
-      this.#parts.database.call('updateNode', ...change),
+    const [record] = await this.#query(options, ['replace'], (signal) =>
+      this.#catalog.updateRecord(...change, signal),
     );
     return record as LineageRecord;
   }
@@ -127,10 +117,10 @@ export class Lineage {
     const query = toQuery(filter);
     const { dryRun = false, signal } = checkOptions('options', options, ['dryRun', 'signal']);
     checkBoolean('dryRun', dryRun);
-    const { activity, database, states } = this.#parts;
-    return activity.run(signal, async (signal) => {
-      await abortable(this.#endLostRuns(), signal);
-      return { removed: await abortable(database.call('pruneNodes', query, states.ids(), dryRun), signal) };
+    return this.#scope.run(signal, async (signal) => {
+      await this.#catchUp(signal);
+      const ids = (await this.#catalog.findPrunable(query, signal)).filter((id) => !this.#states.has(id));
+      return { removed: dryRun ? ids.length : await this.#catalog.prune(query, ids, signal) };
     });
   }
 
@@ -138,36 +128,31 @@ export class Lineage {
     const reference = toId(id);
     const maxDepth = options?.maxDepth;
     if (maxDepth !== undefined) checkInteger('maxDepth', maxDepth, 0, Number.MAX_SAFE_INTEGER);
-    return this.#query(options, ['maxDepth'], () =>
-      this.#parts.database.call('withDescendants', reference, maxDepth),
-    );
+    return this.#query(options, ['maxDepth'], (signal) => this.#catalog.subtree(reference, maxDepth, signal));
   }
 
   async #query<Options extends WaitOptions>(
     options: Options,
     otherOptions: (keyof Options & string)[],
-    ask: () => Promise<Pages>,
+    ask: (signal: AbortSignal) => Promise<LineageRecord[]>,
   ): Promise<LineageRecord[]> {
     checkOptions('options', options, [...otherOptions, 'signal']);
-    return this.#parts.activity.run(options.signal, async (signal) => {
-      await abortable(this.#endLostRuns(), signal);
-      const records: LineageRecord[] = [];
-      for (const page of await abortable(ask(), signal)) {
-        if (records.length > 0) await setImmediate();
-        records.push(...(JSON.parse(page) as LineageRecord[]));
-      }
-      return records;
+    return this.#scope.run(options.signal, async (signal) => {
+      await this.#catchUp(signal);
+      return ask(signal);
     });
   }
 
-  async #endLostRuns(): Promise<void> {
-    const { database } = this.#parts;
-    const owners = await database.call('runOwners');
-    const alive = await Promise.all(owners.map((owner) => isLeaseAlive(this.#parts, owner)));
+  /** Writes this process's latest records, and ends the runs of processes that have died. */
+  async #catchUp(signal: AbortSignal): Promise<void> {
+    await this.#catalog.flushHistory(signal);
+    const owners = await this.#catalog.runOwners(signal);
+    const alive = await Promise.all(owners.map((owner) => this.#scratch.isAlive(owner)));
     const dead = owners.filter((_, index) => !alive[index]);
     if (dead.length === 0) return;
-    await database.call('markLost', dead).catch((error: unknown) => {
+    await this.#catalog.markLost(dead, signal).catch((error: unknown) => {
       if (!hasCode(error, 'DISK_FULL')) throw error;
+      report('ending lost runs', error);
     });
   }
 }

@@ -12,3 +12,16 @@ export interface Manifest {
   /** The user's read-only drives as they were at the capture, by the name under which the vmstate opens each. */
   readonly linked: Readonly<Record<string, LinkedDrive>>;
 }
+
+export interface StackedLayer {
+  readonly id: string;
+  readonly visibleBytes: number;
+}
+
+/** A manifest with the blobs that hold its memory and disks. Compaction may swap its layers for equal ones. */
+export interface StoredManifest extends Manifest {
+  readonly memoryBytes: number;
+  /** The whole stack, oldest first. */
+  readonly layers: readonly StackedLayer[];
+  readonly disks: readonly { name: string; id: string }[];
+}

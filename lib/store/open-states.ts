@@ -1,16 +1,18 @@
-import { randomUUID } from 'node:crypto';
 import { stat } from 'node:fs/promises';
-import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
+import { attemptAll } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
-import { abortable, ignore } from '../base/waiting.js';
-import type { StoreContext } from './context.js';
-import type { StoredState } from './database/states.js';
+import { Reference } from '../base/reference.js';
+import type { Scope } from '../base/scope.js';
+import { abortable, ended } from '../base/waiting.js';
+import type { Blobs } from './blobs/blobs.js';
+import { hasStack, idsOf } from './blobs/layers.js';
+import type { SharedFile } from './blobs/shared-file.js';
+import type { Catalog } from './catalog/catalog.js';
+import type { StateEntry } from './catalog/records.js';
+import { writingIn } from './file-system.js';
 import { diskFile } from './layout.js';
 import { SavedState } from './saved-state.js';
-import { SharedFile } from './shared-file.js';
-import { hasStack, openStack, withImage } from './stacks.js';
-import { linkOrClone } from './staging.js';
 import { quoted } from './values.js';
 
 const maxWarmStates = 4;
@@ -24,23 +26,29 @@ export function noSuchSnapshot(reference: string): VmforkError {
 
 /** The states that this process has open, each once, and the way to open the others. */
 export class OpenStates {
-  readonly #context: StoreContext;
+  readonly #scope: Scope;
+  readonly #catalog: Catalog;
+  readonly #blobs: Blobs;
+  /** These handles may be closed. They serve only to clone from. */
   readonly #open = new Map<string, SavedState>();
-  readonly #opening = new Map<string, Promise<unknown>>();
-  /** Kept states that were used lately, oldest first. Each holds a reference. */
+  /** Each caller holds a reference while it waits. */
+  readonly #opening = new Map<string, Reference<Promise<SavedState | undefined>>>();
+  /** Handles of kept states that were used lately, oldest first. */
   readonly #warm = new Map<string, { state: SavedState; timer: NodeJS.Timeout }>();
 
-  constructor(context: StoreContext) {
-    this.#context = context;
+  constructor(scope: Scope, catalog: Catalog, blobs: Blobs) {
+    this.#scope = scope;
+    this.#catalog = catalog;
+    this.#blobs = blobs;
   }
 
-  ids(): string[] {
-    return [...this.#open.keys()];
+  has(id: string): boolean {
+    return this.#open.has(id);
   }
 
-  /** Takes no reference. */
-  peek(id: string): SavedState | undefined {
-    return this.#open.get(id);
+  /** A new handle, if the state is open. */
+  tryClone(id: string): SavedState | undefined {
+    return this.#open.get(id)?.tryClone();
   }
 
   register(state: SavedState): void {
@@ -49,15 +57,15 @@ export class OpenStates {
     state.onFreed(() => this.#open.delete(state.id));
   }
 
-  /** A new reference to a kept snapshot, or to one that is only open here. */
+  /** A new handle of a kept snapshot, or of one that is only open here. */
   async find(
     reference: string,
-    signal?: AbortSignal,
+    signal: AbortSignal,
   ): Promise<{ state: SavedState; name: string | undefined }> {
     for (let last: string | undefined; ; ) {
-      const found = await abortable(this.#context.database.callNow('findSnapshot', reference), signal);
+      const found = await this.#catalog.findSnapshot(reference, signal);
       if (!found) await this.cool([reference]);
-      const state = found ? await this.acquire(found.id, signal) : this.#open.get(reference)?.tryClone();
+      const state = found ? await this.acquire(found.id, signal) : this.tryClone(reference);
       if (state && found) this.warm(state);
       if (state) return { state, name: found?.name };
       // Otherwise another process has replaced it in between, and the name is worth another look.
@@ -66,30 +74,23 @@ export class OpenStates {
     }
   }
 
-  /** A new reference, or nothing if the store no longer has the state. */
-  async acquire(id: string, signal?: AbortSignal): Promise<SavedState | undefined> {
-    while (this.#opening.has(id)) await abortable(this.#opening.get(id) as Promise<unknown>, signal);
-    const open = this.#open.get(id);
-    if (open) return open.tryClone();
-
-    const reading = this.#read(id).finally(() => this.#opening.delete(id));
-    this.#opening.set(id, reading.catch(ignore));
-    try {
-      return await abortable(reading, signal);
-    } catch (error) {
-      reading.then((late) => late?.close(), ignore);
-      throw error;
-    }
+  /** A new handle, or nothing if the store no longer has the state. */
+  async acquire(id: string, signal: AbortSignal): Promise<SavedState | undefined> {
+    const open = this.tryClone(id);
+    if (open) return open;
+    await using opening = this.#opening.get(id)?.tryClone() ?? this.#startOpening(id);
+    return (await abortable(opening.value, signal))?.clone();
   }
 
   /** Holds a state open for a while, so that restoring it again costs the same at any depth. */
   warm(state: SavedState): void {
-    if (this.#context.activity.isClosed) return;
+    if (this.#scope.isClosed) return;
+    const { id } = state;
     const held = state.clone();
-    void this.cool([state.id]);
-    const timer = setTimeout(() => this.cool([state.id]), warmMs).unref();
-    this.#warm.set(state.id, { state: held, timer });
-    void this.cool([...this.#warm.keys()].slice(0, -maxWarmStates));
+    const cool = (ids: string[]): void => this.#scope.background('closing a snapshot', this.cool(ids));
+    cool([id]);
+    this.#warm.set(id, { state: held, timer: setTimeout(() => cool([id]), warmMs).unref() });
+    cool([...this.#warm.keys()].slice(0, -maxWarmStates));
   }
 
   async cool(ids: readonly string[] = [...this.#warm.keys()]): Promise<void> {
@@ -103,50 +104,64 @@ export class OpenStates {
     );
   }
 
+  #startOpening(id: string): Reference<Promise<SavedState | undefined>> {
+    let state: SavedState | undefined;
+    const reading = this.#read(id).then((read) => {
+      state = read;
+      return read;
+    });
+    const opening = Reference.to('snapshot', reading, () => {
+      this.#opening.delete(id);
+      if (state) return state.close();
+      const closing = ended(reading).then(() => state?.close());
+      return this.#scope.background('closing a snapshot that nobody waits for', closing);
+    });
+    this.#opening.set(id, opening);
+    return opening;
+  }
+
   /** Takes no lock: if a file goes in the meantime, the record has changed too, and is read again. */
   async #read(id: string): Promise<SavedState | undefined> {
-    const { database } = this.#context;
-    let record = await database.callNow('readState', id);
-    while (record) {
+    let entry = await this.#catalog.readState(id);
+    while (entry) {
       try {
-        const state = await this.#openFiles(record);
+        const state = await this.#openBlobs(entry);
         this.register(state);
         return state;
       } catch (error) {
-        if (!hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'INVALID_FILE')) throw error;
-        const latest = await database.callNow('readState', id);
-        if (isDeepStrictEqual(latest?.layers, record.layers))
+        if (!hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'INVALID_FILE')) writingIn(this.#blobs.dir)(error);
+        const latest = await this.#catalog.readState(id);
+        if (isDeepStrictEqual(latest?.manifest.layers, entry.manifest.layers))
           throw damaged(id, (error as Error).message, error);
-        record = latest;
+        entry = latest;
       }
     }
     return undefined;
   }
 
-  async #openFiles(record: StoredState): Promise<SavedState> {
-    const { dir, scratchDir } = this.#context;
-    if (!record.isVmstateIntact) throw damaged(record.id, 'Its vmstate fails its checksum.');
-    const ids = record.layers.map(({ id }) => id);
-    return withImage(openStack(dir, ids, record.memoryBytes), async (memory) => {
-      if (memory.size !== record.memoryBytes || !(await hasStack(memory, ids))) {
-        throw damaged(record.id, 'One of its layers was replaced by another file.');
-      }
-      const files = new Map<string, SharedFile>();
-      try {
-        for (const { name, id } of record.disks) {
-          const file = new SharedFile(join(scratchDir, `disk-${randomUUID()}`), id);
-          files.set(name, file);
-          await linkOrClone(join(dir, diskFile(id)), file.path);
-          if ((await stat(file.path)).size !== record.lengths.get(diskFile(id))) {
-            throw damaged(record.id, `Its disk ${name} has the wrong length.`);
-          }
+  async #openBlobs({ manifest, isVmstateIntact, lengths }: StateEntry): Promise<SavedState> {
+    if (!isVmstateIntact) throw damaged(manifest.id, 'Its vmstate fails its checksum.');
+    const ids = idsOf(manifest.layers);
+    await using memory = await this.#blobs.openLayers(ids, manifest.memoryBytes);
+    if (memory.size !== manifest.memoryBytes || !(await hasStack(memory, ids))) {
+      throw damaged(manifest.id, 'One of its layers was replaced by another file.');
+    }
+    const files = new Map<string, SharedFile>();
+    try {
+      for (const { name, id } of manifest.disks) {
+        const file = await this.#blobs.openDisk(id);
+        files.set(name, file);
+        if ((await stat(file.path)).size !== lengths.get(diskFile(id))) {
+          throw damaged(manifest.id, `Its disk ${name} has the wrong length.`);
         }
-        const linked = Object.fromEntries(record.linked.map(({ name, ...drive }) => [name, drive]));
-        return new SavedState({ ...record, memory, files: Object.fromEntries(files), linked });
-      } finally {
-        await Promise.all([...files.values()].map((file) => file.close()));
       }
-    });
+      return new SavedState({ ...manifest, memory, files: Object.fromEntries(files) });
+    } finally {
+      await attemptAll(
+        'closing a disk',
+        Array.from(files.values(), (file) => file.close()),
+      );
+    }
   }
 }
 

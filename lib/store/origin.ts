@@ -1,7 +1,7 @@
 import { open } from 'node:fs/promises';
 import { machine, release } from 'node:os';
 import { checkOptions } from '../base/arguments.js';
-import { VmforkError } from '../base/errors.js';
+import { unless, VmforkError } from '../base/errors.js';
 import { checkName } from './values.js';
 
 /** Where a snapshot was taken. Firecracker restores one reliably only on the same three. */
@@ -48,7 +48,7 @@ export function checkOrigin(origin: Origin): Origin {
 
 /** Reads only the first processor's entry: the whole file is slow on a large host. */
 async function describeCpu(): Promise<string> {
-  const file = await open('/proc/cpuinfo').catch(() => undefined);
+  const file = await open('/proc/cpuinfo').catch(unless('ENOENT', 'EACCES'));
   if (!file) return machine();
   try {
     const { buffer, bytesRead } = await file.read(Buffer.alloc(1024));

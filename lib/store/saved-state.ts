@@ -1,10 +1,10 @@
 import { attemptAll } from '../base/diagnostics.js';
 import { Reference } from '../base/reference.js';
 import type { MemoryImage } from '../memory/index.js';
+import type { SharedFile } from './blobs/shared-file.js';
 import type { LinkedDrive } from './linked-drives.js';
 import type { Manifest } from './manifest.js';
 import type { Origin } from './origin.js';
-import type { SharedFile } from './shared-file.js';
 import type { Json } from './values.js';
 
 export interface SavedStateFields extends Manifest {
@@ -85,12 +85,4 @@ function free({ cleanups, memory, files }: Content): Promise<void> {
     memory.close(),
     ...Object.values(files).map((file) => file.close()),
   ]);
-}
-
-export async function releaseAfter<Result>(
-  state: SavedState,
-  use: (state: SavedState) => Promise<Result>,
-): Promise<Result> {
-  await using held = state;
-  return await use(held);
 }

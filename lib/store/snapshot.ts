@@ -1,15 +1,22 @@
-import { stat } from 'node:fs/promises';
-import { checkBoolean, checkOptions } from '../base/arguments.js';
+import { checkBoolean, checkOptions, wrongType } from '../base/arguments.js';
 import { closedError } from '../base/errors.js';
-import { ignore, type WaitOptions } from '../base/waiting.js';
-import type { KeepRequest, SnapshotInfo } from './database/names.js';
-import { allocatedBytes } from './file-system.js';
-import { diskFile, layerFile } from './layout.js';
-import type { Lineage } from './lineage.js';
-import type { StoreParts } from './parts.js';
-import { releaseAfter, type SavedState } from './saved-state.js';
-import { withLayers } from './stacks.js';
-import { checkMetadata, checkName, type Metadata, sum } from './values.js';
+import type { Scope } from '../base/scope.js';
+import type { WaitOptions } from '../base/waiting.js';
+import type { KeepRequest, SnapshotInfo } from './catalog/records.js';
+import type { SavedState } from './saved-state.js';
+import { checkMetadata, checkName, type Metadata } from './values.js';
+
+/** A snapshot's name, its id, or a handle. */
+export type SnapshotReference = string | Snapshot;
+
+/** @internal What a handle needs of the store that gave it out. */
+export interface SnapshotOwner {
+  readonly scope: Scope;
+  /** The states of the open handles, which the store closes at its end. */
+  readonly handles: Set<SavedState>;
+  keep(state: SavedState, request: KeepRequest, signal: AbortSignal | undefined): Promise<string>;
+  describe(state: SavedState, name: string | undefined, signal: AbortSignal): Promise<SnapshotInfo>;
+}
 
 export interface KeepOptions extends WaitOptions {
   /** Without one, it is kept under its id. Keeping it again under another name adds that name. */
@@ -29,7 +36,10 @@ export function toKeepRequest({ name, metadata, replace = false }: KeepOptions):
 }
 
 /** A handle that was dropped without close() must not hold on to disk space for ever. */
-const forgotten = new FinalizationRegistry<() => Promise<void>>((release) => void release());
+const forgotten = new FinalizationRegistry<[SnapshotOwner, SavedState]>(([owner, state]) => {
+  owner.handles.delete(state);
+  owner.scope.background('closing a forgotten snapshot', state.close());
+});
 
 /** A VM's state at one instant. It can be restored at once, and lasts until it is closed, unless it is kept. */
 export class Snapshot implements AsyncDisposable {
@@ -37,21 +47,20 @@ export class Snapshot implements AsyncDisposable {
   readonly memoryBytes: number;
   /** Resolves when it no longer depends on the VM that it was taken from. */
   readonly drained: Promise<void>;
-  readonly #store: { parts: StoreParts; lineage: Lineage };
-  readonly #release: () => Promise<void>;
-  #state: SavedState | undefined;
+  readonly #owner: SnapshotOwner;
+  readonly #state: SavedState;
   #name: string | undefined;
 
   /** @internal Clones the state. */
-  constructor(store: { parts: StoreParts; lineage: Lineage }, state: SavedState, name?: string) {
+  constructor(owner: SnapshotOwner, state: SavedState, name?: string) {
     this.id = state.id;
     this.memoryBytes = state.memory.size;
     this.drained = state.memory.drained;
-    this.#store = store;
+    this.#owner = owner;
     this.#state = state.clone();
     this.#name = name;
-    this.#release = store.parts.hold(this.#state);
-    forgotten.register(this, this.#release, this);
+    owner.handles.add(this.#state);
+    forgotten.register(this, [owner, this.#state], this);
   }
 
   /** The name under which this handle was kept or opened. */
@@ -61,7 +70,7 @@ export class Snapshot implements AsyncDisposable {
 
   /** @internal Borrowed. */
   get state(): SavedState {
-    if (!this.#state || this.#store.parts.activity.isClosed) throw closedError('snapshot');
+    if (!this.#owner.handles.has(this.#state) || this.#owner.scope.isClosed) throw closedError('snapshot');
     return this.#state;
   }
 
@@ -69,61 +78,31 @@ export class Snapshot implements AsyncDisposable {
   async keep(options: KeepOptions = {}): Promise<this> {
     checkOptions('options', options, ['name', 'metadata', 'replace', 'signal']);
     const request = toKeepRequest(options);
-    const { activity, keeper } = this.#store.parts;
-    this.#name = await activity.finish(() => keeper.keep(this.state, request, options.signal));
+    this.#name = await this.#owner.scope.finish(() => this.#owner.keep(this.state, request, options.signal));
     return this;
   }
 
   /** Waits for the drain, since the sizes are not known before. */
   async info(options: WaitOptions = {}): Promise<SnapshotInfo> {
     checkOptions('options', options, ['signal']);
-    const { activity, database } = this.#store.parts;
-    return activity.run(options.signal, (signal) =>
-      releaseAfter(this.state.clone(), async (state) => {
-        const kept = await database.call('describeSnapshot', this.id, this.#name ?? null);
-        return kept ?? this.#describeUnkept(state, signal);
-      }),
+    return this.#owner.scope.run(options.signal, (signal) =>
+      this.#owner.describe(this.state, this.#name, signal),
     );
   }
 
   async close(): Promise<void> {
-    this.#state = undefined;
+    this.#owner.handles.delete(this.#state);
     forgotten.unregister(this);
-    await this.#release();
+    await this.#state.close();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
+}
 
-  async #describeUnkept(state: SavedState, signal: AbortSignal): Promise<SnapshotInfo> {
-    await state.memory.waitUntilDrained({ signal });
-    const layers = await withLayers(state.memory, (stack) =>
-      stack.map(({ id, fileBytes }) => ({ name: layerFile(id), bytes: fileBytes })),
-    );
-    const disks = await Promise.all(
-      Object.values(state.files).map(async ({ id, path }) => ({
-        name: diskFile(id),
-        bytes: allocatedBytes(await stat(path)),
-      })),
-    );
-    const files = [...layers, ...disks];
-    const names = files.map(({ name }) => name);
-    const stored = new Set(await this.#store.parts.database.call('storedFiles', names));
-    const sharedBytes = sum(files.filter(({ name }) => stored.has(name)).map(({ bytes }) => bytes));
-    const record = await this.#store.lineage.get(this.id).catch(ignore);
-    return {
-      id: this.id,
-      name: null,
-      parent: record?.parent ?? null,
-      createdAt: record?.createdAt ?? null,
-      keptAt: null,
-      metadata: record?.metadata ?? {},
-      origin: { ...state.origin },
-      memoryBytes: this.memoryBytes,
-      ownBytes: sum(files.map(({ bytes }) => bytes)) - sharedBytes + state.vmstate.length,
-      sharedBytes,
-      layers: layers.length,
-    };
-  }
+export function checkReference(snapshot: unknown): string {
+  if (typeof snapshot === 'string') return checkName(snapshot, 'snapshot');
+  if (snapshot instanceof Snapshot) return snapshot.id;
+  throw wrongType('snapshot', 'a name, an id or a Snapshot', snapshot);
 }

@@ -1,21 +1,22 @@
-import { resolve } from 'node:path';
 import type { Writable } from 'node:stream';
-import { checkChoice, checkOptions, checkText, wrongType } from '../base/arguments.js';
+import { checkOptions } from '../base/arguments.js';
+import { attemptAll } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
-import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
+import type { Scope } from '../base/scope.js';
+import type { WaitOptions } from '../base/waiting.js';
 import type { ByteRange } from '../memory/index.js';
-import type { SnapshotInfo } from './database/names.js';
-import { checkLinkedDrives } from './linked-drives.js';
-import { noSuchSnapshot } from './open-states.js';
-import { checkReference, type SnapshotReference, type StoreParts } from './parts.js';
-import { releaseAfter, type SavedState } from './saved-state.js';
-import type { Snapshot } from './snapshot.js';
-import type { Store } from './store.js';
-import { type FirecrackerFiles, writeFirecrackerFiles } from './transfer/firecracker-files.js';
-import { type ImportOptions, readImport } from './transfer/import.js';
-import { writeArchive } from './transfer/write-archive.js';
+import type { Catalog } from './catalog/catalog.js';
+import { toAmendEntry } from './catalog/history.js';
+import type { SnapshotInfo } from './catalog/records.js';
+import { noSuchSnapshot, type OpenStates } from './open-states.js';
+import type { SavedState } from './saved-state.js';
+import { checkReference, Snapshot, type SnapshotOwner, type SnapshotReference } from './snapshot.js';
+import { describeState } from './snapshot-info.js';
+import type { StateWriter } from './state-writer.js';
+import { checkDestination, type Exported, type ExportOptions, writeExport } from './transfer/export.js';
+import type { Importer, ImportOptions } from './transfer/import.js';
 import { checkName, sum } from './values.js';
-import { type Verification, verifySnapshot } from './verify.js';
+import type { Verification, Verifier } from './verify.js';
 
 export interface SnapshotDiff {
   /** Whole pages of guest memory, as offsets in Firecracker's memory file. */
@@ -23,79 +24,83 @@ export interface SnapshotDiff {
   bytes: number;
 }
 
-export interface ExportOptions extends WaitOptions {
-  /** By default an archive for a stream or a path that ends in .tar.gz or .tgz, and otherwise a directory. */
-  format?: 'firecracker' | 'archive';
-}
-
-export type Exported = ({ format: 'firecracker' } & FirecrackerFiles) | { format: 'archive' };
-
 /** The kept snapshots of a store. */
 export class Snapshots {
-  readonly #store: Store;
-  readonly #parts: StoreParts;
+  readonly #scope: Scope;
+  readonly #catalog: Catalog;
+  readonly #states: OpenStates;
+  readonly #writer: StateWriter;
+  readonly #verifier: Verifier;
+  readonly #importer: Importer;
+  readonly #owner: SnapshotOwner;
 
   /** @internal */
-  constructor(store: Store, parts: StoreParts) {
-    this.#store = store;
-    this.#parts = parts;
+  constructor(
+    scope: Scope,
+    catalog: Catalog,
+    states: OpenStates,
+    writer: StateWriter,
+    verifier: Verifier,
+    importer: Importer,
+  ) {
+    this.#scope = scope;
+    this.#catalog = catalog;
+    this.#states = states;
+    this.#writer = writer;
+    this.#verifier = verifier;
+    this.#importer = importer;
+    this.#owner = {
+      scope,
+      handles: new Set(),
+      keep: (state, request, signal) => writer.keep(state, request, signal),
+      describe: (state, name, signal) => describeState(catalog, state, name, signal),
+    };
   }
 
   /** A handle, which stays usable even if the snapshot is deleted. Close it. */
   get(nameOrId: string, options: WaitOptions = {}): Promise<Snapshot> {
     return this.#run(options, async (signal) => {
-      const { state, name } = await this.#parts.states.find(checkName(nameOrId, 'snapshot'), signal);
-      return releaseAfter(state, async () => this.#store.snapshotOf(state, name));
+      const found = await this.#states.find(checkName(nameOrId, 'snapshot'), signal);
+      await using state = found.state;
+      return this.handleOf(state, found.name);
     });
   }
 
   /** One entry for each name, oldest first. */
   list(options: WaitOptions = {}): Promise<SnapshotInfo[]> {
-    return this.#run(options, async (signal) => {
-      const all: SnapshotInfo[] = [];
-      for (let after: number | undefined = 0; after !== undefined; ) {
-        const page: { infos: SnapshotInfo[]; next: number | undefined } = await abortable(
-          this.#parts.database.call('listSnapshots', after),
-          signal,
-        );
-        all.push(...page.infos);
-        after = page.next;
-      }
-      return all;
-    });
+    return this.#run(options, (signal) => this.#catalog.listSnapshots(signal));
   }
 
   /** Frees what no other snapshot uses. Descendants, open handles and running VMs are not affected. */
-  delete(snapshot: SnapshotReference): Promise<{ freedBytes: number }> {
-    const { activity, database, keeper } = this.#parts;
-    return activity.finish(async () => {
+  delete(snapshot: SnapshotReference, options: WaitOptions = {}): Promise<{ freedBytes: number }> {
+    return this.#scope.finish(async () => {
       const reference = checkReference(snapshot);
-      const removal = await database.call('deleteSnapshot', reference);
+      const { signal } = checkOptions('options', options, ['signal']);
+      const removal = await this.#catalog.deleteSnapshot(reference, signal);
       if (!removal.found) throw noSuchSnapshot(reference);
-      await keeper.tidyAfter(removal);
+      await this.#writer.tidyAfter(removal);
       return { freedBytes: removal.freedBytes };
     });
   }
 
   /** The memory in which two snapshots differ. Pages that they share are not read. */
   diff(a: SnapshotReference, b: SnapshotReference, options: WaitOptions = {}): Promise<SnapshotDiff> {
-    return this.#run(options, (signal) =>
-      this.#using(a, signal, ({ memory: before }) =>
-        this.#using(b, signal, async ({ memory: after }) => {
-          if (before.size !== after.size) {
-            const message = `These snapshots have ${before.size} and ${after.size} bytes of memory. Compare two of one size.`;
-            throw new VmforkError('INCOMPATIBLE', message);
-          }
-          const ranges = await before.diff(after, { signal });
-          return { ranges, bytes: sum(ranges.map(({ length }) => length)) };
-        }),
-      ),
-    );
+    return this.#run(options, async (signal) => {
+      await using first = await this.stateOf(a, signal);
+      await using second = await this.stateOf(b, signal);
+      const [before, after] = [first.memory, second.memory];
+      if (before.size !== after.size) {
+        const message = `These snapshots have ${before.size} and ${after.size} bytes of memory. Compare two of one size.`;
+        throw new VmforkError('INCOMPATIBLE', message);
+      }
+      const ranges = await before.diff(after, { signal });
+      return { ranges, bytes: sum(ranges.map(({ length }) => length)) };
+    });
   }
 
   /** Reads every page of a kept snapshot, and names what is damaged. */
   verify(snapshot: SnapshotReference, options: WaitOptions = {}): Promise<Verification> {
-    return this.#run(options, (signal) => verifySnapshot(this.#parts, checkReference(snapshot), signal));
+    return this.#run(options, (signal) => this.#verifier.verify(checkReference(snapshot), signal));
   }
 
   /** Writes a directory that Firecracker loads without vmfork, or one gzip tar. Never overwrites. */
@@ -104,55 +109,48 @@ export class Snapshots {
     destination: string | Writable,
     options: ExportOptions = {},
   ): Promise<Exported> {
-    checkOptions('options', options, ['format', 'signal']);
-    const target =
-      typeof destination === 'string' ? resolve(checkText('destination', destination)) : destination;
-    const isPath = typeof target === 'string';
-    if (!isPath && typeof target?.write !== 'function')
-      throw wrongType('destination', 'a path or a Writable', target);
-    const usual = isPath && !/\.(tar\.gz|tgz)$/.test(target) ? 'firecracker' : 'archive';
-    const format = checkChoice('format', options.format ?? usual, ['firecracker', 'archive']);
-    if (format === 'firecracker' && !isPath)
-      throw wrongType('destination', "a path for Firecracker's files", target);
-
-    // A stream that fails before the writing starts must fail this call, and not the process.
-    if (!isPath) target.on('error', ignore);
-    return this.#parts.activity.run(options.signal, (signal) =>
-      this.#using(snapshot, signal, async (state): Promise<Exported> => {
-        await checkLinkedDrives(state.linked);
-        if (format === 'firecracker')
-          return { format, ...(await writeFirecrackerFiles(state, target as string, signal)) };
-        const wanted = typeof snapshot === 'string' ? snapshot : (snapshot.name ?? null);
-        const info = await this.#parts.database.call('describeSnapshot', state.id, wanted);
-        const name = info && info.name !== state.id ? info.name : null;
-        await writeArchive(state, { name, metadata: info?.metadata ?? {} }, target, signal);
-        return { format };
-      }),
-    );
+    const target = checkDestination(destination, options);
+    return this.#scope.run(options.signal, async (signal) => {
+      await using state = await this.stateOf(snapshot, signal);
+      const wanted = typeof snapshot === 'string' ? snapshot : (snapshot.name ?? null);
+      const info = await this.#catalog.describeSnapshot(state.id, wanted, signal);
+      const name = info && info.name !== state.id ? info.name : null;
+      return await writeExport(state, { name, metadata: info?.metadata ?? {} }, target, signal);
+    });
   }
 
   /** Copies a snapshot in and keeps it. Close the handle. */
   import(options: ImportOptions): Promise<Snapshot> {
     const given = options?.signal instanceof AbortSignal ? options.signal : undefined;
-    return this.#parts.activity.run(given, async (signal) => {
-      const { state, request, details } = await readImport(this.#parts, options, signal);
-      return releaseAfter(state, async () => {
-        const name = await this.#parts.keeper.keep(state, request, signal);
-        this.#store.amend(state.id, { details });
-        return this.#store.snapshotOf(state, name);
-      });
+    return this.#scope.run(given, async (signal) => {
+      const { request, details, ...imported } = await this.#importer.read(options, signal);
+      await using state = imported.state;
+      const name = await this.#writer.keep(state, request, signal);
+      this.#catalog.addHistory(toAmendEntry(state.id, { details }));
+      return this.handleOf(state, name);
     });
   }
 
-  async #run<Result>(options: WaitOptions, work: (signal: AbortSignal) => Promise<Result>): Promise<Result> {
-    return this.#parts.activity.run(checkOptions('options', options, ['signal']).signal, work);
+  /** @internal A new handle. */
+  async stateOf(snapshot: SnapshotReference, signal: AbortSignal): Promise<SavedState> {
+    if (snapshot instanceof Snapshot) return snapshot.state.clone();
+    return (await this.#states.find(checkReference(snapshot), signal)).state;
   }
 
-  async #using<Result>(
-    snapshot: SnapshotReference,
-    signal: AbortSignal,
-    use: (state: SavedState) => Promise<Result>,
-  ): Promise<Result> {
-    return releaseAfter(await this.#parts.acquire(snapshot, signal), use);
+  /** @internal Clones the state. */
+  handleOf(state: SavedState, name: string | undefined): Snapshot {
+    this.#states.register(state);
+    return new Snapshot(this.#owner, state, name);
+  }
+
+  /** @internal */
+  closeHandles(): Promise<void> {
+    const closing = Array.from(this.#owner.handles, (state) => state.close());
+    this.#owner.handles.clear();
+    return attemptAll('closing a snapshot', closing);
+  }
+
+  async #run<Result>(options: WaitOptions, work: (signal: AbortSignal) => Promise<Result>): Promise<Result> {
+    return this.#scope.run(checkOptions('options', options, ['signal']).signal, work);
   }
 }

@@ -1,24 +1,32 @@
-import { join, resolve } from 'node:path';
+import { resolve } from 'node:path';
 import { checkBoolean, checkInteger, checkOptions, checkText } from '../base/arguments.js';
-import { rethrow } from '../base/errors.js';
-import { Lease } from '../base/lease.js';
-import { abortable, ignore, type WaitOptions } from '../base/waiting.js';
-import { Activity } from './activity.js';
-import { Database } from './database/client.js';
-import type { SuspendedVm } from './database/suspended.js';
-import { collectGarbage, type GcReport } from './gc.js';
-import { type Amendment, type NewRecord, toAmendEntry, toRecordEntry } from './history-entries.js';
+import { reporting } from '../base/diagnostics.js';
+import { toVmforkError } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import type { WaitOptions } from '../base/waiting.js';
+import { Blobs } from './blobs/blobs.js';
+import { FlatFiles } from './blobs/flat-files.js';
+import { refillReserve } from './blobs/reserve.js';
+import { Scratch } from './blobs/scratch.js';
+import type { SharedFile } from './blobs/shared-file.js';
+import { Catalog } from './catalog/catalog.js';
+import { type Amendment, type NewRecord, toAmendEntry, toRecordEntry } from './catalog/history.js';
+import type { SuspendedVm } from './catalog/records.js';
+import { Compactor } from './compactor.js';
+import { type Garbage, writingIn } from './file-system.js';
 import { defaultStoreDir, prepareDirectory } from './layout.js';
 import { Lineage } from './lineage.js';
 import { checkLinkedDrives } from './linked-drives.js';
+import { OpenStates } from './open-states.js';
 import { checkOrigin, type Origin } from './origin.js';
-import { assembleParts, type SnapshotReference, type StoreParts } from './parts.js';
 import type { SavedState } from './saved-state.js';
-import type { SharedFile } from './shared-file.js';
-import { Snapshot } from './snapshot.js';
+import type { Snapshot, SnapshotReference } from './snapshot.js';
 import { Snapshots } from './snapshots.js';
-import type { Claim } from './suspensions.js';
-import { checkName, type Json } from './values.js';
+import { StateWriter } from './state-writer.js';
+import { type Claim, Suspensions } from './suspensions.js';
+import { Importer } from './transfer/import.js';
+import { checkName, type Json, sum } from './values.js';
+import { Verifier } from './verify.js';
 
 export interface StoreOptions {
   /** By default VMFORK_DIR, or else vmfork in the XDG data directory. */
@@ -33,6 +41,14 @@ export interface GcOptions extends WaitOptions {
   dryRun?: boolean;
 }
 
+export interface GcReport {
+  /** What was removed, or in a dry run would be. */
+  removed: Garbage[];
+  freedBytes: number;
+  /** How many stacks of layers were compacted. A dry run compacts none. */
+  compacted: number;
+}
+
 export interface StoreSize {
   /** What kept snapshots and suspended VMs take on disk, with the records. */
   bytes: number;
@@ -43,6 +59,7 @@ export interface StoreSize {
 }
 
 const defaultCacheBytes = 8 * 2 ** 30;
+const maxLastLockWaitMs = 5000;
 
 /** Snapshots, suspended VMs and lineage in one directory, which several processes may share. */
 export class Store implements AsyncDisposable {
@@ -51,17 +68,33 @@ export class Store implements AsyncDisposable {
   readonly scratchDir: string;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
-  readonly #parts: StoreParts;
-  readonly #lease: Lease;
+  readonly #scope = new Scope('store');
+  readonly #catalog: Catalog;
+  readonly #scratch: Scratch;
+  readonly #flatFiles: FlatFiles;
+  readonly #states: OpenStates;
+  readonly #compactor: Compactor;
+  readonly #writer: StateWriter;
+  readonly #suspensions: Suspensions;
   #closed: Promise<void> | undefined;
 
-  private constructor(parts: StoreParts, lease: Lease) {
-    this.dir = parts.dir;
-    this.scratchDir = parts.scratchDir;
-    this.#parts = parts;
-    this.#lease = lease;
-    this.snapshots = new Snapshots(this, parts);
-    this.lineage = new Lineage(parts);
+  private constructor(catalog: Catalog, blobs: Blobs, flatFiles: FlatFiles, origin: Origin | undefined) {
+    const [scope, scratch] = [this.#scope, blobs.scratch];
+    this.dir = blobs.dir;
+    this.scratchDir = scratch.dir;
+    this.#catalog = catalog;
+    this.#scratch = scratch;
+    this.#flatFiles = flatFiles;
+    this.#states = new OpenStates(scope, catalog, blobs);
+    this.#compactor = new Compactor(catalog, blobs, this.#states);
+    this.#writer = new StateWriter(catalog, blobs, this.#states, flatFiles, this.#compactor);
+    this.#suspensions = new Suspensions(scope, catalog, scratch, this.#states, this.#writer);
+    const [verifier, importer] = [
+      new Verifier(catalog, blobs, flatFiles),
+      new Importer(catalog, blobs, origin),
+    ];
+    this.snapshots = new Snapshots(scope, catalog, this.#states, this.#writer, verifier, importer);
+    this.lineage = new Lineage(scope, catalog, scratch, this.#states);
   }
 
   static async open(options: StoreOptions = {}): Promise<Store> {
@@ -75,98 +108,91 @@ export class Store implements AsyncDisposable {
       Number.MAX_SAFE_INTEGER,
     );
 
-    await prepareDirectory(dir).catch(rethrow);
-    const database = await Database.open(dir);
+    await prepareDirectory(dir).catch(writingIn(dir));
+    const blobs = new Blobs(dir, await Scratch.open(dir));
     try {
-      await Lease.sweep(join(dir, 'scratch')).catch(ignore);
-      const lease = await Lease.create(join(dir, 'scratch'));
-      const activity = new Activity();
-      const context = { dir, scratchDir: lease.dir, lease: lease.id, origin, database, activity };
-      return new Store(await assembleParts(context, cacheBytes), lease);
+      const catalog = await Catalog.open(dir);
+      const flatFiles = await FlatFiles.open(blobs, (id, signal) => catalog.hasState(id, signal), cacheBytes);
+      return new Store(catalog, blobs, flatFiles, origin);
     } catch (error) {
-      await database.close();
-      return rethrow(error);
+      await blobs.scratch.close().catch(reporting('removing the scratch directory'));
+      throw toVmforkError(error);
     }
   }
 
   /** Adds a run or a snapshot to the lineage. It never waits and never throws. */
   record(node: NewRecord): void {
-    this.#parts.database.addHistory(toRecordEntry(node, this.#parts.lease));
+    this.#catalog.addHistory(toRecordEntry(node, this.#scratch.lease));
   }
 
   /** Merges timings and details into a record, or ends a run. It never waits and never throws. */
   amend(id: string, amendment: Amendment): void {
-    this.#parts.database.addHistory(toAmendEntry(id, amendment));
+    this.#catalog.addHistory(toAmendEntry(id, amendment));
   }
 
-  /** @internal A new reference. Whether its origin suits this host is for the caller to check. */
+  /** @internal A new handle. Whether its origin suits this host is for the caller to check. */
   load(snapshot: SnapshotReference, { signal }: WaitOptions = {}): Promise<SavedState> {
-    return this.#parts.activity.run(signal, async (signal) => {
-      const state = await this.#parts.acquire(snapshot, signal);
-      try {
-        await checkLinkedDrives(state.linked);
-        return state;
-      } catch (error) {
-        await state.close();
-        throw error;
-      }
+    return this.#scope.run(signal, async (signal) => {
+      await using state = await this.snapshots.stateOf(snapshot, signal);
+      await checkLinkedDrives(state.linked);
+      return state.clone();
     });
   }
 
   /** @internal A new handle of the state. */
   snapshotOf(state: SavedState, name?: string): Snapshot {
-    return new Snapshot({ parts: this.#parts, lineage: this.lineage }, state, name);
+    return this.snapshots.handleOf(state, name);
   }
 
   size({ signal }: WaitOptions = {}): Promise<StoreSize> {
-    const { activity, database, flatFiles } = this.#parts;
-    return activity.run(signal, async (signal) => ({
-      ...(await abortable(database.callNow('totals'), signal)),
-      cacheBytes: await flatFiles.cachedBytes(),
+    return this.#scope.run(signal, async (signal) => ({
+      ...(await this.#catalog.totals(signal)),
+      cacheBytes: await this.#flatFiles.cachedBytes(),
     }));
   }
 
   /** @internal Refuses new calls, finishes the keeps in progress, and aborts the rest. */
   finishCalls(): Promise<void> {
-    return this.#parts.activity.close();
+    return this.#scope.close();
   }
 
-  /** @internal A new reference to the state's memory as one flat file, which must not be written to. */
+  /** @internal A new handle of the state's memory as one flat file, which must not be written to. */
   flatFile(state: SavedState, { signal }: WaitOptions = {}): Promise<SharedFile> {
-    return this.#parts.activity.run(signal, (signal) => this.#parts.flatFiles.get(state, signal));
+    return this.#scope.run(signal, (signal) => this.#flatFiles.get(state, signal));
   }
 
-  /** @internal Durable when it resolves. The caller keeps its reference to the state. */
+  /** @internal Durable when it resolves. */
   suspend(vm: string, state: SavedState, info: Json, { signal }: WaitOptions = {}): Promise<void> {
-    return this.#parts.activity.finish(() => this.#parts.keeper.suspend(vm, state, info, signal));
+    return this.#scope.finish(() => this.#writer.suspend(vm, state, info, signal));
   }
 
   /** @internal A VM's name is that of its latest run in the lineage. */
   claimSuspended(vm: string, { signal }: WaitOptions = {}): Promise<Claim> {
-    return this.#parts.activity.run(signal, (signal) =>
-      this.#parts.suspensions.claim(checkName(vm, 'vm'), signal),
-    );
+    return this.#scope.run(signal, (signal) => this.#suspensions.claim(checkName(vm, 'vm'), signal));
   }
 
-  listSuspended(): Promise<SuspendedVm[]> {
-    return this.#parts.activity.finish(() => this.#parts.database.call('listSuspended'));
+  listSuspended({ signal }: WaitOptions = {}): Promise<SuspendedVm[]> {
+    return this.#scope.run(signal, (signal) => this.#catalog.listSuspended(signal));
   }
 
-  discardSuspended(vm: string): Promise<void> {
-    return this.#parts.activity.finish(() => this.#parts.suspensions.discard(checkName(vm, 'vm')));
+  discardSuspended(vm: string, { signal }: WaitOptions = {}): Promise<void> {
+    return this.#scope.finish(() => this.#suspensions.discard(checkName(vm, 'vm'), signal));
   }
 
   /** Removes what dead processes left behind, and compacts. Deleting a snapshot does not need it. */
   async gc(options: GcOptions = {}): Promise<GcReport> {
     const { dryRun = false, signal } = checkOptions('options', options, ['dryRun', 'signal']);
     checkBoolean('dryRun', dryRun);
-    const { activity } = this.#parts;
-    return activity.run(signal, (signal) =>
-      abortable(
-        activity.finish(() => collectGarbage(this.#parts, dryRun)),
-        signal,
-      ),
-    );
+    return this.#scope.run(signal, async (signal) => {
+      // What needs no write comes first, since it makes room for the rest.
+      const removed = await this.#scratch.collect(dryRun);
+      if (!dryRun) await this.#states.cool();
+      const cached = await this.#flatFiles.collect(await this.#catalog.stateIds(signal), dryRun);
+      removed.push(...(await this.#catalog.removeOrphans(dryRun, signal)), ...cached);
+      const wokenBytes = await this.#suspensions.removeWoken({ dryRun }, signal);
+      const compacted = dryRun ? 0 : await this.#compactor.compactNow(signal);
+      return { removed, freedBytes: wokenBytes + sum(removed.map(({ bytes }) => bytes)), compacted };
+    });
   }
 
   /** Finishes pending keeps, aborts imports and exports, and closes every snapshot handle. */
@@ -180,12 +206,15 @@ export class Store implements AsyncDisposable {
   }
 
   async #close(): Promise<void> {
-    const { activity, compactor, states, suspensions, database } = this.#parts;
-    await activity.close();
-    await compactor.close();
-    await Promise.all([this.#parts.releaseHandles(), states.cool()]);
-    await suspensions.removeWoken({ ownToo: true }).catch(ignore);
-    await database.close();
-    await this.#lease.close();
+    await this.#scope.close();
+    await this.#compactor.close();
+    await Promise.all([this.#flatFiles.close(), this.snapshots.closeHandles(), this.#states.cool()]);
+    await this.#suspensions
+      .removeWoken({ ownToo: true }, AbortSignal.timeout(maxLastLockWaitMs))
+      .catch(reporting("freeing woken VMs' states, which are left to gc"));
+    await this.#catalog.close();
+    await this.#scratch.close();
+    // The room that this process took on a full disk is needed by the next.
+    refillReserve(this.dir);
   }
 }

@@ -1,22 +1,21 @@
-import { stat } from 'node:fs/promises';
-import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { hasCode } from '../base/errors.js';
-import { abortable } from '../base/waiting.js';
 import type { ByteRange } from '../memory/index.js';
-import type { StoredState } from './database/states.js';
-import { unlessMissing } from './file-system.js';
-import { diskFile, layerFile } from './layout.js';
+import type { Blobs } from './blobs/blobs.js';
+import type { FlatFiles } from './blobs/flat-files.js';
+import { idsOf, layersOf } from './blobs/layers.js';
+import type { Catalog } from './catalog/catalog.js';
+import type { StateEntry } from './catalog/records.js';
+import { databaseFile, diskFile, layerFile } from './layout.js';
 import { checkLinkedDrive } from './linked-drives.js';
+import type { StoredManifest } from './manifest.js';
 import { noSuchSnapshot } from './open-states.js';
-import type { StoreParts } from './parts.js';
-import { openStack, withImage, withLayers } from './stacks.js';
 
 export interface Damage {
-  part: 'layer' | 'vmstate' | 'disk' | 'drive';
+  part: 'layer' | 'vmstate' | 'disk' | 'drive' | 'flat';
   path: string;
   message: string;
-  /** The guest memory that a layer's bad pages belong to. Empty if the whole file is affected. */
+  /** The guest memory that the bad pages of a layer or a flat file belong to. Empty if the whole file is affected. */
   ranges: ByteRange[];
 }
 
@@ -25,74 +24,102 @@ export interface Verification {
   damage: Damage[];
 }
 
-/** Reads a kept snapshot's files afresh, whatever this process has open. */
-export async function verifySnapshot(
-  parts: StoreParts,
-  reference: string,
-  signal: AbortSignal,
-): Promise<Verification> {
-  const read = async (): Promise<StoredState> => {
-    const found = await parts.database.call('findSnapshot', reference);
-    const record = found && (await parts.database.call('readState', found.id));
-    if (!record) throw noSuchSnapshot(reference);
-    return record;
-  };
-  for (let record = await read(); ; ) {
-    // It has no checksums, and can be made again from what has.
-    await parts.flatFiles.forget([record.id]);
-    const damage = await findDamage(parts.dir, record, signal);
-    if (damage.length === 0) return { ok: true, damage };
-    // A file that is missing may only have been compacted or replaced meanwhile.
-    const latest = await read();
-    if (latest.id === record.id && isDeepStrictEqual(latest.layers, record.layers))
-      return { ok: false, damage };
-    record = latest;
-  }
-}
+type Finding = (Pick<Damage, 'message'> & Partial<Damage>) | undefined;
 
-async function findDamage(dir: string, record: StoredState, signal: AbortSignal): Promise<Damage[]> {
-  const damage: Damage[] = [];
-  const add = (part: Damage['part'], path: string, message: string, ranges: ByteRange[] = []): void =>
-    void damage.push({ part, path, message, ranges });
-  const report =
-    (part: Damage['part'], path: string) =>
-    (error: unknown): void => {
-      const isDamage = hasCode(
-        error,
-        'LAYER_DAMAGED',
-        'INVALID_FILE',
-        'FILE_NOT_FOUND',
-        'UNSUPPORTED_VERSION',
-        'DRIVE_CHANGED',
-      );
-      if (!isDamage) throw error;
-      add(part, path, (error as Error).message);
+const damageCodes = [
+  'LAYER_DAMAGED',
+  'INVALID_FILE',
+  'FILE_NOT_FOUND',
+  'UNSUPPORTED_VERSION',
+  'DRIVE_CHANGED',
+];
+
+/** Reads a kept snapshot's files afresh, whatever this process has open. */
+export class Verifier {
+  readonly #catalog: Catalog;
+  readonly #blobs: Blobs;
+  readonly #flatFiles: FlatFiles;
+
+  constructor(catalog: Catalog, blobs: Blobs, flatFiles: FlatFiles) {
+    this.#catalog = catalog;
+    this.#blobs = blobs;
+    this.#flatFiles = flatFiles;
+  }
+
+  async verify(reference: string, signal: AbortSignal): Promise<Verification> {
+    for (let entry = await this.#read(reference, signal); ; ) {
+      const { manifest } = entry;
+      const damage = await this.#findDamage(entry, signal);
+      if (damage.length === 0) return { ok: true, damage };
+      // A file that is missing may only have been compacted or replaced meanwhile.
+      entry = await this.#read(reference, signal);
+      if (entry.manifest.id === manifest.id && isDeepStrictEqual(entry.manifest.layers, manifest.layers))
+        return { ok: false, damage };
+    }
+  }
+
+  async #read(reference: string, signal: AbortSignal): Promise<StateEntry> {
+    const found = await this.#catalog.findSnapshot(reference, signal);
+    const entry = found && (await this.#catalog.readState(found.id, signal));
+    if (!entry) throw noSuchSnapshot(reference);
+    return entry;
+  }
+
+  async #findDamage(
+    { manifest, isVmstateIntact, lengths }: StateEntry,
+    signal: AbortSignal,
+  ): Promise<Damage[]> {
+    const damage: Damage[] = [];
+    const inspect = async (
+      part: Damage['part'],
+      path: string,
+      find: () => Promise<Finding>,
+    ): Promise<void> => {
+      const finding = await find().catch((error: unknown): Finding => {
+        if (!hasCode(error, ...damageCodes)) throw error;
+        return { message: (error as Error).message };
+      });
+      if (finding) damage.push({ part, path, ranges: [], ...finding });
     };
 
-  if (!record.isVmstateIntact)
-    add('vmstate', join(dir, 'records', 'store.db'), 'The vmstate fails its checksum.');
-  for (const { id } of record.layers) {
-    const path = join(dir, layerFile(id));
-    const checking = withImage(openStack(dir, [id], record.memoryBytes), (image) =>
-      withLayers(image, async ([layer]) => (layer?.id === id ? layer.findDamage() : undefined)),
-    );
-    await abortable(checking, signal).then(
-      (ranges) => {
-        if (!ranges) add('layer', path, `${path} was replaced by another layer.`);
-        else if (ranges.length > 0)
-          add('layer', path, `${path} has pages that fail their checksums.`, ranges);
-      },
-      report('layer', path),
-    );
+    for (const { id } of manifest.layers) {
+      const path = this.#blobs.pathOf(layerFile(id));
+      await inspect('layer', path, () => this.#inspectLayer(id, path, manifest.memoryBytes, signal));
+    }
+    // Without sound layers there is nothing to compare a flat file with.
+    if (damage.length > 0) await this.#flatFiles.forget([manifest.id]);
+    else await inspect('flat', this.#blobs.pathOf('flat'), () => this.#inspectFlatFile(manifest, signal));
+    if (!isVmstateIntact) {
+      const path = this.#blobs.pathOf(databaseFile);
+      damage.push({ part: 'vmstate', path, message: 'The vmstate fails its checksum.', ranges: [] });
+    }
+    for (const { id, name } of manifest.disks) {
+      const blob = diskFile(id);
+      await inspect('disk', this.#blobs.pathOf(blob), async () => {
+        const [length, expected] = [await this.#blobs.lengthOf(blob), lengths.get(blob)];
+        if (length === expected) return undefined;
+        const fault = length === undefined ? 'is missing' : `has ${length} bytes instead of ${expected}`;
+        return { message: `The disk ${name} ${fault}.` };
+      });
+    }
+    for (const drive of Object.values(manifest.linked))
+      await inspect('drive', drive.path, () => checkLinkedDrive(drive).then(() => undefined));
+    return damage;
   }
-  for (const { id, name } of record.disks) {
-    const path = join(dir, diskFile(id));
-    const size = (await stat(path).catch(unlessMissing))?.size;
-    const expected = record.lengths.get(diskFile(id));
-    if (size === undefined) add('disk', path, `The disk ${name} is missing.`);
-    else if (size !== expected)
-      add('disk', path, `The disk ${name} has ${size} bytes instead of ${expected}.`);
+
+  async #inspectLayer(id: string, path: string, memoryBytes: number, signal: AbortSignal): Promise<Finding> {
+    await using image = await this.#blobs.openLayers([id], memoryBytes);
+    await using layers = await layersOf(image, signal);
+    const [layer] = layers;
+    if (layer?.id !== id) return { message: `${path} was replaced by another layer.` };
+    const ranges = await layer.findDamage({ signal });
+    return ranges.length > 0
+      ? { message: `${path} has pages that fail their checksums.`, ranges }
+      : undefined;
   }
-  for (const drive of record.linked) await checkLinkedDrive(drive).catch(report('drive', drive.path));
-  return damage;
+
+  async #inspectFlatFile({ id, layers, memoryBytes }: StoredManifest, signal: AbortSignal): Promise<Finding> {
+    await using memory = await this.#blobs.openLayers(idsOf(layers), memoryBytes);
+    return await this.#flatFiles.verify(id, memory, signal);
+  }
 }

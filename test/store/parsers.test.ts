@@ -8,7 +8,7 @@ import fc from 'fast-check';
 import { pack } from 'tar-stream';
 import { expect, test } from 'vitest';
 import { MemoryImage } from 'vmfork/memory';
-import { parseManifest } from '#lib/store/transfer/manifest.js';
+import { parseManifest } from '#lib/store/transfer/archive-manifest.js';
 import { tempDir, testStore } from './setup.js';
 import { bytesOf, contentOf, fill, keep, keptFiles, origin, page, seeded, sha256 } from './states.js';
 

@@ -2,14 +2,15 @@
 import { readdir, rename, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { cloneFile } from '../../base/clone-file.js';
-import { hasCode, VmforkError } from '../../base/errors.js';
+import { hasCode, unless, VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
-import { allOrUndo, ignore, throwIfAborted } from '../../base/waiting.js';
+import { allOrUndo, throwIfAborted } from '../../base/waiting.js';
 import { MemoryImage } from '../../memory/index.js';
-import { privateFile, readSmallFile, syncPath, unlessMissing, withDirectory } from '../file-system.js';
+import { toOwnLayer } from '../blobs/layers.js';
+import { SharedFile } from '../blobs/shared-file.js';
+import { privateFile, readSmallFile, syncPath, temporaryDirectory } from '../file-system.js';
+import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
-import { SharedFile } from '../shared-file.js';
-import { toOwnLayer, withImage } from '../stacks.js';
 import { checkVmstate, maxVmstateBytes } from './vmstate.js';
 
 export interface FirecrackerFiles {
@@ -46,24 +47,26 @@ export async function writeFirecrackerFiles(
     if (hasCode(error, 'ENOTEMPTY', 'EEXIST', 'ENOTDIR')) throw destinationTaken(dir);
     throw error;
   };
-  if ((await readdir(dir).catch(unlessMissing).catch(refuseTaken))?.length) throw destinationTaken(dir);
+  if ((await readdir(dir).catch((error) => (hasCode(error, 'ENOENT') ? [] : refuseTaken(error))))?.length)
+    throw destinationTaken(dir);
 
   const drives = drivesOf(state);
   // The drives' names are fixed by the vmstate, so ours give way.
   const freeName = (name: string): string =>
     drives.some(([taken]) => taken === name) ? freeName(`_${name}`) : name;
   const [vmstate, memory] = [freeName('vmstate'), freeName('memory')];
-  await withDirectory(dirname(dir), async (staging) => {
-    await writeFile(join(staging, vmstate), state.vmstate, { mode: privateFile });
-    await state.memory.flatten(join(staging, memory), { signal });
-    for (const [name, path] of drives) {
-      throwIfAborted(signal);
-      await cloneFile(path, join(staging, name));
-    }
-    for (const name of [...(await readdir(staging)), '.']) await syncPath(join(staging, name));
+  await using temporary = await temporaryDirectory(dirname(dir));
+  const staging = temporary.path;
+  await writeFile(join(staging, vmstate), state.vmstate, { mode: privateFile });
+  await state.memory.flatten(join(staging, memory), { signal });
+  for (const [name, path] of drives) {
     throwIfAborted(signal);
-    await rename(staging, dir).catch(refuseTaken);
-  });
+    await cloneFile(path, join(staging, name));
+  }
+  for (const name of [...(await readdir(staging)), '.']) await syncPath(join(staging, name));
+  await checkLinkedDrives(state.linked);
+  throwIfAborted(signal);
+  await rename(staging, dir).catch(refuseTaken);
   await syncPath(dirname(dir));
   return {
     vmstate: join(dir, vmstate),
@@ -84,22 +87,23 @@ export async function readExportedDrives(
   scratchDir: string,
 ): Promise<Record<string, SharedFile>> {
   const dir = dirname(vmstatePath);
-  const entries = (await readdir(dir, { withFileTypes: true }).catch(ignore)) ?? [];
+  const entries = (await readdir(dir, { withFileTypes: true }).catch(unless('EACCES'))) ?? [];
   const copies = entries
     .filter((entry) => entry.isFile() && exportedDrive.test(entry.name))
     .map(async ({ name }): Promise<[string, SharedFile]> => {
-      const copy = join(scratchDir, newId('disk'));
-      await cloneFile(join(dir, name), copy);
-      return [name, new SharedFile(copy)];
+      await using copy = new SharedFile(join(scratchDir, newId('disk')));
+      await cloneFile(join(dir, name), copy.path);
+      return [name, copy.clone()];
     });
   return Object.fromEntries(await allOrUndo(copies, ([, file]) => file.close()));
 }
 
 /** Copies a Full file and its Diffs into one layer of ours, so the originals are free to go. */
-export function readMemoryFiles(
+export async function readMemoryFiles(
   paths: string[],
   scratchDir: string,
   signal: AbortSignal,
 ): Promise<MemoryImage> {
-  return withImage(MemoryImage.open(paths, { signal }), (image) => toOwnLayer(image, scratchDir, signal));
+  await using image = await MemoryImage.open(paths, { signal });
+  return await toOwnLayer(image, scratchDir, signal);
 }

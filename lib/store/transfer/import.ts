@@ -1,14 +1,16 @@
 import { checkInteger, checkOptions, checkText, wrongType } from '../../base/arguments.js';
+import { attemptAll } from '../../base/diagnostics.js';
 import { newId } from '../../base/ids.js';
-import type { KeepRequest } from '../database/names.js';
+import type { Blobs } from '../blobs/blobs.js';
+import type { Catalog } from '../catalog/catalog.js';
+import type { KeepRequest } from '../catalog/records.js';
+import { writingIn } from '../file-system.js';
 import { checkOrigin, type Origin } from '../origin.js';
-import type { StoreParts } from '../parts.js';
 import { SavedState } from '../saved-state.js';
 import { type KeepOptions, toKeepRequest } from '../snapshot.js';
 import { checkMetadata, type Json } from '../values.js';
+import { ArchiveSource } from './archive-source.js';
 import { readExportedDrives, readMemoryFiles, readVmstateFile } from './firecracker-files.js';
-import type { Manifest } from './manifest.js';
-import { readArchive } from './read-archive.js';
 
 export interface ImportFilesOptions extends KeepOptions {
   vmstate: string;
@@ -19,7 +21,7 @@ export interface ImportFilesOptions extends KeepOptions {
 }
 
 export interface ImportArchiveOptions extends KeepOptions {
-  /** A path, or a stream of bytes. */
+  /** A path, or a stream of bytes. The tar may be plain or compressed. */
   archive: string | AsyncIterable<Uint8Array>;
   /** Refuses an archive whose memory and drives add up to more. The default is 1 TiB. */
   maxBytes?: number;
@@ -36,83 +38,72 @@ export interface Imported {
 
 const keepKeys = ['name', 'metadata', 'replace', 'signal'] as const;
 
-export function readImport(
-  parts: StoreParts,
-  options: ImportOptions,
-  signal: AbortSignal,
-): Promise<Imported> {
-  const isArchive = typeof options === 'object' && options !== null && 'archive' in options;
-  return isArchive ? fromArchive(parts, options, signal) : fromFiles(parts, options, signal);
-}
+/** Copies snapshots into the scratch directory. */
+export class Importer {
+  readonly #catalog: Catalog;
+  readonly #blobs: Blobs;
+  readonly #origin: Origin | undefined;
 
-async function fromFiles(
-  parts: StoreParts,
-  options: ImportFilesOptions,
-  signal: AbortSignal,
-): Promise<Imported> {
-  checkOptions('options', options, ['vmstate', 'memory', 'origin', ...keepKeys]);
-  const request = toKeepRequest(options);
-  const vmstatePath = checkText('vmstate', options.vmstate);
-  const paths = [options.memory].flat().map((path) => checkText('memory', path));
-  if (paths.length === 0) throw wrongType('memory', 'at least one path', options.memory);
-  const given = checkOptions('origin', options.origin ?? {}, ['firecracker', 'cpu', 'kernel']);
-  const origin = checkOrigin({ ...parts.origin, ...given } as Origin);
-
-  const id = newId('snap');
-  await checkNameFree(parts, request, id);
-  const vmstate = await readVmstateFile(vmstatePath);
-  const memory = await readMemoryFiles(paths, parts.scratchDir, signal);
-  const files = await readExportedDrives(vmstatePath, parts.scratchDir).catch(async (error) => {
-    await memory.close();
-    throw error;
-  });
-  const state = new SavedState({ id, memory, vmstate, machine: null, origin, files, linked: {} });
-  await Promise.all([memory, ...Object.values(files)].map((each) => each.close()));
-  return { state, request, details: { imported: 'firecracker' } };
-}
-
-async function fromArchive(
-  parts: StoreParts,
-  options: ImportArchiveOptions,
-  signal: AbortSignal,
-): Promise<Imported> {
-  checkOptions('options', options, ['archive', 'maxBytes', ...keepKeys]);
-  const request = toKeepRequest(options);
-  const maxBytes = checkInteger('maxBytes', options.maxBytes ?? 2 ** 40, 0, Number.MAX_SAFE_INTEGER);
-  const { archive } = options;
-  if (typeof archive === 'string') checkText('archive', archive);
-  else if (typeof archive?.[Symbol.asyncIterator] !== 'function') {
-    throw wrongType('archive', 'a path or a readable stream', archive);
+  /** `origin` is this host, if it is known. */
+  constructor(catalog: Catalog, blobs: Blobs, origin: Origin | undefined) {
+    this.#catalog = catalog;
+    this.#blobs = blobs;
+    this.#origin = origin;
   }
 
-  // A new id, because an id must always mean the same bytes, whatever an archive claims.
-  const id = newId('snap');
-  const onManifest = (manifest: Manifest): Promise<void> => {
-    request.name ??= manifest.name ?? undefined;
-    request.metadata = checkMetadata({ ...manifest.metadata, ...request.metadata });
-    return checkNameFree(parts, request, id);
-  };
-  const { manifest, ...content } = await readArchive(archive, {
-    scratchDir: parts.scratchDir,
-    maxBytes,
-    onManifest,
-    signal,
-  });
-  const state = new SavedState({
-    id,
-    ...content,
-    machine: manifest.machine,
-    origin: manifest.origin,
-    linked: {},
-  });
-  await Promise.all([content.memory, ...Object.values(content.files)].map((each) => each.close()));
-  return { state, request, details: { imported: 'archive', sourceId: manifest.id } };
-}
+  read(options: ImportOptions, signal: AbortSignal): Promise<Imported> {
+    const isArchive = typeof options === 'object' && options !== null && 'archive' in options;
+    const reading = isArchive ? this.#readArchive(options, signal) : this.#readFiles(options, signal);
+    return reading.catch(writingIn(this.#blobs.dir));
+  }
 
-async function checkNameFree(
-  { database }: StoreParts,
-  { name, replace }: KeepRequest,
-  id: string,
-): Promise<void> {
-  if (name !== undefined) await database.callNow('checkNameFree', name, id, replace);
+  async #readFiles(options: ImportFilesOptions, signal: AbortSignal): Promise<Imported> {
+    checkOptions('options', options, ['vmstate', 'memory', 'origin', ...keepKeys]);
+    const request = toKeepRequest(options);
+    const vmstatePath = checkText('vmstate', options.vmstate);
+    const paths = [options.memory].flat().map((path) => checkText('memory', path));
+    if (paths.length === 0) throw wrongType('memory', 'at least one path', options.memory);
+    const given = checkOptions('origin', options.origin ?? {}, ['firecracker', 'cpu', 'kernel']);
+    const origin = checkOrigin({ ...this.#origin, ...given } as Origin);
+
+    const id = newId('snap');
+    await this.#catalog.checkNameFree(id, request, signal);
+    const vmstate = await readVmstateFile(vmstatePath);
+    await using memory = await readMemoryFiles(paths, this.#blobs.scratch.dir, signal);
+    const files = await readExportedDrives(vmstatePath, this.#blobs.scratch.dir);
+    const state = new SavedState({ id, memory, vmstate, machine: null, origin, files, linked: {} });
+    await attemptAll(
+      'closing a disk',
+      Object.values(files).map((file) => file.close()),
+    );
+    return { state, request, details: { imported: 'firecracker' } };
+  }
+
+  async #readArchive(options: ImportArchiveOptions, signal: AbortSignal): Promise<Imported> {
+    checkOptions('options', options, ['archive', 'maxBytes', ...keepKeys]);
+    const request = toKeepRequest(options);
+    const maxBytes = checkInteger('maxBytes', options.maxBytes ?? 2 ** 40, 0, Number.MAX_SAFE_INTEGER);
+    const { archive } = options;
+    if (typeof archive === 'string') checkText('archive', archive);
+    else if (typeof archive?.[Symbol.asyncIterator] !== 'function') {
+      throw wrongType('archive', 'a path or a readable stream', archive);
+    }
+    using source = new ArchiveSource(archive);
+
+    // A new id, because an id must always mean the same bytes, whatever an archive claims.
+    const id = newId('snap');
+    const { readArchive } = await import('./read-archive.js');
+    const { state, sourceId } = await readArchive(source, {
+      id,
+      scratch: this.#blobs.scratch,
+      maxBytes,
+      signal,
+      onManifest: (manifest) => {
+        request.name ??= manifest.name ?? undefined;
+        request.metadata = checkMetadata({ ...manifest.metadata, ...request.metadata });
+        return this.#catalog.checkNameFree(id, request, signal);
+      },
+    });
+    return { state, request, details: { imported: 'archive', sourceId } };
+  }
 }

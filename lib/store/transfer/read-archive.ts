@@ -1,153 +1,215 @@
-import { randomUUID } from 'node:crypto';
-import { createReadStream } from 'node:fs';
+import { createHash } from 'node:crypto';
 import { type FileHandle, open } from 'node:fs/promises';
-import { join } from 'node:path';
+import { attemptAll } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
+import { throwIfAborted } from '../../base/waiting.js';
+import type { Scratch } from '../blobs/scratch.js';
+import { SharedFile } from '../blobs/shared-file.js';
 import { finishAll, privateFile } from '../file-system.js';
-import type { SavedStateFields } from '../saved-state.js';
-import { SharedFile } from '../shared-file.js';
+import { SavedState } from '../saved-state.js';
 import { quoted, sum } from '../values.js';
-import { type Entry, readEntries } from './entries.js';
-import { readMemoryFiles } from './firecracker-files.js';
 import {
+  type ArchiveManifest,
+  addToDigest,
+  digestEntry,
   driveFolder,
+  type Entry,
   invalidArchive,
-  type Manifest,
   manifestEntry,
+  maxDrives,
+  maxFileBytes,
   maxManifestBytes,
   memoryFolder,
   parseManifest,
   pieceBytes,
+  pieceEntry,
   vmstateEntry,
-} from './manifest.js';
+} from './archive-manifest.js';
+import type { ArchiveSource } from './archive-source.js';
+import { readMemoryFiles } from './firecracker-files.js';
+import { readEntries } from './read-entries.js';
 import { maxVmstateBytes } from './vmstate.js';
 
 export interface ReadOptions {
-  scratchDir: string;
+  /** Of the new state. */
+  id: string;
+  scratch: Scratch;
   /** The most that the memory and the drives may add up to. */
   maxBytes: number;
-  /** A chance to refuse the archive before its bulk is read. */
-  onManifest(manifest: Manifest): Promise<void>;
+  /** A chance to refuse the archive before the rest is read. */
+  onManifest(manifest: ArchiveManifest): Promise<void>;
   signal: AbortSignal;
-}
-
-export interface Unpacked extends Pick<SavedStateFields, 'memory' | 'vmstate' | 'files'> {
-  manifest: Manifest;
 }
 
 /** The memory or a drive, as it is being filled. Nothing in the archive has a say in its path. */
 interface Target {
   file: SharedFile;
   handle: FileHandle;
-  bytes: number;
-  filledTo: number;
+  /** The lengths of the pieces so far, by offset. */
+  pieces: Map<number, number>;
 }
 
+const smallEntryLimits = new Map([
+  [manifestEntry, maxManifestBytes],
+  [vmstateEntry, maxVmstateBytes],
+  [digestEntry, 65],
+]);
+/** The shortest prefix that leaves a known name is the folder into which the archive was once unpacked. */
+const entryPath = /^((?:[^/]*\/)*?)(manifest\.json|vmstate|sha256|(?:memory|drives\/[\w.-]+)\/\d{7})$/;
 const zeroPage = Buffer.alloc(4096);
 
 export async function readArchive(
-  source: string | AsyncIterable<Uint8Array>,
+  source: ArchiveSource,
   options: ReadOptions,
-): Promise<Unpacked> {
-  const unpacker = new Unpacker(options);
-  try {
-    const input =
-      typeof source === 'string' ? createReadStream(source, { highWaterMark: pieceBytes }) : source;
-    await readEntries(
-      input,
-      (name) => unpacker.limitOf(name),
-      (entry) => unpacker.accept(entry),
-      options.signal,
-    );
-    return await unpacker.finish();
-  } finally {
-    await unpacker.close();
-  }
+): Promise<{ state: SavedState; sourceId: string }> {
+  await using unpacker = new Unpacker(options);
+  await readEntries(source, unpacker, options.signal);
+  return await unpacker.finish();
 }
 
-class Unpacker {
+/** Takes the entries in any order, since tar packs a directory in the order of its file system. */
+class Unpacker implements AsyncDisposable {
   readonly #options: ReadOptions;
+  readonly #smallEntries = new Map<string, Buffer>();
   readonly #targets = new Map<string, Target>();
-  #manifest: Manifest | undefined;
-  #vmstate: Buffer | undefined;
+  #prefix: string | undefined;
+  #manifest: ArchiveManifest | undefined;
+  #unpackedBytes = 0;
 
   constructor(options: ReadOptions) {
     this.#options = options;
   }
 
-  limitOf(name: string): number {
-    if (this.#manifest && this.#vmstate) return this.#locate(name).length;
-    const [expected, limit] = this.#manifest
-      ? [vmstateEntry, maxVmstateBytes]
-      : [manifestEntry, maxManifestBytes];
-    if (name !== expected)
-      throw invalidArchive(`it has ${quoted(name.slice(0, 200))} in place of ${expected}`);
-    return limit;
+  limitOf(path: string): number {
+    return smallEntryLimits.get(this.#nameOf(path)) ?? pieceBytes;
   }
 
-  async accept({ name, bytes }: Entry): Promise<void> {
-    if (!this.#manifest) return this.#start(parseManifest(bytes));
-    if (!this.#vmstate) {
-      if (bytes.length === 0) throw invalidArchive('its vmstate is empty');
-      this.#vmstate = bytes;
-      return;
-    }
-    const { target, offset, length } = this.#locate(name);
-    if (bytes.length !== length) throw invalidArchive(`${quoted(name)} is cut short`);
-    target.filledTo = offset + length;
-    await writeSparsely(target.handle, bytes, offset);
+  async accept({ name: path, bytes }: Entry): Promise<void> {
+    const name = this.#nameOf(path);
+    if (!smallEntryLimits.has(name)) return this.#acceptPiece(name, bytes);
+    if (this.#smallEntries.has(name)) throw invalidArchive(`it has ${name} twice`);
+    this.#smallEntries.set(name, bytes);
+    if (name !== manifestEntry) return;
+    this.#manifest = parseManifest(bytes);
+    this.#checkTotal(sum(sizesIn(this.#manifest).values()));
+    for (const [folder, { pieces }] of this.#targets)
+      for (const [offset, length] of pieces) this.#checkPiece(folder, offset, length);
+    await this.#options.onManifest(this.#manifest);
   }
 
-  async finish(): Promise<Unpacked> {
-    const [manifest, vmstate] = [this.#manifest, this.#vmstate];
-    if (!manifest || !vmstate) throw invalidArchive('it holds no snapshot');
-    const fileOf = (folder: string): SharedFile => (this.#targets.get(folder) as Target).file;
-    const memory = await readMemoryFiles(
-      [fileOf(memoryFolder).path],
-      this.#options.scratchDir,
-      this.#options.signal,
-    );
-    const files = Object.fromEntries(
-      manifest.drives.map(({ name }) => [name, fileOf(driveFolder(name)).clone()]),
-    );
-    return { manifest, vmstate, memory, files };
-  }
+  async finish(): Promise<{ state: SavedState; sourceId: string }> {
+    const { id, scratch, signal } = this.#options;
+    const manifest = this.#manifest;
+    if (!manifest) throw invalidArchive(`it has no ${manifestEntry}`);
+    const vmstate = this.#required(vmstateEntry);
+    if (this.#required(digestEntry).toString() !== `${await this.#digest(manifest)}\n`)
+      throw invalidArchive('its content does not match its checksum');
 
-  async close(): Promise<void> {
-    await Promise.allSettled(
-      [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.close()]),
-    );
-  }
-
-  async #start(manifest: Manifest): Promise<void> {
-    const { scratchDir, maxBytes, onManifest } = this.#options;
-    const sizes = new Map(manifest.drives.map(({ name, bytes }) => [driveFolder(name), bytes]));
-    sizes.set(memoryFolder, manifest.memoryBytes);
-    const total = sum(sizes.values());
-    if (total > maxBytes) {
-      const message = `This archive unpacks to ${total} bytes, and the limit is ${maxBytes}. Raise maxBytes if you trust it.`;
-      throw new VmforkError('RESOURCE_LIMIT', message, { bytes: total, maxBytes });
-    }
-    await onManifest(manifest);
-    for (const [folder, bytes] of sizes) {
-      const file = new SharedFile(join(scratchDir, `import-${randomUUID()}`));
-      const handle = await open(file.path, 'wx', privateFile);
-      this.#targets.set(folder, { file, handle, bytes, filledTo: 0 });
+    const fileOf = async (folder: string, bytes: number): Promise<SharedFile> => {
+      const { file, handle } = await this.#targetOf(folder);
       await handle.truncate(bytes);
-    }
-    this.#manifest = manifest;
+      return file;
+    };
+    const disks = new Map<string, SharedFile>();
+    for (const { name, bytes } of manifest.drives) disks.set(name, await fileOf(driveFolder(name), bytes));
+    const flat = await fileOf(memoryFolder, manifest.memoryBytes);
+    await using memory = await readMemoryFiles([flat.path], scratch.dir, signal);
+    const { machine, origin } = manifest;
+    const files = Object.fromEntries(disks);
+    const state = new SavedState({ id, memory, vmstate, machine, origin, files, linked: {} });
+    return { state, sourceId: manifest.id };
   }
 
-  /** Pieces must ascend, so an archive can write no more than its manifest declares. */
-  #locate(name: string): { target: Target; offset: number; length: number } {
-    const [, folder = '', index] = /^(.*)\/(\d{7})$/.exec(name) ?? [];
-    const target = this.#targets.get(folder);
-    const offset = Number(index) * pieceBytes;
-    if (!target || offset < target.filledTo || offset >= target.bytes) {
-      throw invalidArchive(`${quoted(name.slice(0, 200))} does not belong where it is`);
-    }
-    return { target, offset, length: Math.min(pieceBytes, target.bytes - offset) };
+  [Symbol.asyncDispose](): Promise<void> {
+    const closing = [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.close()]);
+    return attemptAll('closing the files of an import', closing);
   }
+
+  #nameOf(path: string): string {
+    const [, prefix, name] = entryPath.exec(path) ?? [];
+    this.#prefix ??= prefix;
+    if (!name || prefix !== this.#prefix) throw foreignEntry(path);
+    return name;
+  }
+
+  #required(name: string): Buffer {
+    const bytes = this.#smallEntries.get(name);
+    if (!bytes?.length) throw invalidArchive(`its ${name} is ${bytes ? 'empty' : 'missing'}`);
+    return bytes;
+  }
+
+  async #acceptPiece(name: string, bytes: Buffer): Promise<void> {
+    const slash = name.lastIndexOf('/');
+    const [folder, offset] = [name.slice(0, slash), Number(name.slice(slash + 1)) * pieceBytes];
+    this.#checkPiece(folder, offset, bytes.length);
+    const { handle, pieces } = await this.#targetOf(folder);
+    if (pieces.has(offset)) throw invalidArchive(`it has ${quoted(name)} twice`);
+    // Only the last piece of a file is short, and a piece takes some memory however short it is.
+    const isSecondShort = bytes.length < pieceBytes && [...pieces.values()].some((each) => each < pieceBytes);
+    if (isSecondShort) throw invalidArchive(`a piece of ${quoted(folder)} is cut short`);
+    this.#unpackedBytes += bytes.length;
+    this.#checkTotal(this.#unpackedBytes);
+    pieces.set(offset, bytes.length);
+    await writeSparsely(handle, bytes, offset);
+  }
+
+  /** Until the manifest has come, only the format's limits apply. */
+  #checkPiece(folder: string, offset: number, length: number): void {
+    const name = pieceEntry(folder, offset);
+    const size = this.#manifest ? (sizesIn(this.#manifest).get(folder) ?? 0) : maxFileBytes;
+    if (offset >= size) throw foreignEntry(name);
+    if (this.#manifest && length !== Math.min(pieceBytes, size - offset))
+      throw invalidArchive(`${quoted(name)} has the wrong length`);
+  }
+
+  #checkTotal(bytes: number): void {
+    const { maxBytes } = this.#options;
+    if (bytes <= maxBytes) return;
+    const message = `This archive unpacks to at least ${bytes} bytes, and the limit is ${maxBytes}. Raise maxBytes if you trust it.`;
+    throw new VmforkError('RESOURCE_LIMIT', message, { bytes, maxBytes });
+  }
+
+  async #targetOf(folder: string): Promise<Target> {
+    const known = this.#targets.get(folder);
+    if (known) return known;
+    if (this.#targets.size > maxDrives) throw invalidArchive(`it has more than ${maxDrives} drives`);
+    await using file = new SharedFile(this.#options.scratch.newPath('import'));
+    const handle = await open(file.path, 'wx+', privateFile);
+    const target = { file: file.clone(), handle, pieces: new Map() };
+    this.#targets.set(folder, target);
+    return target;
+  }
+
+  /** Of the entries in the order of an export, as they now lie on the disk. */
+  async #digest(manifest: ArchiveManifest): Promise<string> {
+    const digest = createHash('sha256');
+    for (const name of [manifestEntry, vmstateEntry])
+      addToDigest(digest, { name, bytes: this.#required(name) });
+    const buffer = Buffer.alloc(pieceBytes);
+    for (const folder of sizesIn(manifest).keys()) {
+      const { handle, pieces } = await this.#targetOf(folder);
+      for (const [offset, length] of [...pieces].sort(([a], [b]) => a - b)) {
+        throwIfAborted(this.#options.signal);
+        // The file ends with its last page that is not zeros.
+        const { bytesRead } = await handle.read(buffer, 0, length, offset);
+        const bytes = buffer.fill(0, bytesRead).subarray(0, length);
+        addToDigest(digest, { name: pieceEntry(folder, offset), bytes });
+      }
+    }
+    return digest.digest('hex');
+  }
+}
+
+/** By folder, in the order of an export. */
+function sizesIn({ memoryBytes, drives }: ArchiveManifest): Map<string, number> {
+  return new Map([
+    [memoryFolder, memoryBytes],
+    ...drives.map(({ name, bytes }): [string, number] => [driveFolder(name), bytes]),
+  ]);
+}
+
+function foreignEntry(path: string): VmforkError {
+  return invalidArchive(`${quoted(path.slice(0, 200))} does not belong in it`);
 }
 
 async function writeSparsely(handle: FileHandle, bytes: Buffer, position: number): Promise<void> {

@@ -2,54 +2,56 @@ import { createWriteStream } from 'node:fs';
 import { link, lstat, open, rename, stat } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import type { Writable } from 'node:stream';
-import { hasCode } from '../../base/errors.js';
+import { hasCode, unless } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
 import { MemoryImage } from '../../memory/index.js';
-import { privateFile, syncPath, unlessMissing, withDirectory } from '../file-system.js';
+import { privateFile, syncPath, temporaryDirectory } from '../file-system.js';
+import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
-import { withImage } from '../stacks.js';
-import { type Entry, writeEntries } from './entries.js';
-import { destinationTaken, drivesOf } from './firecracker-files.js';
 import {
+  type ArchiveLabel,
   archiveFormat,
   checkManifest,
   driveFolder,
-  type Manifest,
+  type Entry,
   manifestEntry,
   memoryFolder,
   pieceBytes,
   pieceEntry,
   vmstateEntry,
-} from './manifest.js';
-
-type Label = Pick<Manifest, 'name' | 'metadata'>;
+} from './archive-manifest.js';
+import { destinationTaken, drivesOf } from './firecracker-files.js';
+import { writeEntries } from './write-entries.js';
 
 /** A file appears complete and flushed, or not at all. */
 export async function writeArchive(
   state: SavedState,
-  label: Label,
+  label: ArchiveLabel,
   destination: string | Writable,
   signal: AbortSignal,
 ): Promise<void> {
   const entries = entriesOf(state, label, signal);
   if (typeof destination !== 'string') return writeEntries(entries, destination, signal);
 
-  if (await lstat(destination).catch(unlessMissing)) throw destinationTaken(destination);
-  await withDirectory(dirname(destination), async (staging) => {
-    const path = join(staging, 'archive');
-    await writeEntries(entries, createWriteStream(path, { mode: privateFile }), signal);
-    await syncPath(path);
-    // A link never replaces a file that has appeared meanwhile, but not every file system has links.
-    await link(path, destination).catch((error: unknown) => {
-      if (!hasCode(error, 'EPERM', 'ENOTSUP', 'ENOSYS')) throw error;
-      return rename(path, destination);
-    });
+  if (await lstat(destination).catch(unless('ENOENT'))) throw destinationTaken(destination);
+  await using staging = await temporaryDirectory(dirname(destination));
+  const path = join(staging.path, 'archive');
+  await writeEntries(entries, createWriteStream(path, { mode: privateFile }), signal);
+  await syncPath(path);
+  // A link never replaces a file that has appeared meanwhile, but not every file system has links.
+  await link(path, destination).catch((error: unknown) => {
+    if (!hasCode(error, 'EPERM', 'ENOTSUP', 'ENOSYS')) throw error;
+    return rename(path, destination);
   });
   await syncPath(dirname(destination));
 }
 
 /** Only the pages that the snapshot shows are written, never those that its layers hide. */
-async function* entriesOf(state: SavedState, label: Label, signal: AbortSignal): AsyncGenerator<Entry> {
+async function* entriesOf(
+  state: SavedState,
+  label: ArchiveLabel,
+  signal: AbortSignal,
+): AsyncGenerator<Entry> {
   const { id, origin, machine, memory } = state;
   const drives = await Promise.all(
     drivesOf(state).map(async ([name, path]) => ({ name, path, bytes: (await stat(path)).size })),
@@ -67,10 +69,13 @@ async function* entriesOf(state: SavedState, label: Label, signal: AbortSignal):
   yield { name: vmstateEntry, bytes: Buffer.from(state.vmstate) };
   yield* memoryPieces(memory, signal);
   for (const drive of drives) yield* drivePieces(drive, signal);
+  // The digest is written only after this, so no reader accepts a drive that changed while it was read.
+  await checkLinkedDrives(state.linked);
 }
 
 async function* memoryPieces(memory: MemoryImage, signal: AbortSignal): AsyncGenerator<Entry> {
-  const used = await withImage(MemoryImage.zeros(memory.size), (zeros) => zeros.diff(memory, { signal }));
+  await using zeros = MemoryImage.zeros(memory.size);
+  const used = await zeros.diff(memory, { signal });
   let offset = 0;
   for (const range of used) {
     offset = Math.max(offset, range.offset - (range.offset % pieceBytes));
