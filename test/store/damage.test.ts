@@ -12,7 +12,7 @@ import {
 } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
-import { reopen, tempDir, testStore } from './setup.js';
+import { reopen, runSql, tempDir, testStore } from './setup.js';
 import { fill, keep, keptFiles, memoryOf, newDisk, page, vmstateOf } from './states.js';
 
 describe('damage', () => {
@@ -69,6 +69,23 @@ describe('damage', () => {
     expect((await store.snapshots.verify('other')).ok).toBe(true);
     await store.snapshots.delete('a');
     expect(keptFiles(store.dir)).toHaveLength(1);
+  });
+
+  test.each([
+    ['layers', '[[1]]'],
+    ['layers', '{'],
+    ['disks', '[[1, "../root"]]'],
+    ['linked', '[{ "name": "data" }]'],
+    ['origin', 'null'],
+    ['memory_bytes', '5'],
+  ])('a manifest with %s = %s is refused, and the column is named', async (column, value) => {
+    const { store } = await keptAndClosed();
+    await runSql(store.dir, `UPDATE states SET ${column} = '${value}' WHERE disks != '[]'`);
+    await expect(store.load('a')).rejects.toMatchObject({
+      code: 'STORE_DAMAGED',
+      message: expect.stringContaining(`(${column}`),
+    });
+    expect((await store.snapshots.verify('other')).ok).toBe(true);
   });
 
   test('a damaged vmstate is refused and named', async () => {

@@ -1,9 +1,8 @@
-import { execFileSync, spawnSync } from 'node:child_process';
+import { execFileSync } from 'node:child_process';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { fileURLToPath } from 'node:url';
 import { expect, test } from 'vitest';
-import { scriptArguments, startNode, tempDir, testStore } from './setup.js';
+import { canMount, canTrace, scriptArguments, startNode, tempDir, testStore, unless } from './setup.js';
 import {
   bytesOf,
   capture,
@@ -16,11 +15,6 @@ import {
   sha256,
   writeSparse,
 } from './states.js';
-
-const works = (program, ...args) => spawnSync(program, args).status === 0;
-const unless = (isPossible, why) => (isPossible ? '' : ` (skipped: ${why})`);
-
-const canTrace = works('strace', '-o', '/dev/null', 'true');
 
 test.runIf(canTrace)(
   `files, then names, then records reach the disk${unless(canTrace, 'strace cannot run')}`,
@@ -76,6 +70,45 @@ test.runIf(canTrace)(
       /^(flush records,)+flush file,(flush records,)*name file,flush directory,(flush records,)+remove file/,
     );
     expect(order('discard').join()).toMatch(/^(flush records,)+(remove file,?){3}$/);
+  },
+);
+
+// SQLite before 3.51.3 loses commits when another connection writes during a checkpoint.
+test.runIf(canTrace)(
+  `the WAL is copied to the database only under the write lock${unless(canTrace, 'strace cannot run')}`,
+  () => {
+    const trace = join(tempDir(), 'trace');
+    const script = `import { existsSync, statSync } from 'node:fs';
+      const store = await t.openStore(args[0]);
+      existsSync('/mark/start');
+      for (let index = 0; index < 300; index++) {
+        store.record({ id: 'n' + index, kind: 'snapshot', parent: null, metadata: { text: 'x'.repeat(60_000) } });
+        if (index % 5 === 0) await store.lineage.get('n0');
+      }
+      await store.gc();
+      console.log(statSync(args[0] + '/records/store.db-wal').size);
+      existsSync('/mark/end');
+      await store.close();`;
+    const tracing = ['-f', '-y', '-o', trace, '-e', 'trace=/^(fcntl|p?write(64)?|.*access.*)$'];
+    const walBytes = execFileSync('strace', [
+      ...tracing,
+      process.execPath,
+      ...scriptArguments(script, tempDir()),
+    ]);
+    expect(Number(walBytes)).toBeLessThan(2 * 2 ** 20);
+
+    const writes = { locked: 0, unlocked: 0 };
+    let isLocked = false;
+    for (const line of readFileSync(trace, 'utf8')
+      .split(/"\/mark\/\w+"/)[1]
+      .split('\n')) {
+      // Byte 120 of the WAL's index is the write lock.
+      const [, type] = /store\.db-shm>, F_SETLK, \{l_type=(\w+), .*l_start=120,/.exec(line) ?? [];
+      if (type) isLocked = type === 'F_WRLCK';
+      if (/write(64)?\(\d+<[^>]*\/store\.db>/.test(line)) writes[isLocked ? 'locked' : 'unlocked']++;
+    }
+    expect(writes.unlocked).toBe(0);
+    expect(writes.locked).toBeGreaterThan(1000);
   },
 );
 
@@ -152,19 +185,6 @@ test('gc removes what a dead process left, and a dry run only lists it', async (
   expect((await store.gc()).removed).toEqual([]);
   expect(keptFiles(store.dir)).toHaveLength(2);
 });
-
-const canMount = works('unshare', '--mount', 'mount', '-t', 'tmpfs', 'none', '/tmp');
-
-test.runIf(canMount)(
-  `a full disk gives DISK_FULL, and can be freed${unless(canMount, 'mounting a tmpfs needs root')}`,
-  async () => {
-    // The mount is in a namespace of its own, so it ends with the scenario whatever happens.
-    const scenario = fileURLToPath(new URL('./full-disk.js', import.meta.url));
-    const command = 'mount -t tmpfs -o size=8m none "$2" && exec "$0" "$@"';
-    const args = ['--mount', 'sh', '-c', command, process.execPath, scenario, tempDir(), tempDir()];
-    expect(execFileSync('unshare', args, { encoding: 'utf8' })).toBe('done\n');
-  },
-);
 
 test.runIf(canMount)(
   `a Diff is refused where holes are not exact${unless(canMount, 'mounting a ramfs needs root')}`,

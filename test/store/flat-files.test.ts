@@ -1,7 +1,15 @@
-import { existsSync, readdirSync, readFileSync, statSync, truncateSync, writeFileSync } from 'node:fs';
+import {
+  existsSync,
+  readdirSync,
+  readFileSync,
+  statSync,
+  truncateSync,
+  utimesSync,
+  writeFileSync,
+} from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
-import { reopen, tempDir, testStore } from './setup.js';
+import { reopen, reportedErrors, tempDir, testStore } from './setup.js';
 import { bytesOf, capture, fill, keep, page, sha256 } from './states.js';
 
 const cached = (store) => readdirSync(join(store.dir, 'flat')).map((name) => join(store.dir, 'flat', name));
@@ -11,9 +19,9 @@ test('a flat file is made once, and goes with a snapshot that was never kept', a
   const store = await testStore();
   const snapshot = await capture(store, await capture(store, 16, fill(0, 8, 0xaa)), [[2, 0]]);
   const files = await Promise.all([1, 2, 3].map(() => store.flatFile(snapshot.state)));
-  await Promise.all(files.map((file) => file.close()));
   const file = await store.flatFile(snapshot.state);
-  expect(new Set([...files, file].map(({ path }) => path)).size).toBe(1);
+  expect(new Set([...files, file].map(inode)).size).toBe(1);
+  await Promise.all(files.map((file) => file.close()));
   await snapshot.close();
   expect(sha256(readFileSync(file.path))).toBe(sha256(bytesOf(16, fill(0, 8, 0xaa), [[2, 0]])));
   await file.close();
@@ -72,4 +80,62 @@ test('one caller that aborts does not disturb another', async () => {
   controller.abort();
   await expect(aborted).rejects.toMatchObject({ code: 'ABORTED' });
   expect(readFileSync((await patient).path)[0]).toBe(1);
+});
+
+const right = sha256(bytesOf(16, fill(0, 8, 1)));
+
+function flip(path, offset) {
+  const bytes = readFileSync(path);
+  bytes[offset] ^= 1;
+  writeFileSync(path, bytes, { flag: 'r+' });
+}
+
+/** As a failing disk would, which leaves the times alone. */
+function rot(path, offset) {
+  const { atime, mtime } = statSync(path);
+  flip(path, offset);
+  utimesSync(path, atime, mtime);
+}
+
+test.each([
+  ['a kept snapshot', (store) => keep(store, 'a', 16, fill(0, 8, 1))],
+  ['one that is only open', (store) => capture(store, 16, fill(0, 8, 1))],
+])('a flat file of %s that was written to is reported, and made again', async (_, take) => {
+  const [store, reported] = [await testStore(), reportedErrors()];
+  const { state } = await take(store);
+  // One in the data, and one in a hole.
+  for (const offset of [3 * page, 12 * page]) {
+    await using first = await store.flatFile(state);
+    flip(first.path, offset);
+    await using second = await store.flatFile(state);
+    expect(sha256(readFileSync(second.path))).toBe(right);
+  }
+  expect(reported).toMatchObject([
+    { error: { code: 'LAYER_DAMAGED' } },
+    { error: { code: 'LAYER_DAMAGED' } },
+  ]);
+});
+
+test('the next process finds damage that left no trace', async () => {
+  let store = await testStore();
+  await store.flatFile((await keep(store, 'a', 16, fill(0, 8, 1))).state);
+  store = await reopen(store);
+  rot(cached(store)[0], 5);
+  const file = await store.flatFile((await store.snapshots.get('a')).state);
+  expect(sha256(readFileSync(file.path))).toBe(right);
+});
+
+test('verify leaves a sound flat file, and names and removes a damaged one', async () => {
+  const store = await testStore();
+  const { state } = await keep(store, 'a', 16, fill(0, 8, 1));
+  await store.flatFile(state);
+  expect(await store.snapshots.verify('a')).toEqual({ ok: true, damage: [] });
+  const [path] = cached(store);
+  rot(path, 3 * page + 1);
+  expect(await store.snapshots.verify('a')).toMatchObject({
+    ok: false,
+    damage: [{ part: 'flat', path, ranges: [{ offset: 3 * page, length: page }] }],
+  });
+  expect(sha256(readFileSync((await store.flatFile(state)).path))).toBe(right);
+  expect((await store.snapshots.verify('a')).ok).toBe(true);
 });

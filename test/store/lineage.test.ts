@@ -111,6 +111,22 @@ test('update merges or replaces, within the limit', async () => {
   expect(Object.keys((await lineage.get('b')).metadata)).toEqual(['one']);
 });
 
+test("a VM's metadata follows it into each new run, in any process", async () => {
+  let store = await family();
+  const nextRun = (id, metadata) => store.record({ id, kind: 'run', parent: 's1', vm: 'vm-b', metadata });
+  await store.lineage.update('vm-b', { reward: 1, note: null });
+  nextRun('b2');
+  expect(await store.lineage.get('vm-b')).toMatchObject({ id: 'b2', metadata: { reward: 1, task: 'x' } });
+  await store.lineage.update('vm-b', { reward: 2 });
+  store = await reopen(store);
+  nextRun('b3', { task: 'z' });
+  nextRun('b4');
+  store.record({ id: 'child', kind: 'run', parent: 'b4', vm: 'vm-child' });
+  const metadataOf = async (id) => (await store.lineage.get(id)).metadata;
+  expect(await metadataOf('vm-b')).toEqual({ reward: 2, task: 'z', note: null });
+  expect([(await metadataOf('b')).reward, await metadataOf('vm-child')]).toEqual([1, {}]);
+});
+
 test('prune spares what is in use, and keeps the rest connected', async () => {
   const store = await family();
   for (const id of ['a', 'b', 'c', 'other']) store.amend(id, ended);

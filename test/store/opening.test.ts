@@ -185,6 +185,20 @@ test('a worker can close a store, or be terminated in the middle of a query', ()
   expect(runToEnd(script, tempDir())).toEqual({ status: 7, signal: null, stderr: '' });
 });
 
+test('importing vmfork loads no database, schema or tar library', () => {
+  const hooks = `export function resolve(specifier, context, next) {
+    if (/^(zod|libsql|tar-stream)/.test(specifier)) throw new Error(specifier + ' is imported by ' + context.parentURL);
+    return next(specifier, context);
+  }`;
+  const script = `import { register } from 'node:module';
+    register(args[0]);
+    await import('vmfork');
+    await import('zod').catch(() => console.log('the hook works'));`;
+  const source = `const args = process.argv.slice(1); ${script}`;
+  const args = ['--input-type=module', '-e', source, `data:text/javascript,${encodeURIComponent(hooks)}`];
+  expect(execFileSync(process.execPath, args, { encoding: 'utf8' })).toBe('the hook works\n');
+});
+
 // Every release must pass this with the fixture as it is: never write it anew.
 test('the committed store and archive of format 1 open', async () => {
   const fixture = fileURLToPath(new URL('../fixtures/store-v1', import.meta.url));

@@ -83,12 +83,18 @@ test('hostile archives are refused, and write nothing', async () => {
     'no entries': tarOf([]),
     'no digest': tarOf(whole, { digest: false }),
     'a wrong digest': tarOf(whole, { digest: `${'0'.repeat(64)}\n` }),
-    'entries after the digest': tarOf(start(), { after: [memory] }),
+    'an entry that the digest does not cover': tarOf(start(), { after: [memory] }),
     'endless padding': Buffer.concat([good, Buffer.alloc(20 * 2 ** 20)]),
+    'a piece before the manifest that it does not declare': tarOf([['drives/other/0000000', 'x'], ...whole]),
+    'a short piece before the manifest': tarOf([['memory/0000000', 'x'], ...start()]),
+    'pieces of too many drives': tarOf(
+      Array.from({ length: 70 }, (_, index) => [`drives/d${index}/0000000`, 'x']),
+    ),
+    'two folders': tarOf([...start(), [`other/${memory[0]}`, memory[1]]]),
+    'a manifest twice': tarOf([...start(), ...start()]),
     'no tar': Buffer.alloc(2000, 'text'),
   };
   const archives = [
-    ['no gzip', good],
     ['nothing', Buffer.alloc(0)],
     ['a cut gzip', gzipSync(good).subarray(0, -4)],
   ];
@@ -96,7 +102,6 @@ test('hostile archives are refused, and write nothing', async () => {
   for (const [name, bytes] of archives) {
     await expect(importBytes(store, bytes), name).rejects.toMatchObject({ code: 'INVALID_FILE' });
   }
-  await expect(importBytes(store, good)).rejects.toThrow(/gzip that again/);
   const newer = gzipSync(await tarOf(start({ vmforkArchive: 2 })));
   await expect(importBytes(store, newer)).rejects.toMatchObject({ code: 'UNSUPPORTED_VERSION' });
   expect([readdirSync(parent), keptFiles(store.dir), readdirSync(store.scratchDir)]).toEqual([

@@ -1,4 +1,5 @@
-import { spawn } from 'node:child_process';
+import { spawn, spawnSync } from 'node:child_process';
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { once } from 'node:events';
 import { mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -6,6 +7,21 @@ import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { onTestFinished } from 'vitest';
 import { openStore, sha256 } from './states.js';
+
+export const works = (program: string, ...args: string[]) => spawnSync(program, args).status === 0;
+/** For the title of a test that `runIf` may skip. */
+export const unless = (isPossible: boolean, why: string) => (isPossible ? '' : ` (skipped: ${why})`);
+export const canTrace = works('strace', '-o', '/dev/null', 'true');
+export const canMount = works('unshare', '--mount', 'mount', '-t', 'tmpfs', 'none', '/tmp');
+
+/** What the diagnostics receive until the test ends. */
+export function reportedErrors() {
+  const messages = [];
+  const listener = (message) => void messages.push(message);
+  subscribe('vmfork:error', listener);
+  onTestFinished(() => void unsubscribe('vmfork:error', listener));
+  return messages;
+}
 
 export function tempDir(): string {
   const dir = mkdtempSync(join(tmpdir(), 'vmfork-store-'));
@@ -53,4 +69,13 @@ export function startNode(args: string[]) {
   };
   onTestFinished(async () => void (await kill()));
   return { child, exited, lines, kill, line: async () => (await lines.next()).value };
+}
+
+/** Runs SQL on a store's database in another process, which stays until it is killed. */
+export async function runSql(dir: string, sql: string) {
+  const script = `const db = new (require('libsql'))(process.argv[1], { timeout: 60000 });
+    db.exec(process.argv[2]); console.log('done'); process.stdin.on('end', () => db.close()).resume();`;
+  const other = startNode(['-e', script, join(dir, 'records', 'store.db'), sql]);
+  if ((await other.line()) !== 'done') throw new Error(`This failed: ${sql}`);
+  return other;
 }

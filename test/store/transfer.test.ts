@@ -8,13 +8,14 @@ import {
   readFileSync,
   rmSync,
   statSync,
+  truncateSync,
   writeFileSync,
 } from 'node:fs';
 import { join } from 'node:path';
 import { PassThrough, Writable } from 'node:stream';
 import { gunzipSync } from 'node:zlib';
 import { describe, expect, test } from 'vitest';
-import { reopen, tempDir, testStore } from './setup.js';
+import { reopen, tempDir, testStore, unless, works } from './setup.js';
 import {
   bytesOf,
   capture,
@@ -211,6 +212,59 @@ describe('archives', () => {
     const web = new Blob([readFileSync(path)]).stream();
     expect(await contentOf(store, await store.snapshots.import({ archive: web, name: 'b' }))).toEqual(
       content,
+    );
+  });
+
+  const hasZstd = works('zstd', '--version');
+  const repackings = [
+    ['plain', 'tar -cf "$0" -C x .'],
+    ['with gzip', 'tar -czf "$0" -C x .'],
+    ['with zstd', 'tar -c -C x . | zstd -q -o "$0"'],
+    [
+      'with the manifest last',
+      'cd x; find . -type f | sort -r | grep -v manifest | tar -cf "$0" -T - ./manifest.json',
+    ],
+    ['sorted by name', 'tar -cf "$0" --sort=name -C x .'],
+    ['with its folder', 'tar -czf "$0" x'],
+    ['in the pax format', 'tar -cf "$0" --format=posix --pax-option=comment=hello -C x .'],
+    ['on macOS', 'echo a > x/.DS_Store; echo b > x/memory/._0000000; echo c > ._x; tar -czf "$0" ._x x'],
+  ];
+  for (const [how, command] of repackings) {
+    const canRun = hasZstd || !command.includes('zstd');
+    test.runIf(canRun)(`one that was repacked ${how} is imported${unless(canRun, 'no zstd')}`, async () => {
+      const { store, content } = await withSnapshot();
+      const cwd = tempDir();
+      const archive = join(cwd, 'repacked');
+      await store.snapshots.export('a', join(cwd, 'a.tgz'));
+      execFileSync('sh', ['-ec', `mkdir x; tar -xf a.tgz -C x; ${command}`, archive], { cwd });
+      const elsewhere = await testStore();
+      const imported = await elsewhere.snapshots.import({ archive });
+      expect(await imported.info()).toMatchObject({ name: 'a', metadata: { reward: 1 } });
+      expect(await contentOf(elsewhere, imported)).toEqual(content);
+
+      const trickle = createReadStream(archive, { highWaterMark: 500 });
+      await elsewhere.snapshots.import({ archive: trickle, name: 'streamed' });
+      expect(await contentOf(elsewhere, 'streamed')).toEqual(content);
+      await expect(elsewhere.snapshots.import({ archive, name: 'b', maxBytes: page })).rejects.toMatchObject({
+        code: 'RESOURCE_LIMIT',
+      });
+      truncateSync(archive, Math.floor(statSync(archive).size / 2));
+      await expect(elsewhere.snapshots.import({ archive, name: 'b' })).rejects.toMatchObject({
+        code: 'INVALID_FILE',
+      });
+    });
+  }
+
+  test.each([
+    ['lost a piece', 'rm x/memory/0000003'],
+    ['had a byte changed', 'printf x | dd of=x/drives/root/0000002 conv=notrunc status=none'],
+  ])('a repacked one that %s is refused', async (_, harm) => {
+    const { store } = await withSnapshot();
+    const cwd = tempDir();
+    await store.snapshots.export('a', join(cwd, 'a.tgz'));
+    execFileSync('sh', ['-ec', `mkdir x; tar -xf a.tgz -C x; ${harm}; tar -cf b.tar -C x .`], { cwd });
+    await expect(store.snapshots.import({ archive: join(cwd, 'b.tar'), name: 'b' })).rejects.toThrow(
+      /checksum/,
     );
   });
 

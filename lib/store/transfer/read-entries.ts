@@ -64,16 +64,11 @@ async function peek(source: Readable): Promise<{ head: Buffer; input: Readable }
     if (next.done) break;
     head = Buffer.concat([head, next.value]);
   }
-  const input = new Readable({
-    read() {
-      chunks.next().then(
-        ({ done, value }) => (value?.length === 0 ? this._read(0) : this.push(done ? null : value)),
-        (error: Error) => this.destroy(error),
-      );
-    },
-  });
-  input.push(head);
-  return { head, input };
+  async function* all(): AsyncGenerator<Uint8Array> {
+    yield head;
+    for (let next = await chunks.next(); !next.done; next = await chunks.next()) yield next.value;
+  }
+  return { head, input: Readable.from(all(), { objectMode: false }) };
 }
 
 async function readTar(plain: Readable, sink: EntrySink, signal: AbortSignal): Promise<void> {

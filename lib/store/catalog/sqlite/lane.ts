@@ -72,7 +72,7 @@ export class Lane {
     args: ArgumentsOf<Name>,
     { signal, deadline = performance.now() + lockTimeoutMs }: CallOptions = {},
   ): Promise<ResultOf<Name>> {
-    const calling = this.#turns.run(async () => {
+    const calling = this.#turns.run(async (): Promise<ResultOf<Name>> => {
       for (;;) {
         throwIfAborted(signal);
         const reply = await this.#ask(operation, args);
