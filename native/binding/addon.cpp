@@ -18,8 +18,8 @@ void Exports::add(const char* name, Export function) {
 
 namespace {
 
-Napi::Value setErrorFactory(const Arguments& arguments, Runtime& runtime) {
-  runtime.setErrorFactory(arguments[0].As<Napi::Function>());
+Napi::Value setErrorHandlers(const Arguments& arguments, Runtime& runtime) {
+  runtime.setErrorHandlers(arguments[0].As<Napi::Function>(), arguments[1].As<Napi::Function>());
   return {};
 }
 
@@ -46,12 +46,13 @@ Napi::Object initialise(Napi::Env env, Napi::Object object) {
     throw Napi::Error::New(env, currentError().what());
   }
   Exports exports(object);
-  exports.add("setErrorFactory", setErrorFactory);
+  exports.add("setErrorHandlers", setErrorHandlers);
   exports.add("holdProcess", holdProcess);
   exports.add("release", release);
   exports.add("drop", drop);
   exportImages(exports);
   exportGuests(exports);
+  exportFirecracker(exports);
   exportSystem(exports);
   return object;
 }

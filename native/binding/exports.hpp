@@ -21,6 +21,7 @@ class Exports {
 
 void exportImages(Exports& exports);
 void exportGuests(Exports& exports);
+void exportFirecracker(Exports& exports);
 void exportSystem(Exports& exports);
 
 inline std::string textOf(const Napi::Value& value) {
@@ -42,8 +43,20 @@ auto listOf(const Napi::Value& value, Convert convert) {
   return items;
 }
 
+template <typename Items, typename Convert>
+Napi::Array arrayOf(Napi::Env env, const Items& items, Convert convert) {
+  Napi::Array array = Napi::Array::New(env);
+  for (const auto& item : items) array.Set(array.Length(), convert(item));
+  return array;
+}
+
 inline Napi::Value number(Napi::Env env, uint64_t value) {
   return Napi::Number::New(env, static_cast<double>(value));
+}
+
+// The second and third arguments.
+inline PageRange pagesOf(const Arguments& arguments) {
+  return {static_cast<PageNumber>(integerOf(arguments[1])), static_cast<uint32_t>(integerOf(arguments[2]))};
 }
 
 // Reads `{ path }` or `{ dir }`. The function that it returns touches the disk, so it belongs on a pool.

@@ -7,10 +7,12 @@ namespace {
 
 GuestOptions guestOptionsOf(const Napi::Object& object) {
   const Napi::Value trail = object.Get("trail");
+  const Napi::Value budget = object.Get("budget");
   return {.fillPages = static_cast<uint32_t>(integerOf(object.Get("fillPages"))),
           .tracksWrites = flagOf(object.Get("track")),
           .protectsAhead = flagOf(object.Get("protectAhead")),
-          .trail = trail.IsUndefined() ? nullptr : unwrap<FaultTrail>(trail)};
+          .trail = trail.IsUndefined() ? nullptr : unwrap<FaultTrail>(trail),
+ .budget = budget.IsUndefined() ? nullptr : unwrap<SetAsideBudget>(budget)};
 }
 
 Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {
@@ -23,6 +25,24 @@ Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {
 
 Napi::Value newTrail(const Arguments& arguments, Runtime&) {
   return wrap(arguments.Env(), std::make_shared<FaultTrail>());
+}
+
+Napi::Value newBudget(const Arguments& arguments, Runtime&) {
+  return wrap(arguments.Env(), std::make_shared<SetAsideBudget>(integerOf(arguments[0])));
+}
+
+Napi::Value budgetUsage(const Arguments& arguments, Runtime&) {
+  const Napi::Env env = arguments.Env();
+  const SetAsideBudget::Usage usage = unwrap<SetAsideBudget>(arguments[0])->usage();
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("setAsideBytes", number(env, usage.bytes));
+  object.Set("peakSetAsideBytes", number(env, usage.peakBytes));
+  object.Set("delayedWrites", number(env, usage.refusals));
+  return object;
+}
+
+Napi::Value isGuestPressed(const Arguments& arguments, Runtime&) {
+  return Napi::Boolean::New(arguments.Env(), unwrap<Guest>(arguments[0])->setAside().isPressed());
 }
 
 Napi::Value setGuestListener(const Arguments& arguments, Runtime& runtime) {
@@ -44,7 +64,7 @@ Napi::Value serve(const Arguments& arguments, Runtime& runtime) {
       runtime.guestListener().Call({number(env, serverId), arrival});
     });
   };
-  return runtime.run(arguments.Env(), runtime.engine.urgent,
+  return runtime.run(arguments.Env(), runtime.engine.starts,
                      [=, &runtime, image = unwrap<Image>(arguments[0]), path = textOf(arguments[1])] {
                        return deliverHandle(Server::start(runtime.engine, image, path, options, announce));
                      });
@@ -102,21 +122,17 @@ Napi::Value guestCounters(const Arguments& arguments, Runtime&) {
 }
 
 Napi::Value protectAhead(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.urgent, [guest = unwrap<Guest>(arguments[0])] {
+  return runtime.run(arguments.Env(), runtime.engine.pauses, [guest = unwrap<Guest>(arguments[0])] {
     guest->protectAhead();
     return Delivery();
   });
 }
 
 Napi::Value freeze(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(arguments.Env(), runtime.engine.urgent,
+  return runtime.run(arguments.Env(), runtime.engine.pauses,
                      [guest = unwrap<Guest>(arguments[0]), target = targetOf(arguments[1])] {
                        return deliverHandle(guest->freeze(target()));
                      });
-}
-
-PageRange pagesOf(const Arguments& arguments) {
-  return {static_cast<PageNumber>(integerOf(arguments[1])), static_cast<uint32_t>(integerOf(arguments[2]))};
 }
 
 // The buffer owns the view, so its memory is unmapped only when JavaScript can no longer reach it.
@@ -162,6 +178,9 @@ Napi::Value probeUserfault(const Arguments& arguments, Runtime&) {
 
 void exportGuests(Exports& exports) {
   exports.add("newTrail", newTrail);
+  exports.add("newBudget", newBudget);
+  exports.add("budgetUsage", budgetUsage);
+  exports.add("isGuestPressed", isGuestPressed);
   exports.add("setGuestListener", setGuestListener);
   exports.add("serve", serve);
   exports.add("closeServer", closeServer);

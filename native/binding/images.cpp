@@ -1,4 +1,5 @@
 #include "binding/exports.hpp"
+#include "pages/compaction.hpp"
 #include "pages/image-files.hpp"
 
 namespace vmfork::binding {
@@ -37,10 +38,6 @@ Napi::Value zeros(const Arguments& arguments, Runtime&) {
   return wrap(arguments.Env(), std::make_shared<Image>(std::move(map)));
 }
 
-Napi::Value share(const Arguments& arguments, Runtime&) {
-  return wrap(arguments.Env(), unwrap<Image>(arguments[0]));
-}
-
 Napi::Value size(const Arguments& arguments, Runtime&) {
   return number(arguments.Env(), bytesIn(unwrap<Image>(arguments[0])->pages()));
 }
@@ -57,31 +54,18 @@ Napi::Value settled(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value hurry(const Arguments& arguments, Runtime& runtime) {
-  return wrap(arguments.Env(), runtime.engine.background.hurry());
+  return wrap(arguments.Env(), unwrap<Image>(arguments[0])->hurry(runtime.engine.scheduler));
 }
 
-// Occupies the background worker, so that a test can act at a known point of a drain.
-class HoldJob : public Job {
- public:
-  HoldJob(Runtime::Reply begun, std::shared_ptr<Cancelled> ended) : begun_(begun), ended_(std::move(ended)) {}
-
-  bool step() override {
-    begun_.resolve();
-    while (!*ended_) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    return false;
-  }
-
- private:
-  const Runtime::Reply begun_;
-  const std::shared_ptr<Cancelled> ended_;
-};
-
 Napi::Value hold(const Arguments& arguments, Runtime& runtime) {
-  const auto ended = unwrap<Cancelled>(arguments[0]);
-  // Hooks run newest first, so this one frees the worker before the runtime's waits for it.
-  arguments.Env().AddCleanupHook([ended] { *ended = true; });
-  return runtime.promise(arguments.Env(), Runtime::Hold::Process, [&](Runtime::Reply reply) {
-    runtime.engine.background.add(std::make_unique<HoldJob>(reply, ended));
+  return runtime.run(arguments.Env(), runtime.engine.general,
+                     [&runtime] { return deliverHandle(runtime.engine.scheduler.hold()); });
+}
+
+Napi::Value step(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.general, [&runtime] {
+    runtime.engine.scheduler.stepEach();
+    return Delivery();
   });
 }
 
@@ -124,15 +108,22 @@ Napi::Value flatten(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value flatCopy(const Arguments& arguments, Runtime& runtime) {
-  const PageRange pages{static_cast<PageNumber>(integerOf(arguments[1])),
-                        static_cast<uint32_t>(integerOf(arguments[2]))};
   return runtime.run(arguments.Env(), runtime.engine.bulk,
-                     [pages, map = unwrap<Image>(arguments[0])->requireMap()] {
+                     [&runtime, pages = pagesOf(arguments), map = unwrap<Image>(arguments[0])->requireMap()] {
                        auto file = std::make_shared<File>(File::createInMemory("vmfork-view"));
                        file->resize(bytesIn(pages.end()));
-                       writeFlat(*map, pages, *file, Cancelled(false));
+                       writeFlat(*map, pages, *file, runtime.engine.isStopping);
                        return deliverHandle(std::move(file));
                      });
+}
+
+Napi::Value check(const Arguments& arguments, Runtime& runtime) {
+  auto work = [map = unwrap<Image>(arguments[0])->requireMap(), pages = pagesOf(arguments),
+               cancelled = unwrap<Cancelled>(arguments[3])] {
+    checkPages(*map, pages, *cancelled);
+    return Delivery();
+  };
+  return runtime.run(arguments.Env(), runtime.engine.bulk, std::move(work));
 }
 
 Napi::Value diff(const Arguments& arguments, Runtime& runtime) {
@@ -147,30 +138,36 @@ Napi::Value diff(const Arguments& arguments, Runtime& runtime) {
 Napi::Value overlay(const Arguments& arguments, Runtime& runtime) {
   auto source = sourceOf(unwrap<Image>(arguments[1])->requireMap(), flagOf(arguments[2]));
   return wrap(arguments.Env(), Image::capture(unwrap<Image>(arguments[0]), std::move(source),
-                                              targetOf(arguments[3])(), runtime.engine.background));
+                                              targetOf(arguments[3])(), runtime.engine.scheduler));
 }
 
 Napi::Value layers(const Arguments& arguments, Runtime&) {
   const Napi::Env env = arguments.Env();
   const PageMapPtr map = unwrap<Image>(arguments[0])->requireMap();
-  Napi::Array list = Napi::Array::New(env);
-  for (const PageMap::Use& use : map->layers()) {
+  return arrayOf(env, map->layers(), [&](const PageMap::Use& use) {
     Napi::Object item = Napi::Object::New(env);
     item.Set("handle", wrap(env, use.layer));
     item.Set("id", use.layer->id());
     item.Set("fileBytes", number(env, use.layer->file().status().st_size));
     item.Set("storedBytes", number(env, bytesIn(use.layer->storedPages())));
     item.Set("visibleBytes", number(env, bytesIn(use.visiblePages)));
-    list.Set(list.Length(), item);
-  }
-  return list;
+    return item;
+  });
+}
+
+Napi::Value chooseMerge(const Arguments& arguments, Runtime&) {
+  const auto sizes = listOf(arguments[0], [](const Napi::Value& value) {
+    const auto layer = value.As<Napi::Object>();
+    return LayerSizes{integerOf(layer.Get("storedBytes")) / kPageBytes, integerOf(layer.Get("visibleBytes")) / kPageBytes};
+  });
+  return arrayOf(arguments.Env(), worthMerging(sizes), [&](size_t index) { return number(arguments.Env(), index); });
 }
 
 Napi::Value compact(const Arguments& arguments, Runtime& runtime) {
   const ImagePtr image = unwrap<Image>(arguments[0]);
   return runtime.promise(arguments.Env(), Runtime::Hold::Process, [&](Runtime::Reply reply) {
     Image::compact(image, listOf(arguments[1], unwrap<const Layer>), textOf(arguments[2]),
-                   runtime.engine.background, [reply](const auto& failure) { reply.settle(failure); });
+                   runtime.engine.scheduler, [reply](const auto& failure) { reply.settle(failure); });
   });
 }
 
@@ -195,19 +192,21 @@ Napi::Value findDamage(const Arguments& arguments, Runtime& runtime) {
 void exportImages(Exports& exports) {
   exports.add("openImage", open);
   exports.add("zeroImage", zeros);
-  exports.add("shareImage", share);
   exports.add("imageSize", size);
   exports.add("imageSettled", settled);
-  exports.add("hurryDrains", hurry);
+  exports.add("hurryDrain", hurry);
   exports.add("holdDrains", hold);
+  exports.add("stepDrains", step);
   exports.add("readImage", read);
   exports.add("newCancellation", newCancellation);
   exports.add("cancel", cancel);
   exports.add("flattenImage", flatten);
   exports.add("flatCopy", flatCopy);
+  exports.add("checkImage", check);
   exports.add("diffImages", diff);
   exports.add("overlayImage", overlay);
   exports.add("imageLayers", layers);
+  exports.add("worthMerging", chooseMerge);
   exports.add("compactImage", compact);
   exports.add("saveLayer", saveLayer);
   exports.add("findDamage", findDamage);

@@ -24,6 +24,7 @@ void Runtime::shutDown() {
   }
   engine.stop();
   errorFactory_.Reset();
+  errorListener_.Reset();
   guestListener_.Reset();
 }
 
@@ -100,6 +101,17 @@ void Runtime::holdProcess(Napi::Env env, int change) {
   holds_ += change;
   if (held == (holds_ > 0) || !mailbox_) return;
   held ? mailbox_->Unref(env) : mailbox_->Ref(env);
+}
+
+void Runtime::setErrorHandlers(Napi::Function factory, Napi::Function listener) {
+  errorFactory_ = Napi::Persistent(factory);
+  errorListener_ = Napi::Persistent(listener);
+}
+
+void Runtime::report(const char* during, const Error& error) {
+  post([this, during, error](Napi::Env env) {
+    if (!errorListener_.IsEmpty()) errorListener_.Call({Napi::String::New(env, during), toJavaScript(env, error)});
+  });
 }
 
 Napi::Value Runtime::toJavaScript(Napi::Env env, const Error& error) const {

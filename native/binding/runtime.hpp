@@ -42,7 +42,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   void post(std::function<void(Napi::Env)> call) noexcept;
 
   void holdProcess(Napi::Env env, int change);
-  void setErrorFactory(Napi::Function factory) { errorFactory_ = Napi::Persistent(factory); }
+  void setErrorHandlers(Napi::Function factory, Napi::Function listener);
   Napi::Value toJavaScript(Napi::Env env, const Error& error) const;
   void setGuestListener(Napi::Function listener) { guestListener_ = Napi::Persistent(listener); }
   const Napi::FunctionReference& guestListener() const { return guestListener_; }
@@ -58,6 +58,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   };
 
   Napi::Promise::Deferred take(Napi::Env env, uint64_t id);
+  void report(const char* during, const Error& error);
   void shutDown();
 
   std::mutex mailboxMutex_;
@@ -66,11 +67,12 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   uint64_t lastId_ = 0;
   int holds_ = 0;
   Napi::FunctionReference errorFactory_;
+  Napi::FunctionReference errorListener_;
   Napi::FunctionReference guestListener_;
 
  public:
   // Last, so that its threads end before anything that they use.
-  Engine engine;
+  Engine engine{[this](const char* during, const Error& error) { report(during, error); }};
 };
 
 // What JavaScript holds of a native object.

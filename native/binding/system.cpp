@@ -3,9 +3,7 @@
 #include <array>
 
 #include "binding/exports.hpp"
-#include "os/cpu-shield.hpp"
 #include "os/spawn.hpp"
-#include "os/unix-listener.hpp"
 
 // Pipes are read here and not through net.Socket, which only Node can wrap around a descriptor.
 namespace vmfork::binding {
@@ -18,7 +16,7 @@ std::shared_ptr<Descriptor> takePipe(Descriptor& pipe) {
 
 Napi::Value spawn(const Arguments& arguments, Runtime& runtime) {
   return runtime.run(
-      arguments.Env(), runtime.engine.urgent, [&runtime, command = listOf(arguments[0], textOf)] {
+      arguments.Env(), runtime.engine.starts, [&runtime, command = listOf(arguments[0], textOf)] {
         const auto child = std::make_shared<Child>(runtime.engine.processes, command);
         const std::array pipes{takePipe(child->input), takePipe(child->output), takePipe(child->errors)};
         return Delivery([child, pipes](Napi::Env env) {
@@ -36,32 +34,30 @@ Napi::Value spawn(const Arguments& arguments, Runtime& runtime) {
 Napi::Value childExited(const Arguments& arguments, Runtime& runtime) {
   const auto child = unwrap<Child>(arguments[0]);
   return runtime.promise(arguments.Env(), Runtime::Hold::Nothing, [&](Runtime::Reply reply) {
-    runtime.engine.poller.watch(child->process()->exitFd(), [child, reply] {
+    runtime.engine.poller.watchOnce(child->process()->exitFd(), [child, reply] {
       reply.resolve([status = child->reap()](Napi::Env env) {
         Napi::Object object = Napi::Object::New(env);
         if (status.code) object.Set("code", *status.code);
         if (status.signal) object.Set("signal", *status.signal);
         return object;
       });
-      return false;
     });
   });
 }
 
-Napi::Value killChild(const Arguments& arguments, Runtime&) {
-  unwrap<Child>(arguments[0])->process()->kill();
+Napi::Value signalChild(const Arguments& arguments, Runtime&) {
+  unwrap<Child>(arguments[0])->process()->kill(static_cast<int>(integerOf(arguments[1])));
   return {};
 }
 
-Napi::Value makeChildPrompt(const Arguments& arguments, Runtime&) {
-  for (const pid_t thread : unwrap<Child>(arguments[0])->process()->threads()) makePrompt(thread);
+Napi::Value shortenSlices(const Arguments& arguments, Runtime&) {
+  for (const pid_t thread : unwrap<Child>(arguments[0])->process()->threads()) setSlice(thread, Slice::Short);
   return {};
 }
 
 Napi::Value raiseShield(const Arguments& arguments, Runtime& runtime) {
   return wrap(arguments.Env(),
-              CpuShield::raise(runtime.engine.timers, runtime.engine.beaters,
-                               unwrap<Child>(arguments[0])->process(), flagOf(arguments[1])));
+              runtime.engine.shields.around(unwrap<Child>(arguments[0])->process(), flagOf(arguments[1])));
 }
 
 Napi::Value keepOut(const Arguments& arguments, Runtime&) {
@@ -99,18 +95,18 @@ Napi::Value lock(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value cloneFile(const Arguments& arguments, Runtime& runtime) {
-  return runtime.run(
-      arguments.Env(), runtime.engine.urgent, [from = textOf(arguments[0]), to = textOf(arguments[1])] {
-        const File source = File::openForReading(from);
-        const File target = File::create(to);
-        try {
-          const std::optional<uint64_t> copied = source.cloneInto(target);
-          return copied ? [bytes = *copied](Napi::Env env) { return number(env, bytes); } : Delivery();
-        } catch (...) {
-          ::unlink(to.c_str());
-          throw;
-        }
-      });
+  auto work = [from = textOf(arguments[0]), to = textOf(arguments[1]), cancelled = unwrap<Cancelled>(arguments[2])] {
+    const File source = File::openForReading(from);
+    const File target = File::create(to);
+    try {
+      const std::optional<uint64_t> copied = source.cloneInto(target, *cancelled);
+      return copied ? [bytes = *copied](Napi::Env env) { return number(env, bytes); } : Delivery();
+    } catch (...) {
+      ::unlink(to.c_str());
+      throw;
+    }
+  };
+  return runtime.run(arguments.Env(), runtime.engine.copies, std::move(work));
 }
 
 Napi::Value exactExtents(const Arguments& arguments, Runtime& runtime) {
@@ -120,23 +116,18 @@ Napi::Value exactExtents(const Arguments& arguments, Runtime& runtime) {
   });
 }
 
-Napi::Value listenerPid(const Arguments& arguments, Runtime&) {
-  return number(arguments.Env(), listenerAt(textOf(arguments[0])));
-}
-
 }  // namespace
 
 void exportSystem(Exports& exports) {
   exports.add("spawn", spawn);
   exports.add("childExited", childExited);
-  exports.add("killChild", killChild);
-  exports.add("makePrompt", makeChildPrompt);
+  exports.add("signalChild", signalChild);
+  exports.add("shortenSlices", shortenSlices);
   exports.add("raiseShield", raiseShield);
   exports.add("keepOut", keepOut);
   exports.add("whenReadable", whenReadable);
   exports.add("readPipe", readPipe);
   exports.add("writePipe", writePipe);
-  exports.add("listenerPid", listenerPid);
   exports.add("tryLock", lock);
   exports.add("cloneFile", cloneFile);
   exports.add("hasExactExtents", exactExtents);

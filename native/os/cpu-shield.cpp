@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
 #include <sstream>
 #include <system_error>
 #include <utility>
@@ -35,55 +36,88 @@ void beatOn(int cpu, const std::atomic<bool>& goOn) {
   while (goOn) std::this_thread::sleep_for(kBeatPeriod);
 }
 
+struct VcpuStatus {
+  bool isRunnable = false;
+  int lastCpu = -1;
+};
+
+// Nothing for a thread that is no vCPU.
+std::optional<VcpuStatus> vcpuStatus(pid_t pid, pid_t thread) {
+  std::string line;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat"), line);
+  if (line.find("(fc_vcpu") == std::string::npos) return std::nullopt;
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string field;
+  fields >> field;
+  VcpuStatus status{.isRunnable = field == "R"};
+  for (int skipped = 2; skipped < kProcessorField; ++skipped) fields >> field;
+  const bool isKnown = fields >> status.lastCpu && status.lastCpu >= 0 && status.lastCpu < CPU_SETSIZE;
+  return isKnown ? std::optional(status) : std::nullopt;
+}
+
 }  // namespace
 
-std::shared_ptr<CpuShield> CpuShield::raise(Timers& timers, TaskPool& beaters,
-                                            const std::shared_ptr<Process>& vm, bool isStrict) {
-  std::shared_ptr<CpuShield> shield(new CpuShield(beaters, isStrict));
-  clockid_t clock{};
-  if (::sched_getaffinity(0, sizeof shield->all_, &shield->all_) != 0) return shield;
-  if (::clock_getcpuclockid(vm->pid(), &clock) != 0) return shield;
-
-  const std::vector<pid_t> threads = vm->threads();
-  const auto isFree = [&](pid_t thread) { return runsOn(thread, shield->all_); };
-  if (!std::ranges::all_of(threads, isFree)) return shield;
-
-  shield->vcpus_ = findVcpus(vm->pid(), threads);
-  cpu_set_t inside{};
-  for (const Vcpu& vcpu : shield->vcpus_) CPU_SET(vcpu.cpu, &inside);
-  CPU_AND(&inside, &inside, &shield->all_);
-  const int count = CPU_COUNT(&inside);
-  if (count == 0 || count < std::ssize(shield->vcpus_) || 2 * count > CPU_COUNT(&shield->all_)) return shield;
-  CPU_XOR(&shield->outside_, &shield->all_, &inside);
-
-  shield->confined_.push_back({vm, inside, threads});
-  move(threads, shield->all_, inside);
-  watch(timers, shield, clock);
+std::shared_ptr<CpuShield> CpuShields::around(const std::shared_ptr<Process>& vm, bool isStrict) {
+  // A VM that is forked again gets a new shield in place of its last.
+  lowerAll();
+  const bool isAlone = std::ranges::all_of(shields_, [&](const auto& weak) {
+    const auto other = weak.lock();
+    return !other || other->vm_ == vm->pid();
+  });
+  std::shared_ptr<CpuShield> shield(new CpuShield(beaters_, vm->pid(), isStrict));
+  shields_.push_back(shield);
+  if (isAlone) shield->raise(timers_, vm);
   return shield;
 }
 
-// Each comes with the CPU on which it ran last.
-std::vector<CpuShield::Vcpu> CpuShield::findVcpus(pid_t pid, const std::vector<pid_t>& threads) {
-  std::vector<Vcpu> vcpus;
-  for (const pid_t thread : threads) {
-    std::string line;
-    std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat"),
-                 line);
-    if (line.find("(fc_vcpu") == std::string::npos) continue;
-    std::istringstream fields(line.substr(line.rfind(')') + 1));
-    std::string skipped;
-    for (int field = 1; field < kProcessorField; ++field) fields >> skipped;
-    if (int cpu = -1; fields >> cpu && cpu >= 0 && cpu < CPU_SETSIZE) vcpus.push_back({thread, cpu});
+void CpuShields::lowerAll() {
+  std::erase_if(shields_, [](const auto& weak) { return weak.expired(); });
+  for (const auto& weak : shields_) {
+    if (const auto shield = weak.lock()) shield->lower();
   }
-  return vcpus;
 }
 
-void CpuShield::watch(Timers& timers, const std::shared_ptr<CpuShield>& shield, clockid_t clock) {
-  timers.after(kWatchPeriod, [&timers, weak = std::weak_ptr(shield), clock, before = timeOn(clock)] {
-    const auto held = weak.lock();
-    if (!held) return;
-    if (timeOn(clock) - before < std::chrono::duration<double>(kWatchPeriod) / 10) return held->lower();
-    watch(timers, held, clock);
+void CpuShields::stop() {
+  lowerAll();
+  beaters_.stop();
+}
+
+void CpuShield::raise(Timers& timers, const std::shared_ptr<Process>& vm) {
+  clockid_t clock{};
+  if (::sched_getaffinity(0, sizeof all_, &all_) != 0 || ::clock_getcpuclockid(vm_, &clock) != 0) return;
+  const std::vector<pid_t> threads = vm->threads();
+  if (!std::ranges::all_of(threads, [&](pid_t thread) { return runsOn(thread, all_); })) return;
+
+  cpu_set_t inside{};
+  for (const pid_t thread : threads) {
+    const auto status = vcpuStatus(vm_, thread);
+    if (!status) continue;
+    vcpus_.push_back({thread, status->lastCpu});
+    CPU_SET(status->lastCpu, &inside);
+  }
+  CPU_AND(&inside, &inside, &all_);
+  const int count = CPU_COUNT(&inside);
+  if (count == 0 || count < std::ssize(vcpus_) || 2 * count > CPU_COUNT(&all_)) return;
+  CPU_XOR(&outside_, &all_, &inside);
+
+  confined_.push_back({vm, inside, threads});
+  move(threads, all_, inside);
+  watch(timers, clock);
+}
+
+void CpuShield::watch(Timers& timers, clockid_t clock) {
+  timers.after(kWatchPeriod, [&timers, weak = weak_from_this(), clock, before = timeOn(clock)] {
+    const auto shield = weak.lock();
+    if (!shield) return;
+    const bool hasRun = timeOn(clock) - before >= std::chrono::duration<double>(kWatchPeriod) / 10;
+    hasRun || shield->wantsCpu() ? shield->watch(timers, clock) : shield->lower();
+  });
+}
+
+// A VM that is kept waiting uses as little time as an idle one.
+bool CpuShield::wantsCpu() const {
+  return std::ranges::any_of(vcpus_, [&](const Vcpu& vcpu) {
+    return vcpuStatus(vm_, vcpu.thread).value_or(VcpuStatus()).isRunnable;
   });
 }
 
@@ -103,7 +137,7 @@ void CpuShield::startBeats() {
   beats_ = std::make_shared<std::atomic<bool>>(true);
   try {
     for (const Vcpu& vcpu : vcpus_) {
-      makePrompt(vcpu.thread);
+      setSlice(vcpu.thread, Slice::Short);
       beaters_.post([cpu = vcpu.cpu, goOn = beats_] { beatOn(cpu, *goOn); });
     }
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): no thread is to be had
@@ -111,10 +145,9 @@ void CpuShield::startBeats() {
 }
 
 void CpuShield::lower() {
-  std::unique_lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   const std::vector<Confined> confined = std::exchange(confined_, {});
   const auto beats = std::exchange(beats_, nullptr);
-  lock.unlock();
   for (const auto& [weak, cpus, threads] : confined) {
     const auto process = weak.lock();
     if (!process || process->hasExited()) continue;
@@ -126,7 +159,7 @@ void CpuShield::lower() {
   *beats = false;
   const auto vm = confined.front().process.lock();
   if (!vm || vm->hasExited()) return;
-  for (const Vcpu& vcpu : vcpus_) makeOrdinary(vcpu.thread);
+  for (const Vcpu& vcpu : vcpus_) setSlice(vcpu.thread, Slice::Ordinary);
 }
 
 }  // namespace vmfork

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -21,6 +22,13 @@ class Error : public std::runtime_error {
   const char* syscall_;
   int errorNumber_;
 };
+
+// Takes a failure that has no caller to go to, with the work that failed. Any thread may call it.
+using Reporter = std::function<void(const char* during, const Error& error)>;
+
+inline Error aborted() {
+  return {"ABORTED", "The operation was aborted by its signal."};
+}
 
 // Describes a failed system call. `subject` is what it acted on, such as a path.
 Error systemError(const char* syscall, const std::string& subject, int errorNumber = errno);

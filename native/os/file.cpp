@@ -132,13 +132,14 @@ bool File::linkAs(const std::string& path) const {
   throw systemError("link", path);
 }
 
-std::optional<uint64_t> File::cloneInto(const File& target) const {
+std::optional<uint64_t> File::cloneInto(const File& target, const Cancelled& cancelled) const {
   if (::ioctl(target.fd(), FICLONE, fd()) == 0) return std::nullopt;
   target.resize(status().st_size);
   uint64_t copied = 0;
   std::vector<std::byte> buffer(kCopyBytes);
   forEachExtent([&](uint64_t start, uint64_t end) {
     for (uint64_t offset = start; offset < end; offset += kCopyBytes) {
+      if (cancelled) throw aborted();
       const auto piece = std::span(buffer).first(std::min<uint64_t>(kCopyBytes, end - offset));
       if (!readAt(offset, piece)) throw Error("LAYER_DAMAGED", name_ + " shrank while it was being copied.");
       target.writeAt(offset, piece);
@@ -146,6 +147,14 @@ std::optional<uint64_t> File::cloneInto(const File& target) const {
     copied += end - start;
   });
   return copied;
+}
+
+void appendPiece(std::vector<iovec>& pieces, const std::byte* start, size_t bytes) {
+  if (!pieces.empty() && static_cast<std::byte*>(pieces.back().iov_base) + pieces.back().iov_len == start) {
+    pieces.back().iov_len += bytes;
+  } else {
+    pieces.push_back({const_cast<std::byte*>(start), bytes});
+  }
 }
 
 std::string directoryOf(const std::string& path) {

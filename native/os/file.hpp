@@ -9,8 +9,10 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "os/descriptor.hpp"
+#include "os/threads.hpp"
 
 namespace vmfork {
 
@@ -41,7 +43,7 @@ class File {
   // Makes the same bytes appear at `path`, whole or not at all: by a link, or else by a copy.
   void publishAs(const std::string& path, bool durable) const;
   // Gives an empty file the same bytes. Returns how many were copied, or nothing if they are now shared.
-  std::optional<uint64_t> cloneInto(const File& target) const;
+  std::optional<uint64_t> cloneInto(const File& target, const Cancelled& cancelled = false) const;
 
  private:
   File(int fd, std::string name) : fd_(fd), name_(std::move(name)) {}
@@ -50,6 +52,9 @@ class File {
   Descriptor fd_;
   std::string name_;
 };
+
+// The kernel locks and walks page tables once for each piece, so one that continues the last is joined to it.
+void appendPiece(std::vector<iovec>& pieces, const std::byte* start, size_t bytes);
 
 std::string directoryOf(const std::string& path);
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -22,6 +24,12 @@ class Outcome {
     listener(failure_);
   }
 
+  // Returns whether it is decided.
+  bool waitFor(std::chrono::nanoseconds timeout) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, timeout, [this] { return decided_; });
+  }
+
   void decide(const Failure& failure) {
     std::vector<Listener> listeners;
     {
@@ -30,12 +38,14 @@ class Outcome {
       decided_ = true;
       failure_ = failure;
       listeners.swap(listeners_);
+      changed_.notify_all();
     }
     for (const Listener& listener : listeners) listener(failure);
   }
 
  private:
   std::mutex mutex_;
+  std::condition_variable changed_;
   bool decided_ = false;
   Failure failure_;
   std::vector<Listener> listeners_;

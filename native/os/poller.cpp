@@ -12,6 +12,13 @@ namespace {
 
 constexpr Poller::WatchId kStop = 0;
 
+Poller::Handler once(std::function<void()> task) {
+  return [task = std::move(task)] {
+    task();
+    return false;
+  };
+}
+
 }  // namespace
 
 Poller::Poller(size_t threads)
@@ -28,30 +35,31 @@ Poller::Poller(size_t threads)
 }
 
 Poller::WatchId Poller::watch(int fd, Handler handler) {
-  return add(fd, std::move(handler), false);
+  return add(fd, EPOLLIN, std::move(handler), false);
 }
 
 void Poller::watchOnce(int fd, std::function<void()> task) {
-  const auto handler = [task = std::move(task)] {
-    task();
-    return false;
-  };
-  add(fd, handler, true);
+  add(fd, EPOLLIN, once(std::move(task)), true);
 }
 
-Poller::WatchId Poller::add(int fd, Handler handler, bool isOnce) {
+void Poller::watchForClose(int fd, std::function<void()> task) {
+  add(fd, EPOLLRDHUP, once(std::move(task)), true);
+}
+
+Poller::WatchId Poller::add(int fd, uint32_t events, Handler handler, bool isOnce) {
   auto watch = std::make_shared<Watch>();
+  watch->events = events;
   watch->isOnce = isOnce;
   watch->fd = fd;
   watch->handler = std::move(handler);
   const std::lock_guard lock(mutex_);
   const WatchId id = ++lastId_;
-  int result = arm(EPOLL_CTL_ADD, fd, id);
+  int result = arm(EPOLL_CTL_ADD, *watch, id);
   if (result < 0 && errno == EEXIST) {
     // epoll takes a descriptor once, and a process's exit has two watchers.
     watch->ownCopy.reset(check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "dup"));
     watch->fd = watch->ownCopy.get();
-    result = arm(EPOLL_CTL_ADD, watch->fd, id);
+    result = arm(EPOLL_CTL_ADD, *watch, id);
   }
   check(result, "epoll_ctl");
   watches_.emplace(id, std::move(watch));
@@ -77,7 +85,8 @@ void Poller::stop() {
 }
 
 void Poller::work() {
-  becomePromptThread("vmfork-fault");
+  nameThread("vmfork-fault");
+  setSlice(0, Slice::Short);
   for (;;) {
     epoll_event event{};
     if (::epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
@@ -90,8 +99,8 @@ void Poller::work() {
     const bool again = watch->handler();
     turn.unlock();
     if (again) {
-      arm(EPOLL_CTL_MOD, watch->fd, id);
-    } else {
+      arm(EPOLL_CTL_MOD, *watch, id);
+    } else if (!watch->isOnce) {
       forget(id);
     }
   }
@@ -103,9 +112,9 @@ std::shared_ptr<Poller::Watch> Poller::find(WatchId id) {
   return found == watches_.end() ? nullptr : found->second;
 }
 
-int Poller::arm(int operation, int fd, WatchId id) const {
-  epoll_event event{.events = EPOLLIN | EPOLLONESHOT, .data = {.u64 = id}};
-  return ::epoll_ctl(epoll_.get(), operation, fd, &event);
+int Poller::arm(int operation, const Watch& watch, WatchId id) const {
+  epoll_event event{.events = watch.events | EPOLLONESHOT, .data = {.u64 = id}};
+  return ::epoll_ctl(epoll_.get(), operation, watch.fd, &event);
 }
 
 }  // namespace vmfork

@@ -26,6 +26,8 @@ class Poller {
   WatchId watch(int fd, Handler handler);
   // The descriptor is forgotten before the call, so watching it again in answer needs no second one.
   void watchOnce(int fd, std::function<void()> task);
+  // The same, for a socket that has closed at either end.
+  void watchForClose(int fd, std::function<void()> task);
   // A call in progress may still finish; the handler is destroyed after it.
   void forget(WatchId id);
   void stop();
@@ -35,15 +37,16 @@ class Poller {
     Descriptor ownCopy;
     int fd = -1;
     Handler handler;
+    uint32_t events = 0;
     bool isOnce = false;
     // Orders one call before the next. epoll does too, but not in a way that ThreadSanitizer sees.
     std::mutex turn;
   };
 
-  WatchId add(int fd, Handler handler, bool isOnce);
+  WatchId add(int fd, uint32_t events, Handler handler, bool isOnce);
   void work();
   std::shared_ptr<Watch> find(WatchId id);
-  int arm(int operation, int fd, WatchId id) const;
+  int arm(int operation, const Watch& watch, WatchId id) const;
 
   Descriptor epoll_;
   Descriptor stopEvent_;

@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/syscall.h>
 
-#include <csignal>
 #include <filesystem>
 
 #include "os/error.hpp"
@@ -38,8 +37,8 @@ bool Process::hasExited() const {
   return retryInterrupted([&] { return ::poll(&exit, 1, 0); }) != 0;
 }
 
-void Process::kill() const {
-  if (!isSelf()) ::syscall(SYS_pidfd_send_signal, exitFd(), SIGKILL, nullptr, 0);
+void Process::kill(int signal) const {
+  if (!isSelf()) ::syscall(SYS_pidfd_send_signal, exitFd(), signal, nullptr, 0);
 }
 
 std::vector<pid_t> Process::threads() const {

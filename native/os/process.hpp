@@ -3,6 +3,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#include <csignal>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -24,7 +25,7 @@ class Process {
   // Becomes readable when the process has exited.
   int exitFd() const { return pidfd_.get(); }
   bool hasExited() const;
-  void kill() const;
+  void kill(int signal = SIGKILL) const;
   // None once it has exited.
   std::vector<pid_t> threads() const;
 

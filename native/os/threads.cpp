@@ -1,10 +1,12 @@
 #include "os/threads.hpp"
 
 #include <pthread.h>
+#include <sched.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <system_error>
 #include <utility>
@@ -12,8 +14,13 @@
 namespace vmfork {
 namespace {
 
-// Zero is the kernel's default.
-void setSlice(pid_t thread, uint64_t nanoseconds) {
+constexpr auto kIdleLife = std::chrono::seconds(10);
+
+}  // namespace
+
+void setSlice(pid_t thread, Slice slice) {
+  // Zero is the kernel's default.
+  const uint64_t nanoseconds = slice == Slice::Short ? 100'000 : 0;
   if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
   // The first version of struct sched_attr, which glibc does not declare.
   struct {
@@ -28,25 +35,19 @@ void setSlice(pid_t thread, uint64_t nanoseconds) {
   ::syscall(SYS_sched_setattr, thread, &attributes, 0);
 }
 
-}  // namespace
-
 Clock::duration timeOn(clockid_t clock) {
   timespec time{};
   ::clock_gettime(clock, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-void makePrompt(pid_t thread) {
-  setSlice(thread, 100'000);
+unsigned cpuCount() {
+  cpu_set_t cpus;
+  return ::sched_getaffinity(::getpid(), sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : CPU_SETSIZE;
 }
 
-void makeOrdinary(pid_t thread) {
-  setSlice(thread, 0);
-}
-
-void becomePromptThread(const char* name) {
+void nameThread(const char* name) {
   ::pthread_setname_np(::pthread_self(), name);
-  makePrompt(0);
 }
 
 void TaskPool::post(Task task) {
@@ -75,23 +76,35 @@ void TaskPool::stop() {
   wake_.notify_all();
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
+  if (retired_.joinable()) retired_.join();
 }
 
 void TaskPool::work() {
-  becomePromptThread(name_);
-  for (;;) {
-    Task task;
-    {
-      std::unique_lock lock(mutex_);
-      ++idle_;
-      wake_.wait(lock, [this] { return stopped_ || !tasks_.empty(); });
-      --idle_;
-      if (stopped_) return;
-      task = std::move(tasks_.front());
-      tasks_.pop_front();
-    }
-    task();
+  nameThread(name_);
+  setSlice(0, slice_);
+  while (const Task task = next()) task();
+}
+
+// Gives nothing when the calling thread is to end.
+Task TaskPool::next() {
+  const auto isWanted = [this] { return stopped_ || !tasks_.empty(); };
+  std::unique_lock lock(mutex_);
+  ++idle_;
+  if (threads_.size() > 1) wake_.wait_for(lock, kIdleLife, isWanted);
+  if (threads_.size() == 1) wake_.wait(lock, isWanted);
+  --idle_;
+  if (stopped_) return {};
+  if (!tasks_.empty()) {
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    return task;
   }
+  const auto self = std::ranges::find(threads_, std::this_thread::get_id(), &std::thread::get_id);
+  std::thread previous = std::exchange(retired_, std::move(*self));
+  threads_.erase(self);
+  lock.unlock();
+  if (previous.joinable()) previous.join();
+  return {};
 }
 
 void Timers::after(Clock::duration delay, Task task) {
@@ -112,7 +125,8 @@ void Timers::stop() {
 }
 
 void Timers::work() {
-  becomePromptThread("vmfork-timer");
+  nameThread("vmfork-timer");
+  setSlice(0, Slice::Short);
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     if (tasks_.empty()) {

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -18,16 +19,24 @@ using Task = std::function<void()>;
 
 Clock::duration timeOn(clockid_t clock);
 
-// Asks for short turns, which recent kernels grant ahead of busy vCPUs. A thread's share stays the same.
-void makePrompt(pid_t thread);
-void makeOrdinary(pid_t thread);
-// Names the calling thread, and makes it prompt.
-void becomePromptThread(const char* name);
+// Set from another thread to end a long operation.
+using Cancelled = std::atomic<bool>;
 
-// Runs tasks on threads that start when they are first needed. Tasks must not throw.
+// The CPUs that this process may use.
+unsigned cpuCount();
+void nameThread(const char* name);
+
+// From Linux 6.12, a thread with short turns gets them ahead of busy vCPUs. Its share stays the same.
+enum class Slice { Ordinary, Short };
+// Zero is the calling thread.
+void setSlice(pid_t thread, Slice slice);
+
+// Runs tasks on threads that start when they are needed. All but one end again when they are not. Tasks must
+// not throw.
 class TaskPool {
  public:
-  TaskPool(const char* name, size_t maxThreads) : name_(name), maxThreads_(maxThreads) {}
+  TaskPool(const char* name, size_t maxThreads, Slice slice)
+      : name_(name), maxThreads_(maxThreads), slice_(slice) {}
   ~TaskPool() { stop(); }
 
   void post(Task task);
@@ -36,13 +45,16 @@ class TaskPool {
 
  private:
   void work();
+  Task next();
 
   const char* name_;
   const size_t maxThreads_;
+  const Slice slice_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Task> tasks_;
   std::vector<std::thread> threads_;
+  std::thread retired_;  // the last to have ended, which the next one joins
   size_t idle_ = 0;
   bool stopped_ = false;
 };

@@ -65,10 +65,10 @@ pid_t peerOf(int connection) {
   return credentials.pid;
 }
 
-pid_t listenerAt(const std::string& path) {
-  const Descriptor connection = newSocket();
+Descriptor connectTo(const std::string& path) {
+  Descriptor connection = newSocket();
   callWithAddress(::connect, "connect", connection.get(), path);
-  return peerOf(connection.get());
+  return connection;
 }
 
 }  // namespace vmfork

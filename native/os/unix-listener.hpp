@@ -35,7 +35,7 @@ class UnixListener {
 
 // The process at the other end, or 0 if it is in another pid namespace.
 pid_t peerOf(int connection);
-// The process that listens at a path.
-pid_t listenerAt(const std::string& path);
+// A non-blocking connection.
+Descriptor connectTo(const std::string& path);
 
 }  // namespace vmfork

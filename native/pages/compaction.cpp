@@ -8,31 +8,40 @@ namespace {
 constexpr size_t kMaxLayers = 16;
 constexpr uint32_t kMinHiddenPages = 256;
 
-bool isMostlyHidden(const PageMap::Use& use) {
-  return use.layer->storedPages() >= 2 * use.visiblePages + kMinHiddenPages;
-}
-
 }  // namespace
 
-std::vector<LayerPtr> layersWorthMerging(const PageMap& map, const LayerFilter& mayMerge) {
-  std::multimap<uint32_t, const PageMap::Use*> bySize;
-  for (const PageMap::Use& use : map.layers()) {
-    if (mayMerge(*use.layer)) bySize.emplace(use.visiblePages, &use);
-  }
-  std::vector<LayerPtr> chosen;
+std::vector<size_t> worthMerging(std::span<const LayerSizes> layers) {
+  std::multimap<uint64_t, size_t> bySize;
+  for (size_t i = 0; i < layers.size(); ++i) bySize.emplace(layers[i].visiblePages, i);
+  std::vector<size_t> chosen;
   uint64_t chosenPages = 0;
-  for (const auto& [pages, use] : bySize) {
+  for (const auto& [pages, index] : bySize) {
     const bool isSmall = chosen.size() < kMaxLayers / 2 || pages <= chosenPages / 2;
-    if (isMostlyHidden(*use) || (bySize.size() > kMaxLayers && isSmall)) {
-      chosen.push_back(use->layer);
+    const bool isMostlyHidden = layers[index].storedPages >= 2 * pages + kMinHiddenPages;
+    if (isMostlyHidden || (layers.size() > kMaxLayers && isSmall)) {
+      chosen.push_back(index);
       chosenPages += pages;
     }
   }
   return chosen;
 }
 
+std::vector<LayerPtr> unnamedWorthMerging(const PageMap& map) {
+  std::vector<LayerPtr> unnamed;
+  std::vector<LayerSizes> sizes;
+  for (const PageMap::Use& use : map.layers()) {
+    if (use.layer->hasName() || !use.layer->isHere()) continue;
+    unnamed.push_back(use.layer);
+    sizes.push_back({use.layer->storedPages(), use.visiblePages});
+  }
+  std::vector<LayerPtr> chosen;
+  for (const size_t index : worthMerging(sizes)) chosen.push_back(unnamed[index]);
+  return chosen;
+}
+
 void LayerMerge::start(const PageMapPtr& map) {
   map_ = map;
+  std::erase_if(layers_, [](const LayerPtr& layer) { return !layer->isHere(); });
   std::sort(layers_.begin(), layers_.end());
   uint32_t pages = 0;
   for (const PageMap::Use& use : map->layers()) pages += isMerged({use.layer.get()}) ? use.visiblePages : 0;

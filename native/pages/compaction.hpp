@@ -1,19 +1,23 @@
 #pragma once
 
-#include <functional>
-
 #include "pages/layer-writer.hpp"
 #include "pages/page-map.hpp"
 
 namespace vmfork {
 
-using LayerFilter = std::function<bool(const Layer&)>;
+struct LayerSizes {
+  uint64_t storedPages = 0;
+  uint64_t visiblePages = 0;
+};
 
-// Chooses among the layers that `mayMerge` allows: those that are mostly hidden, and the smallest when
-// there are many. Each page is thus copied a logarithmic number of times, however long the chain.
-std::vector<LayerPtr> layersWorthMerging(const PageMap& map, const LayerFilter& mayMerge);
+// Gives the indices of the layers that are mostly hidden, and of the smallest when there are many. Each page
+// is thus copied a logarithmic number of times, however long the chain.
+std::vector<size_t> worthMerging(std::span<const LayerSizes> layers);
+// The same among the layers of a map that have no name, since the store decides for the others.
+std::vector<LayerPtr> unnamedWorthMerging(const PageMap& map);
 
-// Copies the pages that an image still shows of some layers into one new, unnamed layer.
+// Copies the pages that an image still shows of some layers into one new, unnamed layer. It leaves out
+// layers that are not all here.
 class LayerMerge {
  public:
   LayerMerge(std::vector<LayerPtr> layers, std::string directory)

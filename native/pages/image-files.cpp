@@ -31,7 +31,7 @@ class MapSource : public PageSource {
 template <typename Visit>
 void forEachLeaf(PageRange range, const Cancelled& cancelled, Visit visit) {
   for (PageNumber page = range.first; page < range.end();) {
-    if (cancelled) throw Error("ABORTED", "The operation was aborted by its signal.");
+    if (cancelled) throw aborted();
     const PageNumber end = std::min(range.end(), (page / PageMap::kLeafPages + 1) * PageMap::kLeafPages);
     visit(PageRange{page, end - page});
     page = end;
@@ -78,6 +78,13 @@ void writeFlat(const PageMap& map, PageRange range, const File& file, const Canc
           file.writeAt(bytesIn(run.first),
                        std::span<const std::byte>(buffer.at(run.first), bytesIn(run.count)));
         });
+  });
+}
+
+void checkPages(const PageMap& map, PageRange range, const Cancelled& cancelled) {
+  std::vector<std::byte> bytes(bytesIn(PageMap::kLeafPages));
+  forEachLeaf(range, cancelled, [&](PageRange leaf) {
+    if (!map.isLeafEmpty(leaf.first)) map.read(leaf, {bytes.data(), leaf.first});
   });
 }
 

@@ -6,46 +6,66 @@
 
 namespace vmfork {
 
+namespace {
+
+// A drain waits this long for a descriptor, since its failure would end the children.
+constexpr auto kShortageTimeout = std::chrono::seconds(30);
+
+}  // namespace
+
 class Image::DrainJob : public Job {
  public:
-  DrainJob(const ImagePtr& image, BackgroundWorker& worker) : image_(image), worker_(worker) {}
+  DrainJob(const ImagePtr& image, Scheduler& scheduler) : image_(image), scheduler_(scheduler) {}
 
-  bool step() override {
+  Next step() override {
     const ImagePtr image = image_.lock();
-    if (!image) return false;
+    if (!image) return Next::Done;
     try {
       return drain(image);
     } catch (...) {
-      image->fail(currentError());
-      return false;
+      const Error error = currentError();
+      if (outlasts(error)) return Next::RetrySoon;
+      image->fail(error);
+      return Next::Done;
     }
   }
 
  private:
-  bool drain(const ImagePtr& image) {
-    const State state = image->state();
-    const State below = state.below->state();
-    if (below.failure) throw Error(*below.failure);
-    if (!below.map || state.below->compactions_ > 0) return true;
+  // Only opening the file can meet a shortage of descriptors, and nothing has been written by then.
+  bool outlasts(const Error& error) {
+    if (error.errorNumber() != EMFILE && error.errorNumber() != ENFILE) return false;
+    if (!shortageEnd_) {
+      scheduler_.report("opening the file of a drain, which is tried again", error);
+      shortageEnd_ = Clock::now() + kShortageTimeout;
+    }
+    return Clock::now() < *shortageEnd_;
+  }
 
-    const LayerPtr layer = state.pending->drainSome(*below.map);
-    if (!layer) return true;
-    const PageMapPtr map = below.map->with({&layer, 1});
-    auto untidy = layersWorthMerging(*map, [](const Layer& used) { return !used.hasName(); });
+  Next drain(const ImagePtr& image) {
+    const State state = image->state();
+    const PageMapPtr below = state.below->requireMap();
+    const LayerPtr layer = state.pending->drainSome(*below);
+    if (!layer) return Next::Step;
+    const PageMapPtr map = below->with({&layer, 1});
+    auto untidy = unnamedWorthMerging(*map);
 
     image->writtenBytes_ = layer->file().status().st_size;
     image->replaceState({.map = map, .pending = {}, .below = {}, .failure = {}});
     state.pending->source().onSettled(image);
     if (!untidy.empty()) {
       // A failure leaves the image as it is, and the next capture tries again.
-      compact(image, std::move(untidy), state.pending->target().directory(), worker_, [](const auto&) {});
+      const auto done = [&report = scheduler_.report](const Outcome::Failure& failure) {
+        if (failure) report("merging layers", *failure);
+      };
+      compact(image, std::move(untidy), state.pending->target().directory(), scheduler_, done);
     }
     image->settled_.decide({});
-    return false;
+    return Next::Done;
   }
 
   std::weak_ptr<Image> image_;
-  BackgroundWorker& worker_;
+  Scheduler& scheduler_;
+  std::optional<Clock::time_point> shortageEnd_;
 };
 
 class Image::CompactJob : public Job {
@@ -54,17 +74,15 @@ class Image::CompactJob : public Job {
              Outcome::Listener done)
       : image_(image), merge_(std::move(layers), std::move(directory)), done_(std::move(done)) {}
 
-  bool step() override {
-    const ImagePtr image = image_.lock();
+  Next step() override {
     Outcome::Failure failure;
     try {
-      if (image && !merge(*image)) return true;
+      if (const ImagePtr image = image_.lock(); image && !merge(*image)) return Next::Step;
     } catch (...) {
       failure = currentError();
     }
-    if (image) --image->compactions_;
     done_(failure);
-    return false;
+    return Next::Done;
   }
 
  private:
@@ -87,19 +105,37 @@ Image::Image(PageMapPtr map) : pages_(map->pages()) {
 }
 
 ImagePtr Image::capture(ImagePtr below, std::shared_ptr<PageSource> source, LayerTarget target,
-                        BackgroundWorker& worker) {
+                        Scheduler& scheduler, Clock::duration delay) {
   const uint32_t pages = below->pages();
+  JobGroupPtr after = below->jobs_;
   auto pending = std::make_shared<PendingLayer>(std::move(source), pages, std::move(target));
   ImagePtr image(new Image(pages, {.map = {}, .pending = pending, .below = std::move(below), .failure = {}}));
-  worker.add(std::make_unique<DrainJob>(image, worker));
+  image->jobs_->standBack(delay);
+  scheduler.add(std::make_unique<DrainJob>(image, scheduler), image->jobs_, std::move(after));
   return image;
 }
 
 void Image::compact(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory,
-                    BackgroundWorker& worker, Outcome::Listener done) {
+                    Scheduler& scheduler, Outcome::Listener done) {
   auto job = std::make_unique<CompactJob>(image, std::move(layers), std::move(directory), std::move(done));
-  ++image->compactions_;
-  worker.add(std::move(job));
+  scheduler.add(std::move(job), image->jobs_, nullptr);
+}
+
+// A drain waits for those below it, and the lowest for any merge of the image that it builds on.
+template <typename Visit>
+void Image::forEachJobGroup(Visit visit) const {
+  visit(jobs_);
+  for (ImagePtr lower = state().below; lower; lower = lower->state().below) visit(lower->jobs_);
+}
+
+Scheduler::Token Image::hurry(Scheduler& scheduler) const {
+  std::vector<JobGroupPtr> groups;
+  forEachJobGroup([&](const JobGroupPtr& group) { groups.push_back(group); });
+  return scheduler.hurry(std::move(groups));
+}
+
+void Image::standBack(Clock::duration duration) const {
+  forEachJobGroup([&](const JobGroupPtr& group) { group->standBack(duration); });
 }
 
 Image::~Image() {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "os/background-worker.hpp"
 #include "os/outcome.hpp"
+#include "os/scheduler.hpp"
 #include "pages/pending-layer.hpp"
 
 namespace vmfork {
@@ -13,9 +13,9 @@ using ImagePtr = std::shared_ptr<Image>;
 class Image {
  public:
   explicit Image(PageMapPtr map);
-  // Drains while anyone holds the result, and is cancelled otherwise.
+  // Drains while anyone holds the result, and is cancelled otherwise. It stands back for `delay` first.
   static ImagePtr capture(ImagePtr below, std::shared_ptr<PageSource> source, LayerTarget target,
-                          BackgroundWorker& worker);
+                          Scheduler& scheduler, Clock::duration delay = {});
   ~Image();
 
   uint32_t pages() const { return pages_; }
@@ -30,9 +30,13 @@ class Image {
   // Bytes that the drain wrote.
   uint64_t writtenBytes() const { return writtenBytes_; }
 
+  // These two act on the work that this image still waits for, and on no other image's.
+  Scheduler::Token hurry(Scheduler& scheduler) const;
+  void standBack(Clock::duration duration) const;
+
   // Merges layers of a settled image into a new one. Images above it wait, and then build on the result.
   static void compact(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory,
-                      BackgroundWorker& worker, Outcome::Listener done);
+                      Scheduler& scheduler, Outcome::Listener done);
 
  private:
   class DrainJob;
@@ -47,6 +51,8 @@ class Image {
 
   Image(uint32_t pages, State state) : pages_(pages), state_(std::move(state)) {}
   State state() const;
+  template <typename Visit>
+  void forEachJobGroup(Visit visit) const;
   State replaceState(State next);
   void fail(const Error& error);
 
@@ -54,7 +60,7 @@ class Image {
   mutable std::mutex mutex_;
   State state_;
   Outcome settled_;
-  std::atomic<int> compactions_ = 0;
+  const JobGroupPtr jobs_ = std::make_shared<JobGroup>();
   std::atomic<uint64_t> writtenBytes_ = 0;
 };
 

@@ -12,14 +12,7 @@ LayerWriter::LayerWriter(File file, uint32_t imagePages, uint32_t maxSlots)
 void LayerWriter::addPage(PageNumber page, const std::byte* bytes, uint32_t checksum) {
   checksums_.at(nextSlot_) = checksum;
   extendRuns(page, nextSlot_++);
-  if (!unwritten_.empty()) {
-    iovec& last = unwritten_.back();
-    if (static_cast<std::byte*>(last.iov_base) + last.iov_len == bytes) {
-      last.iov_len += kPageBytes;
-      return;
-    }
-  }
-  unwritten_.push_back({const_cast<std::byte*>(bytes), kPageBytes});
+  appendPiece(unwritten_, bytes, kPageBytes);
 }
 
 void LayerWriter::extendRuns(PageNumber page, Slot slot) {

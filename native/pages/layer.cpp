@@ -34,8 +34,8 @@ void readSlots(const File& file, std::span<const uint32_t> checksums, Slot first
   }
 }
 
-Layer::Layer(std::shared_ptr<const File> file, LayerIndex index)
-    : file_(std::move(file)), index_(std::move(index)), id_(toHex(index_.id)) {
+Layer::Layer(std::shared_ptr<const File> file, LayerIndex index, std::shared_ptr<LayerFetcher> fetcher)
+    : file_(std::move(file)), index_(std::move(index)), fetcher_(std::move(fetcher)), id_(toHex(index_.id)) {
   for (const LayerRun& run : index_.runs) storedPages_ += run.isZeros() ? 0 : run.pages.count;
 }
 
@@ -44,6 +44,7 @@ std::optional<uint32_t> Layer::checksumOf(Slot slot) const {
 }
 
 void Layer::read(Slot first, uint32_t count, std::byte* out) const {
+  if (!isHere(first, count)) throw NotFetched(fetcher_, first, count);
   readSlots(*file_, index_.checksums, first, count, out);
 }
 
@@ -55,6 +56,8 @@ std::vector<PageRange> Layer::findDamage() const {
       try {
         read(run.slotOf(pages.first), pages.count, buffer.data());
         return false;
+      } catch (const NotFetched&) {
+        throw;
       } catch (const Error&) {
         return true;
       }

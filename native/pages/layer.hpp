@@ -5,7 +5,7 @@
 #include <mutex>
 #include <optional>
 
-#include "pages/layer-index.hpp"
+#include "pages/layer-fetcher.hpp"
 
 namespace vmfork {
 
@@ -16,7 +16,8 @@ void readSlots(const File& file, std::span<const uint32_t> checksums, Slot first
 // An immutable set of pages in one file: ours, or a Full or Diff file of Firecracker's.
 class Layer {
  public:
-  Layer(std::shared_ptr<const File> file, LayerIndex index);
+  // With a fetcher, the file is a partial copy of one that lies elsewhere.
+  Layer(std::shared_ptr<const File> file, LayerIndex index, std::shared_ptr<LayerFetcher> fetcher = {});
 
   const File& file() const { return *file_; }
   const LayerIndex& index() const { return index_; }
@@ -27,6 +28,9 @@ class Layer {
   bool hasName() const { return file_->status().st_nlink > 0; }
 
   std::optional<uint32_t> checksumOf(Slot slot) const;
+  bool isHere(Slot first, uint32_t count) const { return !fetcher_ || fetcher_->has(first, count); }
+  bool isHere() const { return isHere(0, storedPages_); }
+  // Throws NotFetched for slots that are not here yet. It never starts a download, nor waits for one.
   void read(Slot first, uint32_t count, std::byte* out) const;
   // Reads every page, and returns those that cannot be read or fail their checksum.
   std::vector<PageRange> findDamage() const;
@@ -34,6 +38,7 @@ class Layer {
  private:
   std::shared_ptr<const File> file_;
   LayerIndex index_;
+  std::shared_ptr<LayerFetcher> fetcher_;
   std::string id_;
   uint32_t storedPages_ = 0;
 };

@@ -10,8 +10,9 @@ namespace {
 // Small enough to stay in the CPU's cache between the read, the checksum and the write.
 constexpr uint32_t kBatchBlocks = 4;
 
+// Storing a page again costs less than a download would.
 bool holdsSameBytes(PagePlace place, const std::byte* page, uint32_t checksum) {
-  if (place.isZeros() || !place.mayMatch(checksum)) return false;
+  if (place.isZeros() || !place.mayMatch(checksum) || !place.layer->isHere(place.slot, 1)) return false;
   std::array<std::byte, kPageBytes> old;
   place.layer->read(place.slot, 1, old.data());
   return std::memcmp(old.data(), page, kPageBytes) == 0;

@@ -22,13 +22,24 @@ ImagePtr CaptureChain::top(BlockSet& dirty) {
 }
 
 void CaptureChain::push(const ImagePtr& image, std::shared_ptr<FrozenMemory> frozen) {
-  captures_.push_back({image, std::move(frozen)});
+  captures_.push_back({image, std::move(frozen), nullptr});
 }
 
-uint32_t CaptureChain::preserve(BlockNumber block) const {
-  uint32_t pages = 0;
-  for (const Capture& capture : captures_) pages += capture.frozen->preserve(block);
-  return pages;
+std::optional<uint32_t> CaptureChain::preserve(BlockNumber block) const {
+  uint32_t total = 0;
+  for (const Capture& capture : captures_) {
+    const auto pages = capture.frozen->preserve(block, *account_);
+    if (!pages) return std::nullopt;
+    total += *pages;
+  }
+  return total;
+}
+
+void CaptureChain::hurry(Scheduler& scheduler) {
+  for (Capture& capture : captures_) {
+    if (capture.haste) continue;
+    if (const ImagePtr image = capture.image.lock()) capture.haste = image->hurry(scheduler);
+  }
 }
 
 void CaptureChain::lose(BlockNumber block, PageMask pages) const {

@@ -9,7 +9,8 @@ namespace vmfork {
 // The chain does not keep a capture alive: one that nobody holds is cancelled. Guarded by the guest's lock.
 class CaptureChain {
  public:
-  explicit CaptureChain(ImagePtr base) : base_(std::move(base)) {}
+  CaptureChain(ImagePtr base, std::shared_ptr<SetAsideAccount> account)
+      : base_(std::move(base)), account_(std::move(account)) {}
 
   // Absent pages are the same in every image of the chain, so this one serves faults. Null once closed.
   const ImagePtr& base() const { return base_; }
@@ -18,7 +19,10 @@ class CaptureChain {
   ImagePtr top(BlockSet& dirty);
   void push(const ImagePtr& image, std::shared_ptr<FrozenMemory> frozen);
 
-  uint32_t preserve(BlockNumber block) const;
+  // Returns the pages set aside, or nothing if the block must stay protected until there is room.
+  std::optional<uint32_t> preserve(BlockNumber block) const;
+  // Runs the drains at full speed until they end, since that is what makes room.
+  void hurry(Scheduler& scheduler);
   void lose(BlockNumber block, PageMask pages) const;
 
   // These return the former base, to be freed outside the lock.
@@ -29,9 +33,11 @@ class CaptureChain {
   struct Capture {
     std::weak_ptr<Image> image;
     std::shared_ptr<FrozenMemory> frozen;
+    Scheduler::Token haste;
   };
 
   ImagePtr base_;
+  const std::shared_ptr<SetAsideAccount> account_;
   std::vector<Capture> captures_;
 };
 

@@ -1,26 +1,29 @@
 #pragma once
 
-#include "os/background-worker.hpp"
+#include "os/cpu-shield.hpp"
 #include "os/poller.hpp"
 #include "os/process.hpp"
+#include "os/scheduler.hpp"
 #include "pages/layer.hpp"
+#include "uffd/set-aside.hpp"
 
 namespace vmfork {
 
-// The threads and tables that all guests of one JavaScript environment share.
+// The threads and tables that all guests of one JavaScript environment share. Work of different lengths has
+// different pools, so that nothing short waits behind something long. docs/architecture.md lists them.
 struct Engine {
+  explicit Engine(Reporter reporter = [](const char*, const Error&) {}) : report(std::move(reporter)) {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
   ~Engine() { stop(); }
 
   // Processes go first, since a thread may be waiting inside one's memory.
   void stop() {
+    isStopping = true;
     processes.killAll();
-    urgent.stop();
-    // Before the timers, which lower the shields of the processes that were just killed.
-    beaters.stop();
-    general.stop();
-    bulk.stop();
-    protector.stop();
-    background.stop();
+    shields.stop();
+    for (TaskPool* pool : {&pauses, &requests, &starts, &general, &copies, &bulk, &protector}) pool->stop();
+    scheduler.stop();
     poller.stop();
     timers.stop();
     janitor.stop();
@@ -35,23 +38,40 @@ struct Engine {
     }
   }
 
-  // How long drains stand back for a parent that resumes, a child that loads, and a guest that faults.
+  // For guests that are given none. It takes address space, so it is made on first use.
+  std::shared_ptr<SetAsideBudget> defaultBudget() {
+    const std::lock_guard lock(budgetMutex_);
+    if (!budget_) budget_ = std::make_shared<SetAsideBudget>(SetAsideBudget::kDefaultBytes);
+    return budget_;
+  }
+
+  // How long a drain stands back for its parent that resumes, a child that loads, and a child that faults.
   static constexpr auto kResumeTime = std::chrono::milliseconds(5);
   static constexpr auto kLoadTime = std::chrono::milliseconds(30);
   static constexpr auto kFaultTime = std::chrono::milliseconds(10);
 
+  const Reporter report;
+  Cancelled isStopping = false;
   ProcessTable processes;
   LayerCache layers;
   Timers timers;
-  BackgroundWorker background{timers};
-  TaskPool urgent{"vmfork-urgent", 8};  // a fork is waiting for these
-  TaskPool beaters{"vmfork-beat", 4};
-  TaskPool general{"vmfork-general", 4};
-  TaskPool bulk{"vmfork-bulk", 2};  // these read or write a whole image
-  TaskPool protector{"vmfork-protect", 1};
-  TaskPool janitor{"vmfork-janitor", 1};
+  Scheduler scheduler{timers, report};
+  CpuShields shields{timers};
+  // These two wait for Firecracker, which may hang, so each VM can have a thread.
+  TaskPool pauses{"vmfork-pause", 4096, Slice::Short};
+  TaskPool requests{"vmfork-request", 256, Slice::Short};
+  TaskPool starts{"vmfork-start", 8, Slice::Short};
+  TaskPool general{"vmfork-general", 8, Slice::Short};
+  TaskPool copies{"vmfork-copy", 8, Slice::Ordinary};
+  TaskPool bulk{"vmfork-bulk", 8, Slice::Ordinary};  // these read or write a whole image
+  TaskPool protector{"vmfork-protect", cpuCount(), Slice::Short};
+  TaskPool janitor{"vmfork-janitor", 1, Slice::Short};
   // More than the cores of a small host, since a thread may be waiting for a disk.
-  Poller poller{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
+  Poller poller{std::clamp(cpuCount(), 4U, 16U)};
+
+ private:
+  std::mutex budgetMutex_;
+  std::shared_ptr<SetAsideBudget> budget_;
 };
 
 }  // namespace vmfork

@@ -2,19 +2,9 @@
 
 #include <algorithm>
 
+#include "os/file.hpp"
+
 namespace vmfork {
-namespace {
-
-// The kernel locks and walks the guest's page tables once for each range.
-void append(std::vector<iovec>& ranges, std::byte* start, size_t bytes) {
-  if (!ranges.empty() && static_cast<std::byte*>(ranges.back().iov_base) + ranges.back().iov_len == start) {
-    ranges.back().iov_len += bytes;
-  } else {
-    ranges.push_back({start, bytes});
-  }
-}
-
-}  // namespace
 
 FrozenMemory::FrozenMemory(std::shared_ptr<Process> process, Layout layout, BlockSet blocks,
                            std::vector<Contents> contents, SettledListener onSettled)
@@ -29,11 +19,12 @@ bool FrozenMemory::hasFailed() const {
   return failure_.has_value();
 }
 
-uint32_t FrozenMemory::preserve(BlockNumber block) {
+std::optional<uint32_t> FrozenMemory::preserve(BlockNumber block, SetAsideAccount& account) {
   const PageMask pages = contents_[block].present;
   if (pages == 0 || !needs(block)) return 0;
   try {
-    Copy copy(new std::byte[bytesIn(std::bit_width(pages))]);
+    Copy copy = account.take();
+    if (!copy) return std::nullopt;
     const BlockRequest request{block, pages, {copy.get(), firstPageOf(block)}};
     readGuest({&request, 1});
     const std::lock_guard lock(mutex_);
@@ -126,8 +117,8 @@ void FrozenMemory::readGuest(std::span<const BlockRequest> requests) const {
   for (const BlockRequest& request : requests) {
     forEachRun(request.block, request.pages & contents_[request.block].present, [&](PageRange run) {
       const AddressRange source = layout_.addressesOf(run);
-      append(local, request.out.at(run.first), source.bytes);
-      append(remote, reinterpret_cast<std::byte*>(source.start), source.bytes);
+      appendPiece(local, request.out.at(run.first), source.bytes);
+      appendPiece(remote, reinterpret_cast<std::byte*>(source.start), source.bytes);
     });
   }
   if (!local.empty()) process_->readMemory(local, remote);

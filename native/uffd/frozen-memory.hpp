@@ -8,12 +8,13 @@
 #include "os/process.hpp"
 #include "pages/page-source.hpp"
 #include "uffd/layout.hpp"
+#include "uffd/set-aside.hpp"
 
 namespace vmfork {
 
 // The dirty pages of a guest at the instant of a freeze. They stay in the guest, write-protected, and a
-// block is set aside only if the guest is about to change it. So the guest never waits for a disk, a child
-// or the drain: readers copy without a lock, and check afterwards that the block was still protected.
+// block is set aside only if the guest is about to change it. So the guest waits for no child, and for
+// the drain only past its budget: readers copy without a lock, and check afterwards that the block was still protected.
 class FrozenMemory : public PageSource {
  public:
   struct Contents {
@@ -28,8 +29,9 @@ class FrozenMemory : public PageSource {
   const BlockSet& blocks() const { return blocks_; }
   bool hasFailed() const;
 
-  // Called before a block is unprotected. Returns the pages set aside. A failure fails only the capture.
-  uint32_t preserve(BlockNumber block);
+  // Called before a block is unprotected. Returns the pages set aside, or nothing if there is no room for
+  // them. A failure fails only the capture.
+  std::optional<uint32_t> preserve(BlockNumber block, SetAsideAccount& account);
   // Fails the capture if it still needs pages that the guest has discarded.
   void lose(BlockNumber block, PageMask pages);
 
@@ -43,7 +45,7 @@ class FrozenMemory : public PageSource {
   void onAbandoned(const Error& reason) override;
 
  private:
-  using Copy = std::shared_ptr<std::byte[]>;
+  using Copy = SetAsideAccount::Block;
   struct Whereabouts {
     bool released = false;
     Copy copy;

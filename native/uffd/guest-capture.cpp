@@ -11,6 +11,8 @@ constexpr int64_t kSmallWorkingSetBlocks = 256;
 constexpr int kMaxPasses = 3;
 constexpr auto kProtectionBurst = std::chrono::microseconds(400);
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
+// After a failure the blocks stay writable, and the next freeze does the work.
+constexpr const char* kProtecting = "protecting memory in the background";
 
 }  // namespace
 
@@ -48,10 +50,11 @@ void Guest::scheduleProtection(GuestPages::Tick due) {
   const auto protect = [weak = weak_from_this()] {
     if (const auto guest = weak.lock()) guest->protectCooledBlocks();
   };
-  engine_.timers.after(ticks * GuestPages::kTickPeriod, [&pool = engine_.protector, protect] {
+  engine_.timers.after(ticks * GuestPages::kTickPeriod, [&engine = engine_, protect] {
     try {
-      pool.post(protect);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): with no thread to be had, the next freeze does the work
+      engine.protector.post(protect);
+    } catch (...) {
+      engine.report(kProtecting, currentError());
     }
   });
 }
@@ -68,7 +71,8 @@ void Guest::protectCooledBlocks() {
     protectInSlices(now);
     const std::lock_guard lock(mutex_);
     if (const auto due = pages_.nextDue(); due && !closing_) scheduleProtection(*due);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): the blocks stay writable, and the next freeze reports it
+  } catch (...) {
+    engine_.report(kProtecting, currentError());
   }
 }
 
@@ -103,8 +107,7 @@ ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
   };
   auto frozen =
       std::make_shared<FrozenMemory>(process_, layout_, pages_.dirty(), pages_.dirtyContents(), onSettled);
-  engine_.background.standBack(Engine::kResumeTime);
-  ImagePtr image = Image::capture(std::move(below), frozen, std::move(target), engine_.background);
+  ImagePtr image = Image::capture(std::move(below), frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
   captures_.push(image, std::move(frozen));
   pages_.startNextCapture();
   return image;

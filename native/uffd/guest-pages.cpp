@@ -50,6 +50,7 @@ GuestPages::GuestPages(const Userfault& userfault, const Layout& layout, const C
       writable_(blockCount_) {}
 
 bool GuestPages::install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting) {
+  // Without room the pages go in protected, and the write faults again.
   if (forWriting) makeWritable(block);
   pages &= ~blocks_[block].present;
   forEachRun(block, pages & blocks_[block].discarded, [&](PageRange run) { bytes.zero(run); });
@@ -75,7 +76,10 @@ bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
     } else {
       userfault_.wake(layout_.addressesOf(done));
       // A page that outlived the event of its discard may not be protected.
-      makeWritable(block);
+      if (!makeWritable(block)) {
+        captures_.lose(block, kWholeBlock);
+        makeWritable(block);
+      }
     }
     blocks_[block].present |= done.maskIn(block);
     run = {done.end(), run.count - done.count};
@@ -83,15 +87,21 @@ bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
   return true;
 }
 
-bool GuestPages::unprotect(PageRange range) {
-  for (BlockNumber block = range.firstBlock(); block < range.endBlock(); ++block) makeWritable(block);
-  return outlastDiscard([&] { return userfault_.setProtection(layout_.addressesOf(range), false); }) ==
-         Result::Done;
+GuestPages::Unprotected GuestPages::unprotect(PageRange range) {
+  const BlockNumber first = range.firstBlock();
+  BlockNumber end = first;
+  while (end < range.endBlock() && makeWritable(end)) ++end;
+  if (end == first) return Unprotected::NoRoom;
+  const AddressRange addresses = layout_.addressesOf(range.within(PageRange::ofBlocks(first, end - first)));
+  const Result result = outlastDiscard([&] { return userfault_.setProtection(addresses, false); });
+  return result == Result::Done ? Unprotected::Done : Unprotected::Interrupted;
 }
 
-void GuestPages::makeWritable(BlockNumber block) {
-  if (!tracksWrites_ || writable_.has(block)) return;
-  counters_.preservedPages += captures_.preserve(block);
+bool GuestPages::makeWritable(BlockNumber block) {
+  if (!tracksWrites_ || writable_.has(block)) return true;
+  const std::optional<uint32_t> preserved = captures_.preserve(block);
+  if (!preserved) return false;
+  counters_.preservedPages += *preserved;
   Block& state = blocks_[block];
   state.rewrites = dirty_.has(block) ? std::min<uint8_t>(state.rewrites + 1, kCoolingTicks.size()) : 0;
   if (state.rewrites < kCoolingTicks.size()) {
@@ -101,6 +111,7 @@ void GuestPages::makeWritable(BlockNumber block) {
   markDirty(block);
   writable_.add(block);
   counters_.writableBlocks += 1;
+  return true;
 }
 
 void GuestPages::markDirty(BlockNumber block) {

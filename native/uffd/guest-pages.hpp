@@ -21,11 +21,15 @@ class GuestPages {
   bool isPresent(PageNumber page) const { return (blocks_[blockOf(page)].present & bitOf(page)) != 0; }
   bool wasDiscarded(PageNumber page) const { return (blocks_[blockOf(page)].discarded & bitOf(page)) != 0; }
   PageMask presentIn(BlockNumber block) const { return blocks_[block].present; }
+  // The range lies within one block.
+  PageMask absentOf(PageRange range) const { return range.maskIn(range.firstBlock()) & ~presentIn(range.firstBlock()); }
   bool isWritable(BlockNumber block) const { return writable_.has(block); }
 
   // Copies pages of one block in, zeros in place of discarded ones. Returns whether all are there now.
   bool install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting);
-  bool unprotect(PageRange range);
+  // It stops at a block whose old bytes find no room, which is a failure only for the first.
+  enum class Unprotected { Done, Interrupted, NoRoom };
+  Unprotected unprotect(PageRange range);
   void discard(PageRange range);
   // A fault shows that the page is absent, whatever was recorded: a discard can land after a later fill.
   void doubt(PageNumber page);
@@ -51,7 +55,7 @@ class GuestPages {
     uint8_t rewrites;    // how often that was in vain since the last capture
   };
 
-  void makeWritable(BlockNumber block);
+  bool makeWritable(BlockNumber block);
   void markDirty(BlockNumber block);
   bool copyRun(PageRange run, PageBuffer bytes);
   bool confirmRefills();

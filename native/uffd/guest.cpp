@@ -4,18 +4,15 @@ namespace vmfork {
 
 std::shared_ptr<Guest> Guest::start(Engine& engine, std::shared_ptr<Process> process, Userfault userfault,
                                     Layout layout, ImagePtr image, const GuestOptions& options) {
+  image->standBack(Engine::kLoadTime);
   std::shared_ptr<Guest> guest(new Guest(engine, std::move(process), std::move(userfault), std::move(layout),
                                          std::move(image), options));
   const std::lock_guard lock(guest->lifeMutex_);
   guest->faultWatch_ = engine.poller.watch(guest->userfault_.fd(), [guest] { return guest->serve(); });
   if (guest->process_->isSelf()) return guest;
-  engine.background.standBack(Engine::kLoadTime);
   try {
     // A userfaultfd does not report that its process has ended.
-    engine.poller.watch(guest->process_->exitFd(), [guest] {
-      guest->finish();
-      return false;
-    });
+    engine.poller.watchOnce(guest->process_->exitFd(), [guest] { guest->finish(); });
   } catch (...) {
     engine.poller.forget(guest->faultWatch_);
     throw;
@@ -32,9 +29,10 @@ Guest::Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfau
       fillPages_(options.fillPages),
       protectsAhead_(options.protectsAhead),
       whyUntracked_(startTracking(options.tracksWrites)),
-      walker_(options.trail),
-      captures_(std::move(image)),
-      pages_(userfault_, layout_, captures_, captures_.base()->pages(), whyUntracked_.empty(), counters_) {}
+      account_(std::make_shared<SetAsideAccount>(options.budget ? options.budget : engine.defaultBudget())),
+      captures_(std::move(image), account_),
+      pages_(userfault_, layout_, captures_, captures_.base()->pages(), whyUntracked_.empty(), counters_),
+      prefetcher_(pages_, options.trail) {}
 
 std::string Guest::startTracking(bool wanted) const {
   if (!wanted) return "it is served with track: false";

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "os/lingerer.hpp"
+#include "os/busy-poll.hpp"
 #include "uffd/engine.hpp"
-#include "uffd/fault-trail.hpp"
+#include "uffd/prefetcher.hpp"
 
 namespace vmfork {
 
@@ -11,6 +11,7 @@ struct GuestOptions {
   bool tracksWrites = true;
   bool protectsAhead = true;
   std::shared_ptr<FaultTrail> trail;
+  std::shared_ptr<SetAsideBudget> budget;  // null takes the engine's
 };
 
 // A process whose memory is served from an image. It lives until that process ends or is closed.
@@ -24,6 +25,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   // Empty if it can be frozen.
   const std::string& whyUntracked() const { return whyUntracked_; }
   const GuestCounters& counters() const { return counters_; }
+  const SetAsideAccount& setAside() const { return *account_; }
   // Decided when the process has gone, with the failure for which we killed it, if any.
   Outcome& closed() { return closed_; }
 
@@ -42,13 +44,12 @@ class Guest : public std::enable_shared_from_this<Guest> {
 
   bool serve();
   bool serveEvents();
-  void serveFault(Address address, uint64_t flags);
+  void serveWrite(PageNumber page);
+  void serveMissing(PageNumber page, bool forWriting);
   bool fill(Fill request);
-  void fillAhead();
-  bool holdBehindReplay(PageNumber page);
-  void dropFilledPieces();
-  void releaseHeld();
-  std::deque<Fill>& nextQueue() { return readAhead_.empty() ? replay_ : readAhead_; }
+  void prefetch();
+  void wake(PageNumber page) const;
+  Outcome::Listener resumerOf(PageNumber page);
   std::unique_lock<std::mutex> lockForFault();
 
   void protectInSlices(std::optional<GuestPages::Tick> dueBy);
@@ -63,21 +64,19 @@ class Guest : public std::enable_shared_from_this<Guest> {
   const uint32_t fillPages_;
   const bool protectsAhead_;
   const std::string whyUntracked_;
+  const std::shared_ptr<SetAsideAccount> account_;
   GuestCounters counters_;
   Outcome closed_;
-
-  // Only the thread whose turn it is to serve faults uses these.
-  TrailWalker walker_;
-  std::deque<Fill> readAhead_;
-  std::deque<Fill> replay_;
-  std::optional<PageNumber> held_;
-  Lingerer lingerer_;
 
   std::mutex mutex_;
   std::atomic<bool> faultWaits_ = false;
   CaptureChain captures_;
   GuestPages pages_;
   std::optional<GuestPages::Tick> protectionDue_;
+
+  // Only the thread whose turn it is to serve faults uses these.
+  Prefetcher prefetcher_;
+  BusyPoll busyPoll_;
 
   // Never held together with mutex_, so that closing does not wait for a fault or a freeze.
   std::mutex lifeMutex_;

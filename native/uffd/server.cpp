@@ -19,7 +19,7 @@ std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std:
                                       Options options, Listener listener) {
   std::shared_ptr<Server> server(
       new Server(engine, std::move(image), path, std::move(options), std::move(listener)));
-  engine.background.standBack(Engine::kLoadTime);
+  server->image_->standBack(Engine::kLoadTime);
   server->watch_ = engine.poller.watch(server->socket_.fd(), [server] {
     server->acceptAll();
     return true;

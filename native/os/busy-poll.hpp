@@ -8,7 +8,7 @@ namespace vmfork {
 
 // Polls for a moment in place of sleeping, since waking a thread on an idle CPU costs more than serving a
 // fault. Polling in vain may have kept the guest off this very CPU, so each miss doubles the rest from it.
-class Lingerer {
+class BusyPoll {
  public:
   // Returns whether `attempt` succeeded. It may not be called at all.
   template <typename Attempt>

@@ -1,0 +1,157 @@
+#include "os/scheduler.hpp"
+
+#include <algorithm>
+
+#include "os/idle-priority.hpp"
+
+namespace vmfork {
+namespace {
+
+// Every so many turns go to the job that has waited longest, so that hurried ones cannot starve it.
+constexpr size_t kFairTurn = 4;
+constexpr auto kRetryDelay = std::chrono::milliseconds(20);
+
+// How long a new job may stand back. With one CPU, all that it got would be taken from starting children.
+Clock::duration patience() {
+  return std::chrono::milliseconds(cpuCount() == 1 ? 5000 : 400);
+}
+
+}  // namespace
+
+void JobGroup::standBack(Clock::duration duration) {
+  const Clock::time_point until = Clock::now() + duration;
+  if (until > standBackUntil_.load(std::memory_order_relaxed)) {
+    standBackUntil_.store(until, std::memory_order_relaxed);
+  }
+}
+
+std::optional<Clock::time_point> Scheduler::Entry::dueAt() const {
+  if (group->isRunning_ || (after && after->unfinished_ > 0)) return std::nullopt;
+  if (isHurried()) return retryAt;
+  return std::max(retryAt, std::min(patienceEnd, group->standBackUntil_.load(std::memory_order_relaxed)));
+}
+
+void Scheduler::add(std::unique_ptr<Job> job, JobGroupPtr group, JobGroupPtr after) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return;
+  // A second thread on one CPU goes on while the first waits for a disk.
+  if (threads_.size() <= std::min<size_t>(waiting_.size() + running_, std::max(cpuCount(), 2U) - 1)) {
+    try {
+      threads_.emplace_back([this] { work(); });
+    } catch (...) {
+      if (threads_.empty()) throw;
+    }
+  }
+  waiting_.push_back({std::move(job), std::move(group), std::move(after), Clock::now() + patience(), {}});
+  ++waiting_.back().group->unfinished_;
+  changed_.notify_one();
+}
+
+Scheduler::Token Scheduler::hurry(std::vector<JobGroupPtr> groups) {
+  const auto count = [this, groups = std::move(groups)](int change) {
+    const std::lock_guard lock(mutex_);
+    for (const JobGroupPtr& group : groups) group->hurries_ += change;
+    if (change > 0 && !waiting_.empty()) changed_.notify_all();
+  };
+  count(1);
+  return {this, [count](void*) { count(-1); }};
+}
+
+void Scheduler::stop() {
+  Entries dropped;
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  changed_.notify_all();
+  std::vector<std::thread> threads = std::move(threads_);
+  lock.unlock();
+  for (std::thread& thread : threads) thread.join();
+  lock.lock();
+  dropped.swap(waiting_);
+}
+
+Scheduler::Token Scheduler::hold() {
+  std::unique_lock lock(mutex_);
+  ++holds_;
+  changed_.wait(lock, [this] { return running_ == 0; });
+  return {this, [this](void*) {
+            const std::lock_guard relock(mutex_);
+            --holds_;
+            changed_.notify_all();
+          }};
+}
+
+void Scheduler::stepEach() {
+  std::unique_lock lock(mutex_);
+  for (size_t left = waiting_.size(); left > 0 && !waiting_.empty(); --left) {
+    if (waiting_.front().dueAt()) {
+      step(waiting_.begin(), lock, [] {});
+    } else {
+      waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
+    }
+  }
+}
+
+void Scheduler::work() {
+  nameThread("vmfork-drain");
+  IdlePriority priority(timers_);
+  std::unique_lock lock(mutex_);
+  while (!stopped_) {
+    auto soonest = Clock::time_point::max();
+    if (const auto chosen = choose(soonest); chosen != waiting_.end()) {
+      step(chosen, lock, [&, isHurried = chosen->isHurried()] { isHurried ? priority.leave() : priority.review(); });
+      continue;
+    }
+    priority.leave();
+    if (soonest == Clock::time_point::max()) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, soonest);
+    }
+  }
+}
+
+Scheduler::Entries::iterator Scheduler::choose(Clock::time_point& soonest) {
+  auto first = waiting_.end();
+  if (holds_ > 0) return first;
+  const Clock::time_point now = Clock::now();
+  for (auto entry = waiting_.begin(); entry != waiting_.end(); ++entry) {
+    const auto due = entry->dueAt();
+    if (!due) continue;
+    if (*due > now) {
+      soonest = std::min(soonest, *due);
+    } else if (entry->isHurried() || turns_ % kFairTurn == 0) {
+      return entry;
+    } else if (first == waiting_.end()) {
+      first = entry;
+    }
+  }
+  return first;
+}
+
+void Scheduler::step(Entries::iterator chosen, std::unique_lock<std::mutex>& lock, const Task& before) {
+  Entries taken;
+  taken.splice(taken.end(), waiting_, chosen);
+  Entry& entry = taken.front();
+  entry.group->isRunning_ = true;
+  ++running_;
+  ++turns_;
+  lock.unlock();
+
+  before();
+  const Job::Next next = entry.job->step();
+  if (next == Job::Next::Done) entry.job.reset();
+
+  lock.lock();
+  --running_;
+  entry.group->isRunning_ = false;
+  if (next == Job::Next::RetrySoon) entry.retryAt = Clock::now() + kRetryDelay;
+  if (next == Job::Next::Done) {
+    --entry.group->unfinished_;
+  } else {
+    waiting_.splice(waiting_.end(), taken);
+  }
+  // A thread that sleeps knows nothing of this job, and this thread may take another next.
+  if (holds_ > 0 || waiting_.size() > 1) changed_.notify_all();
+}
+
+}  // namespace vmfork
