@@ -17,7 +17,8 @@ constexpr size_t kMaxReplyBytes = size_t{1} << 20;
 constexpr std::chrono::milliseconds kLookPeriod(100);
 
 [[noreturn]] void refuse() {
-  throw Error("FIRECRACKER_API", "The socket does not speak Firecracker's API. Give the path of its --api-sock.");
+  throw Error("FIRECRACKER_API",
+              "The socket does not speak Firecracker's API. Give the path of its --api-sock.");
 }
 
 [[noreturn]] void reportClosed() {
@@ -46,7 +47,8 @@ std::optional<ApiReply> takeReply(std::string& received) {
   std::ranges::transform(head, head.begin(), [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
   const size_t status = numberAfter(head, kStart.size() + 1, 599);
   const size_t length = head.find(kLength);
-  const size_t bodyBytes = length == std::string::npos ? 0 : numberAfter(head, length + kLength.size(), kMaxReplyBytes);
+  const size_t bodyBytes =
+      length == std::string::npos ? 0 : numberAfter(head, length + kLength.size(), kMaxReplyBytes);
   const size_t bodyStart = headBytes + kBlankLine.size();
   if (received.size() < bodyStart + bodyBytes) return std::nullopt;
 
@@ -88,7 +90,8 @@ bool ApiConnection::collectReplies(std::vector<ApiReply>& replies, Clock::time_p
     }
     send();
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    pollfd ready{.fd = fd(), .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), .revents = 0};
+    pollfd ready{
+        .fd = fd(), .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), .revents = 0};
     // A reply that is there counts even after the deadline: it may be this thread that was held up.
     if (::poll(&ready, 1, static_cast<int>(std::clamp(left, {}, kLookPeriod).count())) > 0) {
       receive();

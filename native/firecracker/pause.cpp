@@ -70,7 +70,9 @@ class Pause {
     const std::vector<ApiReply> replies = api_.exchange(requests, plan_.snapshotTimeout, plan_.resume);
     if (!isSuccess(replies[0])) return {{"pause", replies[0]}};
     const ApiReply& saved = replies[1];
-    const auto isInReply = [&](const std::string& words) { return saved.body.find(words) != std::string::npos; };
+    const auto isInReply = [&](const std::string& words) {
+      return saved.body.find(words) != std::string::npos;
+    };
     const bool isSaved = plan_.refusalWords.empty()
                              ? isSuccess(saved)
                              : !isSuccess(saved) && std::ranges::all_of(plan_.refusalWords, isInReply);

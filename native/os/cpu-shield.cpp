@@ -44,7 +44,8 @@ struct VcpuStatus {
 // Nothing for a thread that is no vCPU.
 std::optional<VcpuStatus> vcpuStatus(pid_t pid, pid_t thread) {
   std::string line;
-  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat"), line);
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/task/" + std::to_string(thread) + "/stat"),
+               line);
   if (line.find("(fc_vcpu") == std::string::npos) return std::nullopt;
   std::istringstream fields(line.substr(line.rfind(')') + 1));
   std::string field;

@@ -8,7 +8,8 @@
 namespace vmfork {
 
 // Gives the thread that made it idle priority, but only while that thread has a CPU to itself. Threads that
-// wake then take its CPU and not a busy vCPU's. On a busy host it would starve holding locks that others need.
+// wake then take its CPU and not a busy vCPU's. On a busy host it would starve holding locks that others
+// need.
 class IdlePriority {
  public:
   explicit IdlePriority(Timers& timers);

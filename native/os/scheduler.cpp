@@ -98,7 +98,8 @@ void Scheduler::work() {
   while (!stopped_) {
     auto soonest = Clock::time_point::max();
     if (const auto chosen = choose(soonest); chosen != waiting_.end()) {
-      step(chosen, lock, [&, isHurried = chosen->isHurried()] { isHurried ? priority.leave() : priority.review(); });
+      step(chosen, lock,
+           [&, isHurried = chosen->isHurried()] { isHurried ? priority.leave() : priority.review(); });
       continue;
     }
     priority.leave();

@@ -18,7 +18,8 @@ class LayerFetcher {
   virtual void fetch(Slot first, uint32_t count, Outcome::Listener done) = 0;
 };
 
-// A read's answer "not here yet". Only a reader that somebody waits for goes on to fetch, and then reads again.
+// A read's answer "not here yet". Only a reader that somebody waits for goes on to fetch, and then reads
+// again.
 class NotFetched : public Error {
  public:
   NotFetched(std::shared_ptr<LayerFetcher> fetcher, Slot first, uint32_t count)

@@ -14,7 +14,8 @@ namespace vmfork {
 
 // The dirty pages of a guest at the instant of a freeze. They stay in the guest, write-protected, and a
 // block is set aside only if the guest is about to change it. So the guest waits for no child, and for
-// the drain only past its budget: readers copy without a lock, and check afterwards that the block was still protected.
+// the drain only past its budget: readers copy without a lock, and check afterwards that the block was still
+// protected.
 class FrozenMemory : public PageSource {
  public:
   struct Contents {

@@ -107,7 +107,8 @@ ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
   };
   auto frozen =
       std::make_shared<FrozenMemory>(process_, layout_, pages_.dirty(), pages_.dirtyContents(), onSettled);
-  ImagePtr image = Image::capture(std::move(below), frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
+  ImagePtr image =
+      Image::capture(std::move(below), frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
   captures_.push(image, std::move(frozen));
   pages_.startNextCapture();
   return image;

@@ -22,7 +22,9 @@ class GuestPages {
   bool wasDiscarded(PageNumber page) const { return (blocks_[blockOf(page)].discarded & bitOf(page)) != 0; }
   PageMask presentIn(BlockNumber block) const { return blocks_[block].present; }
   // The range lies within one block.
-  PageMask absentOf(PageRange range) const { return range.maskIn(range.firstBlock()) & ~presentIn(range.firstBlock()); }
+  PageMask absentOf(PageRange range) const {
+    return range.maskIn(range.firstBlock()) & ~presentIn(range.firstBlock());
+  }
   bool isWritable(BlockNumber block) const { return writable_.has(block); }
 
   // Copies pages of one block in, zeros in place of discarded ones. Returns whether all are there now.

@@ -5,7 +5,8 @@
 namespace vmfork {
 
 // Guesses which pages a guest wants next: the rest of a sweep, and what an earlier sibling needed. It fills
-// nothing itself, so a wrong guess costs time and memory but never a wrong byte. One thread uses it at a time.
+// nothing itself, so a wrong guess costs time and memory but never a wrong byte. One thread uses it at a
+// time.
 class Prefetcher {
  public:
   // It lies within one block.

@@ -9,8 +9,9 @@
 
 namespace vmfork {
 
-// The memory in which frozen blocks wait for their drains after their guests have changed them. It is a mapping
-// of its own, so it cannot outgrow its size, and a block that is freed goes straight back to the kernel.
+// The memory in which frozen blocks wait for their drains after their guests have changed them. It is a
+// mapping of its own, so it cannot outgrow its size, and a block that is freed goes straight back to the
+// kernel.
 class SetAsideBudget {
  public:
   static constexpr uint64_t kDefaultBytes = uint64_t{512} << 20;
@@ -34,8 +35,8 @@ class SetAsideBudget {
   Usage usage_;
 };
 
-// One guest's part of a budget. It may hold no more than is still free, so one that rewrites all of its memory
-// takes half at most, and the next guest always finds room.
+// One guest's part of a budget. It may hold no more than is still free, so one that rewrites all of its
+// memory takes half at most, and the next guest always finds room.
 class SetAsideAccount : public std::enable_shared_from_this<SetAsideAccount> {
  public:
   using Block = std::shared_ptr<std::byte[]>;
