@@ -107,10 +107,10 @@ void Vmm::boot() {
           "Invalid Elf magic number");
     }
     openPmems();
-    createGuest({}, 0);
+    createMicrovm({}, 0);
     startDevices();
-    guest().announce();
-    guest().resume();
+    microvm().announce();
+    microvm().resume();
   });
 }
 
@@ -130,8 +130,8 @@ void Vmm::load(const Value& body) {
   inContext("Failed to load guest memory", [&] {
     if (isUffd && faults_.strikes("no-userfaultfd"))
       throw Refusal("Failed to UFFD object: " + osError(EPERM));
-    createGuest({isUffd ? MemorySource::Kind::Uffd : MemorySource::Kind::File, path.text},
-                state.clockNanoseconds);
+    createMicrovm({isUffd ? MemorySource::Kind::Uffd : MemorySource::Kind::File, path.text},
+                  state.clockNanoseconds);
   });
   inContext("Failed to build microVM from snapshot: Failed to restore devices", [&] {
     for (const Value& drive : at(config_, "drives").items) devices_.openDrive(drive);
@@ -139,7 +139,7 @@ void Vmm::load(const Value& body) {
     if (has(config_, "vsock")) devices_.bindVsock(at(config_, "vsock"));
   });
   startDevices();
-  if (flagAt(body, "resume_vm")) guest().resume();
+  if (flagAt(body, "resume_vm")) microvm().resume();
 }
 
 void Vmm::applyOverrides(const Value& body) {
@@ -155,9 +155,9 @@ void Vmm::applyOverrides(const Value& body) {
   put(slot(config_, "vsock"), "uds_path", at(at(body, "vsock_override"), "uds_path"));
 }
 
-void Vmm::createGuest(const MemorySource& source, uint64_t clockNanoseconds) {
+void Vmm::createMicrovm(const MemorySource& source, uint64_t clockNanoseconds) {
   const Value& machine = at(config_, "machine-config");
-  const Guest::Options options{
+  const Microvm::Options options{
       .memory = {.bytes = numberAt(machine, "mem_size_mib") << 20,
                  .tracksDirtyPages = flagAt(machine, "track_dirty_pages"),
                  .hasBalloon = has(config_, "balloon"),
@@ -168,7 +168,7 @@ void Vmm::createGuest(const MemorySource& source, uint64_t clockNanoseconds) {
   };
   if (options.memory.bytes < probe::kArenaFileOffset)
     throw Refusal("The kernel does not fit in guest memory.");
-  guest_.emplace(loop_, devices_, options, release_);
+  microvm_.emplace(loop_, devices_, options, release_);
 }
 
 void Vmm::openPmems() {
@@ -176,22 +176,22 @@ void Vmm::openPmems() {
 }
 
 void Vmm::startDevices() {
-  if (release_.isAtLeast(8)) guest().writeGenerationId();
+  if (release_.isAtLeast(8)) microvm().writeGenerationId();
   devices_.start();
 }
 
 void Vmm::pause() {
   faults_.enter("pause");
-  guest().pause();
+  microvm().pause();
 }
 
 void Vmm::resume() {
   faults_.enter("resume");
-  guest().resume();
+  microvm().resume();
 }
 
 void Vmm::createSnapshot(const Value& body) {
-  GuestMemory& memory = guest().memory();
+  GuestMemory& memory = microvm().memory();
   const bool isDiff = at(body, "snapshot_type").text == "Diff";
   if (isDiff && !memory.tracksDirtyPages() && !release_.isAtLeast(13)) {
     throw Refusal("Diff snapshots are not allowed on uVMs with dirty page tracking disabled.");
@@ -206,7 +206,7 @@ void Vmm::createSnapshot(const Value& body) {
     const bool willFail = ::access(memoryPath.c_str(), F_OK) != 0 && errno == ENOTDIR;
     if (!willFail || !faults_.strikes("no-vmstate-on-enotdir")) {
       writeVmState(at(body, "snapshot_path").text,
-                   {release_.snapshotVersion(), guest().nanoseconds(), config_});
+                   {release_.snapshotVersion(), microvm().nanoseconds(), config_});
     }
     writeMemoryFile({memoryPath, isDiff, isDiff || release_.isAtLeast(8)}, memory, faults_);
   });
@@ -231,9 +231,9 @@ void Vmm::changeBalloon(const Value& body) {
   put(slot(config_, "balloon"), "amount_mib", at(body, "amount_mib"));
 }
 
-Guest& Vmm::guest() {
-  if (!guest_) throw Refusal("The requested operation is not supported before starting the microVM.");
-  return *guest_;
+Microvm& Vmm::microvm() {
+  if (!microvm_) throw Refusal("The requested operation is not supported before starting the microVM.");
+  return *microvm_;
 }
 
 }  // namespace vmfork::simulator

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "testing/simulator/faults.hpp"
-#include "testing/simulator/guest.hpp"
+#include "testing/simulator/microvm.hpp"
 
 namespace vmfork::simulator {
 
@@ -13,8 +13,8 @@ class Vmm {
  public:
   Vmm(EventLoop& loop, const Release& release, Faults& faults);
 
-  bool hasStarted() const { return guest_.has_value(); }
-  bool isPaused() const { return guest_ && guest_->isPaused(); }
+  bool hasStarted() const { return microvm_.has_value(); }
+  bool isPaused() const { return microvm_ && microvm_->isPaused(); }
   // Whether a call was made that rules out loading a snapshot.
   bool isConfiguredForBoot() const { return isConfiguredForBoot_; }
   // As GET /vm/config gives it.
@@ -35,10 +35,10 @@ class Vmm {
  private:
   void checkSection(const std::string& section, const Value& body);
   void applyOverrides(const Value& body);
-  void createGuest(const MemorySource& source, uint64_t clockNanoseconds);
+  void createMicrovm(const MemorySource& source, uint64_t clockNanoseconds);
   void openPmems();
   void startDevices();
-  Guest& guest();
+  Microvm& microvm();
 
   EventLoop& loop_;
   const Release& release_;
@@ -47,7 +47,7 @@ class Vmm {
   bool isConfiguredForBoot_ = false;
   std::string consolePath_;
   Devices devices_;
-  std::optional<Guest> guest_;
+  std::optional<Microvm> microvm_;
 };
 
 // The member that names an item of a section, or nothing for a section that holds one item.

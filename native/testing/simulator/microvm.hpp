@@ -9,7 +9,7 @@
 namespace vmfork::simulator {
 
 // The probe's command loop on simulated hardware. It starts paused, and lasts as long as the process.
-class Guest final : public probe::Machine {
+class Microvm final : public probe::Machine {
  public:
   struct Options {
     GuestMemory::Options memory;
@@ -18,7 +18,7 @@ class Guest final : public probe::Machine {
     std::string consolePath;
   };
 
-  Guest(EventLoop& loop, Devices& devices, const Options& options, const Release& release);
+  Microvm(EventLoop& loop, Devices& devices, const Options& options, const Release& release);
 
   // Has the probe print its banner. Only a guest that was booted does.
   void announce() { probe::announce(writableState()); }

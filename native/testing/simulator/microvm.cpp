@@ -1,4 +1,4 @@
-#include "testing/simulator/guest.hpp"
+#include "testing/simulator/microvm.hpp"
 
 #include <sys/random.h>
 
@@ -20,7 +20,7 @@ uint64_t hostNanoseconds() {
 
 }  // namespace
 
-Guest::Guest(EventLoop& loop, Devices& devices, const Options& options, const Release& release)
+Microvm::Microvm(EventLoop& loop, Devices& devices, const Options& options, const Release& release)
     : devices_(devices),
       cpuCount_(options.vcpus),
       hasBalloon_(options.memory.hasBalloon),
@@ -32,38 +32,38 @@ Guest::Guest(EventLoop& loop, Devices& devices, const Options& options, const Re
   vcpus_.start(cpuCount_, [this, state](uint32_t cpu) { return probe::step(*state, *this, cpu); });
 }
 
-void Guest::writeGenerationId() {
+void Microvm::writeGenerationId() {
   char id[16];
   check(::getrandom(id, sizeof id, 0), "getrandom");
   std::memcpy(memory_.writable(kGenerationIdOffset), id, sizeof id);
 }
 
-void Guest::resume() {
+void Microvm::resume() {
   writableState();
   vcpus_.resume();
 }
 
-probe::State& Guest::writableState() {
+probe::State& Microvm::writableState() {
   return *reinterpret_cast<probe::State*>(memory_.writable(kStateOffset));
 }
 
-uint64_t Guest::nanoseconds() const {
+uint64_t Microvm::nanoseconds() const {
   return hostNanoseconds() - clockOrigin_;
 }
 
-const uint32_t* Guest::readable(uint64_t offset) const {
+const uint32_t* Microvm::readable(uint64_t offset) const {
   return reinterpret_cast<const uint32_t*>(memory_.readable(probe::kArenaFileOffset + offset));
 }
 
-uint32_t* Guest::writable(uint64_t offset) {
+uint32_t* Microvm::writable(uint64_t offset) {
   return reinterpret_cast<uint32_t*>(memory_.writable(probe::kArenaFileOffset + offset));
 }
 
-void Guest::discard(uint64_t offset, uint64_t bytes) {
+void Microvm::discard(uint64_t offset, uint64_t bytes) {
   memory_.discard(probe::kArenaFileOffset + offset, bytes);
 }
 
-void Guest::reboot() {
+void Microvm::reboot() {
   exitWith(0, "The guest reset its machine.");
 }
 
