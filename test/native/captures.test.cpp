@@ -17,7 +17,7 @@ class Captures : public EngineTest {
 };
 
 TEST_F(Captures, EachOfTwoOverlappingOnesKeepsItsInstant) {
-  std::optional<HeldDrains> held(engine.background);
+  Scheduler::Token held = engine.scheduler.hold();
   const ImagePtr first = freeze(*parent);
   const Bytes atFirst = parent->expected;
   parent->write(kLowPages - 30, random.pages(20));
@@ -55,7 +55,7 @@ TEST_F(Captures, TheNextHoldsTheWritesOfOneThatFailed) {
 TEST_F(Captures, TheNextHoldsTheWritesOfOneThatWasDropped) {
   const std::string path = scratch.newPath();
   {
-    const HeldDrains held(engine.background);
+    const Scheduler::Token held = engine.scheduler.hold();
     parent->guest->freeze(LayerTarget::named(path));
     EXPECT_TRUE(eventually([&] { return ::access(path.c_str(), F_OK) != 0; }));
   }
@@ -63,7 +63,7 @@ TEST_F(Captures, TheNextHoldsTheWritesOfOneThatWasDropped) {
 }
 
 TEST_F(Captures, ADiscardBeforeTheDrainFailsTheCaptureAndNotTheParent) {
-  std::optional<HeldDrains> held(engine.background);
+  Scheduler::Token held = engine.scheduler.hold();
   const ImagePtr capture = freeze(*parent);
   parent->discard({kLowPages, 1});
   ASSERT_TRUE(parent->reads(kEveryPage));
@@ -73,7 +73,7 @@ TEST_F(Captures, ADiscardBeforeTheDrainFailsTheCaptureAndNotTheParent) {
 }
 
 TEST_F(Captures, AChildOfAParentThatDiesBeforeTheDrainIsKilledAndReadsNothingWrong) {
-  std::optional<HeldDrains> held(engine.background);
+  Scheduler::Token held = engine.scheduler.hold();
   const ImagePtr capture = freeze(*parent);
   const auto child = start(capture, parent->expected);
   parent->process.kill();
@@ -141,7 +141,7 @@ class Model : public EngineTest, public testing::WithParamInterface<uint32_t> {
       ASSERT_TRUE(sameBytes(contentsOf(*chosen.image), chosen.expected));
     } else if (roll < 91) {
       if (held) return held.reset();
-      held.emplace(engine.background);
+      held = engine.scheduler.hold();
     } else if (roll < 94) {
       // Nobody holds this one, so it is cancelled unless its drain is quicker.
       machine.guest->protectAhead();
@@ -182,18 +182,20 @@ class Model : public EngineTest, public testing::WithParamInterface<uint32_t> {
 
   void drainAll() {
     held.reset();
-    for (const Capture& each : captures) ASSERT_EQ(await(each.image->settled()), "none");
+    for (const Capture& each : captures) {
+      const Scheduler::Token haste = each.image->hurry(engine.scheduler);
+      ASSERT_EQ(await(each.image->settled()), "none");
+    }
   }
 
   const std::shared_ptr<FaultTrail> trail = std::make_shared<FaultTrail>();
   std::vector<std::unique_ptr<Machine>> machines;
   std::vector<Capture> captures{{image, original}};
-  std::optional<HeldDrains> held;
+  Scheduler::Token held;
 };
 INSTANTIATE_TEST_SUITE_P(Seeds, Model, testing::Range(0U, 4U));
 
 TEST_P(Model, EveryGuestAndCaptureMatchesItsArray) {
-  const auto haste = engine.background.hurry();
   random = Random(seedOf(GetParam()));
   machines.push_back(start(image, original));
   for (int count = 0; count < 400 && !HasFailure(); ++count) {

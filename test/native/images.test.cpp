@@ -27,7 +27,7 @@ class Stack : public testing::Test {
 
   ImagePtr capture(const ImagePtr& below, const LayerPtr& layer, LayerTarget target) {
     return Image::capture(below, sourceOf(PageMap(kPages).with({&layer, 1}), false), std::move(target),
-                          worker);
+                          scheduler);
   }
   LayerTarget unnamed() const { return LayerTarget::unnamed(scratch.directory()); }
 
@@ -37,11 +37,8 @@ class Stack : public testing::Test {
   PageMapPtr map = std::make_shared<PageMap>(kPages);
   Cancelled cancelled = false;
   Timers timers;
-  BackgroundWorker worker{timers};
-  const BackgroundWorker::Haste haste = worker.hurry();
-
-  // The worker's timer refers to it.
-  void TearDown() override { timers.stop(); }
+  Reports reports;
+  Scheduler scheduler{timers, reports.reporter};
 };
 
 TEST_F(Stack, EveryMapKeepsItsBytesAsLayersAreAdded) {
@@ -92,12 +89,13 @@ TEST_F(Stack, MergingAnyLayersChangesNoByte) {
   }
 }
 
-TEST_F(Stack, OnlyAllowedLayersAreChosenForMerging) {
+TEST_F(Stack, OnlyUnnamedLayersAreChosenForMerging) {
   for (int round = 0; round < 60; ++round) push(change(2));
-  const Layer* spared = map->layers().back().layer.get();
-  const auto chosen = layersWorthMerging(*map, [&](const Layer& layer) { return &layer != spared; });
+  const LayerPtr named = writeLayer(File::create(scratch.newPath()), memory, {{0, 1}});
+  push(named);
+  const auto chosen = unnamedWorthMerging(*map);
   EXPECT_GT(chosen.size(), 1U);
-  for (const LayerPtr& layer : chosen) EXPECT_NE(layer.get(), spared);
+  for (const LayerPtr& layer : chosen) EXPECT_NE(layer, named);
 }
 
 TEST_F(Stack, AChainOf200CapturesStaysShallow) {
@@ -111,7 +109,7 @@ TEST_F(Stack, AChainOf200CapturesStaysShallow) {
 }
 
 TEST_F(Stack, CapturesReadTheSameBeforeDuringAndAfterTheirDrains) {
-  std::optional<HeldDrains> held(worker);
+  Scheduler::Token held = scheduler.hold();
   std::vector<std::pair<ImagePtr, Bytes>> chain{{std::make_shared<Image>(map), memory}};
   for (int round = 0; round < 5; ++round) {
     const ImagePtr image = capture(chain.back().first, change(300), unnamed());
@@ -130,7 +128,7 @@ TEST_F(Stack, ACaptureStoresOnlyWhatDiffersFromTheImageBelow) {
   const ImagePtr below = imageOf(memory);
   memory[bytesIn(300) + 1] ^= std::byte{1};
   overwrite(memory, bytesIn(7), zeroPages(2));
-  const ImagePtr image = Image::capture(below, sourceOf(imageOf(memory)->map(), true), unnamed(), worker);
+  const ImagePtr image = Image::capture(below, sourceOf(imageOf(memory)->map(), true), unnamed(), scheduler);
   ASSERT_EQ(await(image->settled()), "none");
   EXPECT_EQ(image->map()->layers().back().layer->storedPages(), 1U);
   EXPECT_TRUE(sameBytes(contentsOf(*image), memory));

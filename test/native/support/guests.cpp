@@ -150,7 +150,7 @@ ImagePtr EngineTest::freeze(Machine& machine) {
 }
 
 testing::AssertionResult EngineTest::drainsTo(const ImagePtr& capture, const Bytes& expected) {
-  const auto haste = engine.background.hurry();
+  const auto haste = capture->hurry(engine.scheduler);
   const std::string code = await(capture->settled());
   if (code != "none") return testing::AssertionFailure() << "the drain ended with: " << code;
   return sameBytes(contentsOf(*capture), expected);

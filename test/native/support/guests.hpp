@@ -95,7 +95,8 @@ class EngineTest : public testing::Test {
   Random random{seedOf(1)};
   const Bytes original = random.pages(kImagePages);
   const ImagePtr image = imageOf(original);
-  Engine engine;
+  Reports reports;
+  Engine engine{reports.reporter};
 };
 
 size_t openDescriptors();

@@ -5,35 +5,6 @@
 #include "pages/checksum.hpp"
 
 namespace vmfork::test {
-namespace {
-
-std::optional<std::string> awaitFor(Outcome& outcome, Clock::duration patience) {
-  struct Shared {
-    std::mutex mutex;
-    std::condition_variable decided;
-    std::optional<std::string> code;
-  };
-  const auto shared = std::make_shared<Shared>();
-  outcome.listen([shared](const Outcome::Failure& failure) {
-    const std::lock_guard lock(shared->mutex);
-    shared->code = failure ? failure->code() : "none";
-    shared->decided.notify_one();
-  });
-  std::unique_lock lock(shared->mutex);
-  shared->decided.wait_for(lock, patience, [&] { return shared->code.has_value(); });
-  return shared->code;
-}
-
-class WaitingJob : public Job {
- public:
-  explicit WaitingJob(std::shared_ptr<Outcome> released) : released_(std::move(released)) {}
-  bool step() override { return !awaitFor(*released_, kPatience); }
-
- private:
-  std::shared_ptr<Outcome> released_;
-};
-
-}  // namespace
 
 Scratch::Scratch() : directory_(std::filesystem::temp_directory_path() / "vmfork-native-XXXXXX") {
   if (::mkdtemp(directory_.data()) == nullptr) throw systemError("mkdtemp", directory_);
@@ -97,7 +68,10 @@ Bytes contentsOf(const Image& image) {
 }
 
 std::string await(Outcome& outcome) {
-  return awaitFor(outcome, kPatience).value_or("still undecided");
+  if (!outcome.waitFor(kPatience)) return "still undecided";
+  std::string code;
+  outcome.listen([&](const Outcome::Failure& failure) { code = failure ? failure->code() : "none"; });
+  return code;
 }
 
 bool eventually(const std::function<bool()>& condition) {
@@ -106,10 +80,6 @@ bool eventually(const std::function<bool()>& condition) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return true;
-}
-
-HeldDrains::HeldDrains(BackgroundWorker& worker) {
-  worker.add(std::make_unique<WaitingJob>(released_));
 }
 
 }  // namespace vmfork::test

@@ -40,16 +40,22 @@ Bytes contentsOf(const Image& image);
 std::string await(Outcome& outcome);
 bool eventually(const std::function<bool()>& condition);
 
-// Keeps drains from starting while it lives.
-class HeldDrains {
+// Keeps what is reported, as the work during which it happened.
+class Reports {
  public:
-  explicit HeldDrains(BackgroundWorker& worker);
-  HeldDrains(const HeldDrains&) = delete;
-  HeldDrains& operator=(const HeldDrains&) = delete;
-  ~HeldDrains() { released_->decide({}); }
+  std::vector<std::string> all() const {
+    const std::lock_guard lock(mutex_);
+    return all_;
+  }
+
+  const Reporter reporter = [this](const char* during, const Error&) {
+    const std::lock_guard lock(mutex_);
+    all_.emplace_back(during);
+  };
 
  private:
-  std::shared_ptr<Outcome> released_ = std::make_shared<Outcome>();
+  mutable std::mutex mutex_;
+  std::vector<std::string> all_;
 };
 
 }  // namespace vmfork::test
