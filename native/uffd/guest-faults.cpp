@@ -67,7 +67,8 @@ void Guest::serveWrite(PageNumber page) {
   counters_.writeFaults += 1;
   const auto result = pages_.unprotect(planUnprotect(pages_, page, layout_.regionOf(page).pages));
   if (result == GuestPages::Unprotected::Interrupted) wake(page);
-  if (result == GuestPages::Unprotected::NoRoom) {
+  if (result == GuestPages::Unprotected::NoRoom && parked_.add(page)) {
+    if (pages_.markDelayed(blockOf(page))) account_->countRefusal();
     captures_.hurry(engine_.scheduler);
     engine_.timers.after(kRoomDelay, [resume = resumerOf(page)] { resume({}); });
   }
@@ -85,12 +86,21 @@ void Guest::serveMissing(PageNumber page, bool forWriting) {
   lock.unlock();
 
   try {
-    // The guest runs on as soon as its own block is there.
-    if (!fill({planned.pages.within(PageRange::ofBlocks(blockOf(page))), forWriting})) wake(page);
+    if (!fillAround(page, planned)) wake(page);
   } catch (const NotFetched& absent) {
-    return absent.fetch(resumerOf(page));
+    if (parked_.add(page)) absent.fetch(resumerOf(page));
+    return;
   }
   prefetcher_.noteFault(page, planned);
+}
+
+// The guest runs on as soon as its own block is there, and waits for the download of no page but its own.
+bool Guest::fillAround(PageNumber page, Fill planned) {
+  try {
+    return fill({planned.pages.within(PageRange::ofBlocks(blockOf(page))), planned.forWriting});
+  } catch (const NotFetched&) {
+    return fill({{page, 1}, planned.forWriting});
+  }
 }
 
 // The request lies within one block. The image is read without the lock, since that can wait for a disk.
@@ -98,13 +108,14 @@ bool Guest::fill(Fill request) {
   const BlockNumber block = request.pages.firstBlock();
   auto lock = lockForFault();
   const PageMask absent = pages_.absentOf(request.pages);
+  const PageMask fromImage = absent & ~pages_.discardedIn(block);
   const ImagePtr image = captures_.base();
   if (absent == 0 || !image) return false;
   lock.unlock();
 
   alignas(kPageBytes) std::array<std::byte, kBlockBytes> bytes;
   const PageBuffer buffer{bytes.data(), firstPageOf(block)};
-  forEachRun(block, absent, [&](PageRange run) { image->read(run, buffer); });
+  forEachRun(block, fromImage, [&](PageRange run) { image->read(run, buffer); });
 
   lock = lockForFault();
   const bool complete = pages_.install(block, absent, buffer, request.forWriting);
@@ -136,10 +147,12 @@ void Guest::wake(PageNumber page) const {
   userfault_.wake(layout_.addressesOf({page, 1}));
 }
 
-// A fault that must wait is left unanswered, so it holds up that one thread of the guest and none of ours.
 Outcome::Listener Guest::resumerOf(PageNumber page) {
   return [weak = weak_from_this(), page](const Outcome::Failure& failure) {
-    if (const auto guest = weak.lock()) failure ? guest->close(failure) : guest->wake(page);
+    const auto guest = weak.lock();
+    if (!guest) return;
+    guest->parked_.remove(page);
+    failure ? guest->close(failure) : guest->wake(page);
   };
 }
 

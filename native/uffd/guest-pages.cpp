@@ -103,6 +103,7 @@ bool GuestPages::makeWritable(BlockNumber block) {
   if (!preserved) return false;
   counters_.preservedPages += *preserved;
   Block& state = blocks_[block];
+  state.isDelayed = false;
   state.rewrites = dirty_.has(block) ? std::min<uint8_t>(state.rewrites + 1, kCoolingTicks.size()) : 0;
   if (state.rewrites < kCoolingTicks.size()) {
     state.due = currentTick() + kCoolingTicks[state.rewrites];

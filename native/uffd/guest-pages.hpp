@@ -21,6 +21,7 @@ class GuestPages {
   bool isPresent(PageNumber page) const { return (blocks_[blockOf(page)].present & bitOf(page)) != 0; }
   bool wasDiscarded(PageNumber page) const { return (blocks_[blockOf(page)].discarded & bitOf(page)) != 0; }
   PageMask presentIn(BlockNumber block) const { return blocks_[block].present; }
+  PageMask discardedIn(BlockNumber block) const { return blocks_[block].discarded; }
   // The range lies within one block.
   PageMask absentOf(PageRange range) const {
     return range.maskIn(range.firstBlock()) & ~presentIn(range.firstBlock());
@@ -32,6 +33,8 @@ class GuestPages {
   // It stops at a block whose old bytes find no room, which is a failure only for the first.
   enum class Unprotected { Done, Interrupted, NoRoom };
   Unprotected unprotect(PageRange range);
+  // Returns whether this is the first time since the block was last writable.
+  bool markDelayed(BlockNumber block) { return !std::exchange(blocks_[block].isDelayed, true); }
   void discard(PageRange range);
   // A fault shows that the page is absent, whatever was recorded: a discard can land after a later fill.
   void doubt(PageNumber page);
@@ -55,6 +58,7 @@ class GuestPages {
     PageMask discarded;  // these read as zeros, not as the image
     Tick due;            // when to protect it again
     uint8_t rewrites;    // how often that was in vain since the last capture
+    bool isDelayed;      // a write to it has found no room
   };
 
   bool makeWritable(BlockNumber block);

@@ -2,6 +2,7 @@
 
 #include "os/busy-poll.hpp"
 #include "uffd/engine.hpp"
+#include "uffd/parked-faults.hpp"
 #include "uffd/prefetcher.hpp"
 
 namespace vmfork {
@@ -46,6 +47,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   bool serveEvents();
   void serveWrite(PageNumber page);
   void serveMissing(PageNumber page, bool forWriting);
+  bool fillAround(PageNumber page, Fill planned);
   bool fill(Fill request);
   void prefetch();
   void wake(PageNumber page) const;
@@ -67,6 +69,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   const std::shared_ptr<SetAsideAccount> account_;
   GuestCounters counters_;
   Outcome closed_;
+  ParkedFaults parked_;
 
   std::mutex mutex_;
   std::atomic<bool> faultWaits_ = false;

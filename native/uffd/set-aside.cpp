@@ -17,10 +17,7 @@ SetAsideBudget::Usage SetAsideBudget::usage() const {
 SetAsideAccount::Block SetAsideAccount::take() {
   SetAsideBudget& budget = *budget_;
   std::unique_lock lock(budget.mutex_);
-  if (bytes_ >= freeBytes()) {
-    ++budget.usage_.refusals;
-    return nullptr;
-  }
+  if (bytes_ >= freeBytes()) return nullptr;
   if (budget.freed_.empty()) budget.freed_.push_back(budget.untouchedFrom_++);
   const uint32_t slot = budget.freed_.back();
   budget.freed_.pop_back();
@@ -30,6 +27,11 @@ SetAsideAccount::Block SetAsideAccount::take() {
   lock.unlock();
   return {budget.arena_.data() + slot * kBlockBytes,
           [self = shared_from_this(), slot](std::byte*) { self->giveBack(slot); }};
+}
+
+void SetAsideAccount::countRefusal() {
+  const std::lock_guard lock(budget_->mutex_);
+  ++budget_->usage_.refusals;
 }
 
 bool SetAsideAccount::isPressed() const {

@@ -19,7 +19,7 @@ class SetAsideBudget {
   struct Usage {
     uint64_t bytes = 0;
     uint64_t peakBytes = 0;
-    uint64_t refusals = 0;
+    uint64_t refusals = 0;  // blocks for which a write had to wait
   };
 
   explicit SetAsideBudget(uint64_t bytes);
@@ -45,6 +45,7 @@ class SetAsideAccount : public std::enable_shared_from_this<SetAsideAccount> {
 
   // Null if there is no room.
   Block take();
+  void countRefusal();
   // Whether it holds over half of what it may.
   bool isPressed() const;
 
