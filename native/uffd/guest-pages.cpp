@@ -74,12 +74,12 @@ bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
     if (result == Result::Done) {
       counters_.filledPages += done.count;
     } else {
-      userfault_.wake(layout_.addressesOf(done));
       // A page that outlived the event of its discard may not be protected.
       if (!makeWritable(block)) {
-        captures_.lose(block, kWholeBlock);
-        makeWritable(block);
+        markDirty(block);
+        if (userfault_.setProtection(layout_.addressesOf(done), true) != Result::Done) return false;
       }
+      userfault_.wake(layout_.addressesOf(done));
     }
     blocks_[block].present |= done.maskIn(block);
     run = {done.end(), run.count - done.count};

@@ -2,7 +2,8 @@
 
 namespace vmfork {
 
-SetAsideBudget::SetAsideBudget(uint64_t bytes) : arena_(bytes / kBlockBytes * kBlockBytes) {
+SetAsideBudget::SetAsideBudget(uint64_t bytes)
+    : limit_(bytes / kBlockBytes * kBlockBytes), arena_(std::max<uint64_t>(limit_, kBlockBytes)) {
   // One block would otherwise keep a whole huge page.
   ::madvise(arena_.data(), arena_.size(), MADV_NOHUGEPAGE);
   // So that giving a block back cannot fail.

@@ -22,12 +22,14 @@ class SetAsideBudget {
     uint64_t refusals = 0;  // blocks for which a write had to wait
   };
 
+  // With less than a block, every write to a frozen block waits for the drain.
   explicit SetAsideBudget(uint64_t bytes);
   Usage usage() const;
 
  private:
   friend class SetAsideAccount;
 
+  const uint64_t limit_;
   const Mapping arena_;
   mutable std::mutex mutex_;
   std::vector<uint32_t> freed_;
@@ -36,7 +38,7 @@ class SetAsideBudget {
 };
 
 // One guest's part of a budget. It may hold no more than is still free, so one that rewrites all of its
-// memory takes half at most, and the next guest always finds room.
+// memory takes half at most. A guest that finds no room waits for its own drain, and for nobody else's.
 class SetAsideAccount : public std::enable_shared_from_this<SetAsideAccount> {
  public:
   using Block = std::shared_ptr<std::byte[]>;
@@ -51,7 +53,7 @@ class SetAsideAccount : public std::enable_shared_from_this<SetAsideAccount> {
 
  private:
   void giveBack(uint32_t slot);
-  uint64_t freeBytes() const { return budget_->arena_.size() - budget_->usage_.bytes; }
+  uint64_t freeBytes() const { return budget_->limit_ - budget_->usage_.bytes; }
 
   const std::shared_ptr<SetAsideBudget> budget_;
   uint64_t bytes_ = 0;  // guarded by the budget's lock
