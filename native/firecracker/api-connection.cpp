@@ -46,6 +46,8 @@ std::optional<ApiReply> takeReply(std::string& received) {
   std::string head = received.substr(0, headBytes);
   std::ranges::transform(head, head.begin(), [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
   const size_t status = numberAfter(head, kStart.size() + 1, 599);
+  // An interim reply would pass for a success, and put every later one out of step.
+  if (status < 200) refuse();
   const size_t length = head.find(kLength);
   const size_t bodyBytes =
       length == std::string::npos ? 0 : numberAfter(head, length + kLength.size(), kMaxReplyBytes);
@@ -60,16 +62,16 @@ std::optional<ApiReply> takeReply(std::string& received) {
 std::vector<ApiReply> ApiConnection::exchange(std::span<const std::string> requests, Clock::duration timeout,
                                               const std::string& undo) {
   const Clock::time_point deadline = Clock::now() + timeout;
-  std::vector<ApiReply> replies;
   // Replies that came too late for an earlier exchange go first, so requests cannot pile up either.
-  if (collectReplies(replies, deadline)) {
-    replies.clear();
+  collectReplies(deadline);
+  try {
     for (const std::string& request : requests) queue(request);
-    if (collectReplies(replies, deadline)) return replies;
+    return collectReplies(deadline);
+  } catch (...) {
     if (!undo.empty()) queue(undo);
     send();
+    throw;
   }
-  throw Error("TIMEOUT", "Firecracker did not answer in time.");
 }
 
 void ApiConnection::shutDown() const {
@@ -81,7 +83,8 @@ void ApiConnection::queue(const std::string& request) {
   ++owedReplies_;
 }
 
-bool ApiConnection::collectReplies(std::vector<ApiReply>& replies, Clock::time_point deadline) {
+std::vector<ApiReply> ApiConnection::collectReplies(Clock::time_point deadline) {
+  std::vector<ApiReply> replies;
   while (owedReplies_ > 0) {
     if (auto reply = takeReply(received_)) {
       replies.push_back(std::move(*reply));
@@ -95,11 +98,13 @@ bool ApiConnection::collectReplies(std::vector<ApiReply>& replies, Clock::time_p
     // A reply that is there counts even after the deadline: it may be this thread that was held up.
     if (::poll(&ready, 1, static_cast<int>(std::clamp(left, {}, kLookPeriod).count())) > 0) {
       receive();
-    } else if (left.count() <= 0 || isStopping_) {
-      return false;
+    } else if (isStopping_) {
+      throw aborted();
+    } else if (left.count() <= 0) {
+      throw Error("TIMEOUT", "Firecracker did not answer in time.");
     }
   }
-  return true;
+  return replies;
 }
 
 void ApiConnection::send() {

@@ -28,7 +28,7 @@ class ApiConnection {
   int fd() const { return socket_.get(); }
 
   // Sends the requests at once. They run in order, and one that fails does not stop the rest.
-  // A Firecracker that misses the deadline may still get to them, so `undo` is then queued behind them.
+  // If their replies are late or unreadable they may still run, so `undo` is then sent behind them.
   std::vector<ApiReply> exchange(std::span<const std::string> requests, Clock::duration timeout,
                                  const std::string& undo = "");
   // Any thread may call this. It fails the exchange under way, and all later ones.
@@ -36,7 +36,7 @@ class ApiConnection {
 
  private:
   void queue(const std::string& request);
-  bool collectReplies(std::vector<ApiReply>& replies, Clock::time_point deadline);
+  std::vector<ApiReply> collectReplies(Clock::time_point deadline);
   void send();
   void receive();
 

@@ -82,6 +82,7 @@ class Pause {
 
   // Saving the vmstate writes to guest memory, so the freeze comes after it.
   void capture() {
+    throwIfCancelled();
     for (const OpenDisk& disk : disks_) {
       const Clock::time_point start = Clock::now();
       const std::optional<uint64_t> copiedBytes = disk.source.cloneInto(disk.target, cancelled_);
@@ -92,9 +93,20 @@ class Pause {
     throwIfCancelled();
   }
 
+  // How long a drain takes depends on the guest and the disk, so the deadline is for one that stands still.
   void waitForDrain(Image& image) const {
     const Scheduler::Token haste = image.hurry(engine_.scheduler);
-    while (!image.settled().waitFor(kLookPeriod)) throwIfCancelled();
+    uint64_t progress = image.progress();
+    auto deadline = Clock::now() + plan_.snapshotTimeout;
+    while (!image.settled().waitFor(kLookPeriod)) {
+      throwIfCancelled();
+      if (const uint64_t now = image.progress(); std::exchange(progress, now) != now) {
+        deadline = Clock::now() + plan_.snapshotTimeout;
+      } else if (Clock::now() > deadline) {
+        throw Error("TIMEOUT", "Writing the guest's memory to " + plan_.layerDirectory +
+                                   " has stalled. Check that file system, and the limit on open files.");
+      }
+    }
     image.requireMap();
   }
 

@@ -19,7 +19,7 @@ struct PausePlan {
   // If there are any, the snapshot is meant to be refused, with all of these in the reply.
   std::vector<std::string> refusalWords;
   Clock::duration timeout{};
-  Clock::duration snapshotTimeout{};
+  Clock::duration snapshotTimeout{};  // also for a drain that makes no progress
   // It is still resumed after a failure.
   bool staysPaused = false;
 
@@ -50,6 +50,7 @@ struct PauseResult {
 };
 
 // Pauses, saves the vmstate, clones the disks, freezes the memory and resumes. A failure leaves no file.
+// Cancelling takes effect between requests, since Firecracker cannot resume in the middle of one.
 PauseResult runPause(Engine& engine, ApiConnection& api, const PausePlan& plan, const Cancelled& cancelled);
 
 }  // namespace vmfork

@@ -140,6 +140,7 @@ void Scheduler::step(Entries::iterator chosen, std::unique_lock<std::mutex>& loc
 
   before();
   const Job::Next next = entry.job->step();
+  if (next != Job::Next::RetrySoon) ++entry.group->steps_;
   if (next == Job::Next::Done) entry.job.reset();
 
   lock.lock();

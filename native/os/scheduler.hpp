@@ -26,11 +26,14 @@ class JobGroup {
   // Leaves the CPUs to others for a while, within limits, unless the group is hurried. Idle priority is not
   // enough: the kernel moves no waiting thread to a CPU that runs anything.
   void standBack(Clock::duration duration);
+  // Not counting those that must be tried again.
+  uint64_t steps() const { return steps_; }
 
  private:
   friend class Scheduler;
 
   std::atomic<Clock::time_point> standBackUntil_{};
+  std::atomic<uint64_t> steps_ = 0;
   // Guarded by the scheduler's lock.
   size_t unfinished_ = 0;
   size_t hurries_ = 0;

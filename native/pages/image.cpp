@@ -138,6 +138,12 @@ void Image::standBack(Clock::duration duration) const {
   forEachJobGroup([&](const JobGroupPtr& group) { group->standBack(duration); });
 }
 
+uint64_t Image::progress() const {
+  uint64_t steps = 0;
+  forEachJobGroup([&](const JobGroupPtr& group) { steps += group->steps(); });
+  return steps;
+}
+
 Image::~Image() {
   if (state_.pending) fail({"CLOSED", "The capture was closed before it was drained."});
 }

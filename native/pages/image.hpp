@@ -30,9 +30,11 @@ class Image {
   // Bytes that the drain wrote.
   uint64_t writtenBytes() const { return writtenBytes_; }
 
-  // These two act on the work that this image still waits for, and on no other image's.
+  // These act on the work that this image still waits for, and on no other image's.
   Scheduler::Token hurry(Scheduler& scheduler) const;
   void standBack(Clock::duration duration) const;
+  // A number that changes as that work goes on.
+  uint64_t progress() const;
 
   // Merges layers of a settled image into a new one. Images above it wait, and then build on the result.
   static void compact(const ImagePtr& image, std::vector<LayerPtr> layers, std::string directory,
