@@ -24,7 +24,9 @@ class Image::DrainJob : public Job {
       return drain(image);
     } catch (...) {
       const Error error = currentError();
-      if (outlasts(error)) return Next::RetrySoon;
+      // The image below has had its own time to wait.
+      const ImagePtr below = image->state().below;
+      if (below && !below->hasFailed() && outlasts(error)) return Next::RetrySoon;
       image->fail(error);
       return Next::Done;
     }

@@ -7,6 +7,11 @@
 #include "uffd/handshake.hpp"
 
 namespace vmfork {
+namespace {
+
+constexpr auto kAcceptDelay = std::chrono::milliseconds(5);
+
+}  // namespace
 
 struct Server::Arrival {
   Arrival(Descriptor connection, uint32_t imagePages) : handshake(std::move(connection), imagePages) {}
@@ -20,10 +25,7 @@ std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std:
   std::shared_ptr<Server> server(
       new Server(engine, std::move(image), path, std::move(options), std::move(listener)));
   server->image_->standBack(Engine::kLoadTime);
-  server->watch_ = engine.poller.watch(server->socket_.fd(), [server] {
-    server->acceptAll();
-    return true;
-  });
+  server->watch();
   return server;
 }
 
@@ -35,20 +37,49 @@ Server::Server(Engine& engine, ImagePtr image, const std::string& path, Options 
       socket_(path, options_.owner) {}
 
 void Server::close() {
-  // In this order: a socket that is shut down is always ready, and a fault thread would spin on it.
-  engine_.poller.forget(watch_);
+  {
+    // Before the socket is shut down: it is then always ready, and a fault thread would spin on it.
+    const std::lock_guard lock(mutex_);
+    isClosed_ = true;
+    engine_.poller.forget(watch_);
+  }
   socket_.shutDown();
   // A Firecracker that has connected already would wait for ever.
   acceptAll();
 }
 
-void Server::acceptAll() {
+void Server::watch() {
+  const std::lock_guard lock(mutex_);
+  if (isClosed_) return;
+  watch_ = engine_.poller.watch(socket_.fd(), [self = shared_from_this()] {
+    if (self->acceptAll()) return true;
+    self->watchLater();
+    return false;
+  });
+}
+
+// Out of descriptors, the connection stays queued and would wake a fault thread again at once.
+void Server::watchLater() {
+  const std::lock_guard lock(mutex_);
+  // Now, since watching a socket twice would take another descriptor.
+  engine_.poller.forget(watch_);
+  engine_.timers.after(kAcceptDelay, [self = shared_from_this()] {
+    try {
+      self->watch();
+    } catch (...) {
+      self->listener_(nullptr, currentError());
+      self->watchLater();
+    }
+  });
+}
+
+bool Server::acceptAll() {
   try {
     while (Descriptor connection = socket_.accept()) greet(std::move(connection));
+    return true;
   } catch (...) {
     listener_(nullptr, currentError());
-    // Out of descriptors, the connection stays queued and would wake us again at once.
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return false;
   }
 }
 

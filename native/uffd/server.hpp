@@ -8,7 +8,7 @@ namespace vmfork {
 // Serves an image to every Firecracker that connects to one socket.
 class Server : public std::enable_shared_from_this<Server> {
  public:
-  // Gets a guest, or why a load got none. It is called on a fault thread, and must not throw.
+  // Gets a guest, or why a load got none. It is called on any thread, and must neither wait nor throw.
   using Listener = std::function<void(std::shared_ptr<Guest>, const Outcome::Failure&)>;
 
   struct Options {
@@ -28,7 +28,9 @@ class Server : public std::enable_shared_from_this<Server> {
   struct Arrival;
 
   Server(Engine& engine, ImagePtr image, const std::string& path, Options options, Listener listener);
-  void acceptAll();
+  void watch();
+  void watchLater();
+  bool acceptAll();
   void greet(Descriptor connection);
   bool advance(Arrival& arrival);
 
@@ -37,7 +39,9 @@ class Server : public std::enable_shared_from_this<Server> {
   const Options options_;
   const Listener listener_;
   UnixListener socket_;
+  std::mutex mutex_;
   Poller::WatchId watch_ = 0;
+  bool isClosed_ = false;
 };
 
 }  // namespace vmfork
