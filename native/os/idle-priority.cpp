@@ -32,7 +32,7 @@ IdlePriority::IdlePriority(Timers& timers) : timers_(timers), isAllowed_(mayLeav
 }
 
 void IdlePriority::review() {
-  if (stretch_ && stretch_->isOver) leave();
+  if (stretch_ && stretch_->hasStarved) leave();
   const Clock::time_point now = Clock::now();
   if (!isAllowed_ || stretch_ || now - since_ < kPeriod) return;
   const Clock::duration cpuTime = timeOn(CLOCK_THREAD_CPUTIME_ID);
@@ -51,18 +51,19 @@ void IdlePriority::enter() {
 
 void IdlePriority::leave() {
   since_ = {};
-  if (stretch_) std::exchange(stretch_, nullptr)->end();
-}
-
-void IdlePriority::Stretch::end() {
-  setPolicy(thread, SCHED_BATCH);
-  isOver = true;
+  if (!stretch_) return;
+  setPolicy(0, SCHED_BATCH);
+  std::exchange(stretch_, nullptr)->isOver = true;
 }
 
 void IdlePriority::watch(Timers& timers, const std::shared_ptr<Stretch>& stretch) {
   timers.after(kPeriod, [&timers, stretch, before = timeOn(stretch->clock)] {
     if (stretch->isOver) return;
-    if (timeOn(stretch->clock) - before < kPeriod / 4) return stretch->end();
+    if (timeOn(stretch->clock) - before < kPeriod / 4) {
+      setPolicy(stretch->thread, SCHED_BATCH);
+      stretch->hasStarved = true;
+    }
+    // Even after that, since the thread may have been held up just before it took idle priority.
     watch(timers, stretch);
   });
 }

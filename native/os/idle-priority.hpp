@@ -28,8 +28,7 @@ class IdlePriority {
     pid_t thread = 0;
     clockid_t clock{};
     std::atomic<bool> isOver = false;
-
-    void end();
+    std::atomic<bool> hasStarved = false;
   };
 
   static void watch(Timers& timers, const std::shared_ptr<Stretch>& stretch);

@@ -89,6 +89,8 @@ void Scheduler::stepEach() {
       waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
     }
   }
+  // The hold may have ended meanwhile.
+  changed_.notify_all();
 }
 
 void Scheduler::work() {

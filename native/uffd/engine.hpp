@@ -12,7 +12,10 @@ namespace vmfork {
 // The threads and tables that all guests of one JavaScript environment share. Work of different lengths has
 // different pools, so that nothing short waits behind something long. docs/architecture.md lists them.
 struct Engine {
-  explicit Engine(Reporter reporter = [](const char*, const Error&) {}) : report(std::move(reporter)) {}
+  explicit Engine(Reporter reporter = [](const char*, const Error&) {}) : report(std::move(reporter)) {
+    // Starts its thread. A drain that did so would pass on its idle priority for good.
+    janitor.post([] {});
+  }
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() { stop(); }
@@ -59,7 +62,7 @@ struct Engine {
   CpuShields shields{timers};
   // These two wait for Firecracker, which may hang, so each VM can have a thread.
   TaskPool pauses{"vmfork-pause", 4096, Slice::Short};
-  TaskPool requests{"vmfork-request", 256, Slice::Short};
+  TaskPool requests{"vmfork-request", 4096, Slice::Short};
   TaskPool starts{"vmfork-start", 8, Slice::Short};
   TaskPool general{"vmfork-general", 8, Slice::Short};
   TaskPool copies{"vmfork-copy", 8, Slice::Ordinary};

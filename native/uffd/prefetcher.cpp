@@ -1,8 +1,15 @@
 #include "uffd/prefetcher.hpp"
 
 namespace vmfork {
+namespace {
+
+// A guest that discards what it has read can fault faster than guesses are filled, and for ever.
+constexpr size_t kMaxGuesses = 65536;
+
+}  // namespace
 
 void Prefetcher::noteFault(PageNumber page, Fill planned) {
+  if (readAhead_.size() + replay_.size() > kMaxGuesses) dropGuesses();
   if (planned.pages.endBlock() - planned.pages.firstBlock() > 1) readAhead_.push_back(planned);
   walker_.step(page, planned, replay_);
 }
