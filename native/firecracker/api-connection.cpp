@@ -86,12 +86,12 @@ void ApiConnection::queue(const std::string& request) {
 std::vector<ApiReply> ApiConnection::collectReplies(Clock::time_point deadline) {
   std::vector<ApiReply> replies;
   while (owedReplies_ > 0) {
+    send();
     if (auto reply = takeReply(received_)) {
       replies.push_back(std::move(*reply));
       --owedReplies_;
       continue;
     }
-    send();
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     pollfd ready{
         .fd = fd(), .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), .revents = 0};
