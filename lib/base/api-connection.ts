@@ -1,7 +1,8 @@
-import type { Socket } from 'node:net';
-import { hasCode, rethrow, VmforkError } from './errors.js';
-import { connectUnix } from './unix-socket.js';
-import { type Deferred, deferred, ignore } from './waiting.js';
+import { constants } from 'node:os';
+import { hasCode, VmforkError } from './errors.js';
+import { cancellable, native } from './native.js';
+import type { Handle, NativePausePlan, NativePauseResult, NativeReply } from './native-types.js';
+import { Semaphore } from './waiting.js';
 
 export interface ApiRequest {
   method: 'GET' | 'PUT' | 'PATCH';
@@ -9,87 +10,112 @@ export interface ApiRequest {
   body?: object;
 }
 
-export interface ApiReply {
-  status: number;
-  body: string;
+export type ApiReply = NativeReply;
+
+export interface SendOptions {
+  /** Added to the deadline, for a request whose work grows with the guest. */
+  extraMs?: number;
+  /** Queued behind requests that are not answered in time, since Firecracker may still carry them out. */
+  undo?: ApiRequest;
 }
 
-const maxReplyBytes = 2 ** 20;
+export interface PausePlan extends Pick<NativePausePlan, 'refusalWords' | 'staysPaused' | 'disks' | 'freeze'> {
+  pause: ApiRequest;
+  snapshot: ApiRequest;
+  /** A VM that is paused already has none. */
+  resume: ApiRequest | undefined;
+  /** Added to the snapshot's deadline. */
+  extraMs: number;
+}
 
-/**
- * HTTP as Firecracker speaks it. Node's client cannot pipeline, and a round trip through it would cost more
- * than the rest of a live fork's pause.
- */
+export const defaultRequestTimeoutMs = 30_000;
+
+const { errno } = constants;
+const noListener = [errno.ENOENT, errno.ECONNREFUSED, errno.ENOTSOCK];
+const noSpace = [errno.ENOSPC, errno.EDQUOT, errno.EFBIG];
+const shortages = [errno.ENOMEM, errno.ENFILE, errno.EMFILE, errno.EAGAIN];
+
+/** A connection to Firecracker's API. The addon speaks on it, so that a pause needs no JavaScript. */
 export class ApiConnection {
-  /** Resolves when the connection has ended, as it does when Firecracker exits. */
-  readonly closed: Promise<void>;
-  readonly #socket: Socket;
-  readonly #waiting: Deferred<ApiReply>[] = [];
-  #received: Buffer = Buffer.alloc(0);
-  #failure: Error | undefined;
+  readonly #handle: Handle<'api'>;
+  readonly #timeoutMs: number;
+  readonly #turns = new Semaphore(1);
+  #isClosed = false;
 
-  constructor(socket: Socket) {
-    this.#socket = socket.unref();
-    socket.on('data', (chunk: Buffer) => this.#receive(chunk)).on('error', ignore);
-    this.closed = new Promise((resolve) => socket.once('close', () => resolve(this.close())));
+  private constructor(handle: Handle<'api'>, timeoutMs: number) {
+    this.#handle = handle;
+    this.#timeoutMs = timeoutMs;
   }
 
-  static async open(path: string): Promise<ApiConnection> {
-    const socket = await connectUnix(path).catch((cause) => {
-      if (!hasCode(cause, 'ENOENT', 'ECONNREFUSED', 'ENOTSOCK')) rethrow(cause);
+  /** `timeoutMs` is the deadline of every request. */
+  static open(path: string, timeoutMs = defaultRequestTimeoutMs): ApiConnection {
+    try {
+      return new ApiConnection(native().connectApi(path), timeoutMs);
+    } catch (cause) {
+      if (!noListener.includes(-((cause as VmforkError).errno as number))) throw cause;
       const message = `No Firecracker listens on ${path}. Give the path of a running one's --api-sock.`;
       throw new VmforkError('FIRECRACKER_NOT_FOUND', message, { cause, path });
-    });
-    return new ApiConnection(socket);
+    }
   }
 
-  send(request: ApiRequest): Promise<ApiReply> {
-    return this.sendAll([request])[0] as Promise<ApiReply>;
+  /** The process that listens, or 0 if it is outside our pid namespace. */
+  get peer(): number {
+    return native().apiPeer(this.#handle);
+  }
+
+  /** Resolves when the connection has ended, as it does when Firecracker exits. */
+  whenClosed(): Promise<void> {
+    return native().apiClosed(this.#handle);
   }
 
   /** Writes all at once. They run in order, and one that fails does not stop the rest. */
-  sendAll(requests: readonly ApiRequest[]): Promise<ApiReply>[] {
-    const replies = requests.map(() => deferred<ApiReply>());
-    this.#waiting.push(...replies);
-    if (this.#failure) this.#fail(this.#failure);
-    else this.#socket.ref().write(requests.map(encode).join(''));
-    return replies.map(({ promise }) => promise);
-  }
-
-  close(): void {
-    this.#fail(
-      this.#failure ?? new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.'),
+  send(requests: readonly ApiRequest[], { extraMs = 0, undo }: SendOptions = {}): Promise<ApiReply[]> {
+    const timeoutMs = this.#timeoutMs + extraMs;
+    return this.#inTurn(timeoutMs, () =>
+      native().exchange(this.#handle, requests.map(encode), timeoutMs, encode(undo)),
     );
   }
 
-  #fail(error: Error): void {
-    this.#failure = error;
-    this.#socket.destroy();
-    for (const reply of this.#waiting.splice(0)) reply.reject(error);
+  /** Pauses, saves, clones, freezes and resumes, in one native step. */
+  pause({ pause, snapshot, resume, extraMs, ...rest }: PausePlan, signal?: AbortSignal): Promise<NativePauseResult> {
+    const plan = {
+      ...rest,
+      pause: encode(pause),
+      snapshot: encode(snapshot),
+      resume: encode(resume),
+      timeoutMs: this.#timeoutMs,
+      snapshotTimeoutMs: this.#timeoutMs + extraMs,
+    };
+    return this.#inTurn(plan.snapshotTimeoutMs, () =>
+      cancellable(signal, (cancellation) => native().pause(this.#handle, plan, cancellation)),
+    );
   }
 
-  #receive(chunk: Buffer): void {
-    this.#received = this.#received.length === 0 ? chunk : Buffer.concat([this.#received, chunk]);
-    for (let end = this.#received.indexOf('\r\n\r\n'); end >= 0; end = this.#received.indexOf('\r\n\r\n')) {
-      const head = this.#received.toString('latin1', 0, end);
-      const status = Number(/^HTTP\/1\.[01] (\d{3})/.exec(head)?.[1]);
-      const bodyEnd = end + 4 + Number(/^content-length: *(\d+)/im.exec(head)?.[1] ?? 0);
-      if (!status || this.#waiting.length === 0) return void this.#refuse();
-      if (this.#received.length < bodyEnd) break;
-      this.#waiting.shift()?.resolve({ status, body: this.#received.toString('utf8', end + 4, bodyEnd) });
-      this.#received = this.#received.subarray(bodyEnd);
-    }
-    if (this.#received.length > maxReplyBytes) this.#refuse();
-    else if (this.#waiting.length === 0) this.#socket.unref();
+  /** Fails whatever waits for a reply. */
+  close(): void {
+    if (this.#isClosed) return;
+    this.#isClosed = true;
+    native().shutDownApi(this.#handle);
+    native().drop(this.#handle);
   }
 
-  #refuse(): void {
-    const message = "The socket does not speak Firecracker's API. Give the path of its --api-sock.";
-    this.#fail(new VmforkError('FIRECRACKER_API', message));
+  #inTurn<Value>(timeoutMs: number, work: () => Promise<Value>): Promise<Value> {
+    return this.#turns.run(async () => {
+      if (this.#isClosed) throw new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.');
+      try {
+        return await work();
+      } catch (error) {
+        if (!hasCode(error, 'TIMEOUT')) throw error;
+        const message = `Firecracker did not answer in ${timeoutMs} ms. Kill the VM if its process hangs, or raise requestTimeoutMs if the host is that slow.`;
+        throw new VmforkError('TIMEOUT', message, { timeoutMs });
+      }
+    });
   }
 }
 
-function encode({ method, path, body }: ApiRequest): string {
+function encode(request: ApiRequest | undefined): string {
+  if (!request) return '';
+  const { method, path, body } = request;
   if (body === undefined) return `${method} ${path} HTTP/1.1\r\n\r\n`;
   const json = JSON.stringify(body);
   return `${method} ${path} HTTP/1.1\r\nContent-Length: ${Buffer.byteLength(json)}\r\n\r\n${json}`;
@@ -100,15 +126,13 @@ export function refusal({ method, path }: ApiRequest, { status, body }: ApiReply
   const fault = faultMessage(body);
   const message = `Firecracker refused ${method} ${path}: ${fault}`;
   const facts = { status, request: `${method} ${path}`, faultMessage: fault };
-  if (/No space left on device|Disk quota exceeded/.test(fault)) {
+  // The words for an error depend on the C library that Firecracker was linked with, and the number does not.
+  const numbers = Array.from(fault.matchAll(/(?:os error|Os \{ code:) (\d+)/g), ([, digits]) => Number(digits));
+  if (numbers.some((number) => noSpace.includes(number))) {
     return new VmforkError('DISK_FULL', `${message}. Free some space, or use another directory.`, facts);
   }
-  if (/Cannot allocate memory|Too many open files|Resource temporarily unavailable/.test(fault)) {
-    return new VmforkError(
-      'RESOURCE_LIMIT',
-      `${message}. Close some VMs, or raise the host's limits.`,
-      facts,
-    );
+  if (numbers.some((number) => shortages.includes(number))) {
+    return new VmforkError('RESOURCE_LIMIT', `${message}. Close some VMs, or raise the host's limits.`, facts);
   }
   return new VmforkError('FIRECRACKER_API', message, facts);
 }

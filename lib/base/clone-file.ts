@@ -1,4 +1,4 @@
-import { native } from './native.js';
+import { cancellable, native } from './native.js';
 
 export interface Cloned {
   reflinked: boolean;
@@ -6,7 +6,11 @@ export interface Cloned {
 }
 
 /** Makes a new file with the same bytes: by reflink where possible, otherwise by a copy that keeps holes. */
-export async function cloneFile(from: string, to: string): Promise<Cloned> {
-  const copiedBytes = await native().cloneFile(from, to);
+export async function cloneFile(from: string, to: string, signal?: AbortSignal): Promise<Cloned> {
+  return toCloned(await cancellable(signal, (cancellation) => native().cloneFile(from, to, cancellation)));
+}
+
+/** The addon counts no bytes for a reflink. */
+export function toCloned(copiedBytes: number | undefined): Cloned {
   return { reflinked: copiedBytes === undefined, copiedBytes: copiedBytes ?? 0 };
 }

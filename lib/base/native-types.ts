@@ -11,6 +11,7 @@ export interface NativeGuestOptions {
   track: boolean;
   protectAhead: boolean;
   trail: Handle<'trail'> | undefined;
+  budget?: Handle<'budget'>;
 }
 
 export interface NativeServerOptions extends NativeGuestOptions {
@@ -69,11 +70,50 @@ export interface NativeChild {
   errors: Handle<'pipe'>;
 }
 
+export interface NativeReply {
+  status: number;
+  body: string;
+}
+
+/** native/firecracker/pause.hpp explains the fields. */
+export interface NativePausePlan {
+  pause: string;
+  snapshot: string;
+  resume: string;
+  refusalWords: readonly string[];
+  timeoutMs: number;
+  snapshotTimeoutMs: number;
+  staysPaused: boolean;
+  disks: readonly { from: string; to: string }[];
+  freeze: { guest: Handle<'guest'>; dir: string; waitsForDrain: boolean } | undefined;
+}
+
+export interface NativePauseResult {
+  refusal?: NativeReply & { request: 'pause' | 'snapshot' | 'resume' };
+  image?: Handle<'image'>;
+  /** A reflink has no `copiedBytes`. */
+  disks: { copiedBytes?: number; ms: number }[];
+  prepareMs: number;
+  pauseMs: number;
+}
+
+export interface BudgetUsage {
+  setAsideBytes: number;
+  peakSetAsideBytes: number;
+  /** Writes that found no room, and waited for their block to be drained instead. */
+  delayedWrites: number;
+}
+
 type Image = Handle<'image'>;
+type Api = Handle<'api'>;
+type Cancellation = Handle<'cancellation'>;
 
 /** The exports of native/binding. An unsettled promise keeps the process alive, except where noted. */
 export interface Addon {
-  setErrorFactory(make: (code: string, message: string, syscall: string, errno: number) => Error): void;
+  setErrorHandlers(
+    make: (code: string, message: string, syscall: string, errno: number) => Error,
+    report: (during: string, error: Error) => void,
+  ): void;
   holdProcess(change: 1 | -1): void;
   /** Frees the object on another thread. */
   release(handle: Handle): Promise<void>;
@@ -81,28 +121,39 @@ export interface Addon {
 
   openImage(paths: readonly string[], layersOnly: boolean): Promise<Image>;
   zeroImage(size: number): Image;
-  shareImage(image: Image): Image;
   imageSize(image: Image): number;
   /** Gives the bytes that the drain wrote. */
   imageSettled(image: Image): Promise<number>;
-  /** Drains run at normal priority until the result is dropped. */
-  hurryDrains(): Handle<'haste'>;
-  /** For tests: resolves when no drain runs, and none does until the cancellation. */
-  holdDrains(until: Handle<'cancellation'>): Promise<void>;
+  /** It does not keep the image. */
+  drainOf(image: Image): Handle<'drain'>;
+  /** The drain, and those beneath it, go first until the result is dropped. */
+  hurryDrain(drain: Handle<'drain'>): Handle<'haste'>;
+  /** For tests: resolves when no drain runs, and none does until the result is dropped. */
+  holdDrains(): Promise<Handle<'hold'>>;
+  /** For tests: lets each held drain take one step. */
+  stepDrains(): Promise<void>;
   readImage(image: Image, offset: number, length: number): Promise<Buffer>;
-  newCancellation(): Handle<'cancellation'>;
-  cancel(cancellation: Handle<'cancellation'>): void;
-  flattenImage(image: Image, path: string, cancellation: Handle<'cancellation'>): Promise<void>;
+  newCancellation(): Cancellation;
+  cancel(cancellation: Cancellation): void;
+  flattenImage(image: Image, path: string, cancellation: Cancellation): Promise<void>;
   flatCopy(image: Image, firstPage: number, pages: number): Promise<Handle<'file'>>;
+  /** Rejects if any of the pages is damaged. */
+  checkImage(image: Image, firstPage: number, pages: number, cancellation: Cancellation): Promise<void>;
   /** Ranges come as pairs of offset and length. */
-  diffImages(a: Image, b: Image, cancellation: Handle<'cancellation'>): Promise<Float64Array>;
+  diffImages(a: Image, b: Image, cancellation: Cancellation): Promise<Float64Array>;
   overlayImage(below: Image, top: Image, everyPage: boolean, target: NativeTarget): Image;
   imageLayers(image: Image): NativeLayer[];
+  /** Gives the indices of the layers that a merge should replace. */
+  worthMerging(layers: readonly Pick<NativeLayer, 'storedBytes' | 'visibleBytes'>[]): number[];
   compactImage(image: Image, layers: readonly Handle<'layer'>[], dir: string): Promise<void>;
   saveLayer(layer: Handle<'layer'>, path: string, durable: boolean): Promise<void>;
   findDamage(layer: Handle<'layer'>): Promise<Float64Array>;
 
   newTrail(): Handle<'trail'>;
+  newBudget(bytes: number): Handle<'budget'>;
+  budgetUsage(budget: Handle<'budget'>): BudgetUsage;
+  /** Whether it has used over half of its share of the budget. */
+  isGuestPressed(guest: Handle<'guest'>): boolean;
   setGuestListener(listener: (serverId: number, arrival: NativeGuest | Error) => void): void;
   serve(image: Image, path: string, options: NativeServerOptions): Promise<Handle<'server'>>;
   closeServer(server: Handle<'server'>): Promise<void>;
@@ -118,12 +169,22 @@ export interface Addon {
   /** Throws without userfaultfd. Gives whether it can write-protect. */
   probeUserfault(): boolean;
 
+  connectApi(socketPath: string): Api;
+  /** The pid that listens, or 0 if it cannot be seen from here. */
+  apiPeer(api: Api): number;
+  /** Does not keep the process alive. */
+  apiClosed(api: Api): Promise<void>;
+  shutDownApi(api: Api): void;
+  /** One at a time, with `pause`. `undo` is sent behind requests that were not answered in time. */
+  exchange(api: Api, requests: readonly string[], timeoutMs: number, undo: string): Promise<NativeReply[]>;
+  pause(api: Api, plan: NativePausePlan, cancellation: Cancellation): Promise<NativePauseResult>;
+
   spawn(command: readonly string[]): Promise<NativeChild>;
   /** Does not keep the process alive. */
   childExited(child: Handle<'child'>): Promise<{ code?: number; signal?: number }>;
-  killChild(child: Handle<'child'>): void;
+  signalChild(child: Handle<'child'>, signal: number): void;
   /** Lets the threads that it has now go ahead of busy vCPUs. */
-  makePrompt(child: Handle<'child'>): void;
+  shortenSlices(child: Handle<'child'>): void;
   /** Dropping it gives every process its CPUs back. */
   raiseShield(parent: Handle<'child'>, isStrict: boolean): Handle<'shield'>;
   keepOut(shield: Handle<'shield'>, child: Handle<'child'>): void;
@@ -132,10 +193,9 @@ export interface Addon {
   /** These two never wait, and give null once the other end has closed. */
   readPipe(pipe: Handle<'pipe'>): Buffer | null;
   writePipe(pipe: Handle<'pipe'>, bytes: Uint8Array): number | null;
-  listenerPid(socketPath: string): number;
   /** Gives nothing if somebody else has the lock. */
   tryLock(path: string, shared: boolean): Promise<Handle<'lock'> | undefined>;
   /** Gives the bytes copied, or nothing for a reflink. */
-  cloneFile(from: string, to: string): Promise<number | undefined>;
+  cloneFile(from: string, to: string, cancellation: Cancellation): Promise<number | undefined>;
   hasExactExtents(dir: string): Promise<boolean>;
 }

@@ -1,9 +1,11 @@
 import { createRequire } from 'node:module';
 import { join } from 'node:path';
 import { getSystemErrorName } from 'node:util';
+import { report } from './diagnostics.js';
 import { toVmforkError, VmforkError, type VmforkErrorCode } from './errors.js';
-import type { Addon } from './native-types.js';
+import type { Addon, Handle } from './native-types.js';
 import { nativeOverride, packageRoot } from './programs.js';
+import { throwIfAborted } from './waiting.js';
 
 let loaded: Addon | undefined;
 
@@ -19,6 +21,25 @@ export function holding<Value>(promise: Promise<Value>): Promise<Value> {
   return promise.finally(() => native().holdProcess(-1));
 }
 
+/** Passes a signal on to native work. */
+export async function cancellable<Value>(
+  signal: AbortSignal | undefined,
+  work: (cancellation: Handle<'cancellation'>) => Promise<Value>,
+): Promise<Value> {
+  throwIfAborted(signal);
+  const cancellation = native().newCancellation();
+  const cancel = (): void => native().cancel(cancellation);
+  signal?.addEventListener('abort', cancel);
+  try {
+    return await work(cancellation);
+  } catch (error) {
+    throwIfAborted(signal);
+    throw error;
+  } finally {
+    signal?.removeEventListener('abort', cancel);
+  }
+}
+
 function load(): Addon {
   const { platform, arch } = process;
   if (platform !== 'linux' || arch !== 'x64') {
@@ -30,7 +51,7 @@ function load(): Addon {
     const addon: Addon = nativeOverride
       ? require(join(nativeOverride, 'vmfork.node'))
       : require('node-gyp-build')(packageRoot);
-    addon.setErrorFactory(makeError);
+    addon.setErrorHandlers(makeError, report);
     return addon;
   } catch (cause) {
     const reason = String((cause as Error).message)

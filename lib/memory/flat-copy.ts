@@ -1,50 +1,38 @@
 import { native } from '../base/native.js';
 import type { Handle } from '../base/native-types.js';
-import { ignore, optional } from '../base/waiting.js';
-
-/** The copies of one image, by range. Held weakly, so that those of views that nobody closes are collected. */
-export type FlatCopies = Map<string, WeakRef<FlatCopy>>;
+import { Reference } from '../base/reference.js';
+import { ended } from '../base/waiting.js';
 
 /**
  * A range of an image in an in-memory file. Views map this checked copy and not the layers, so that a
  * truncated layer cannot send SIGBUS to this process.
  */
-export class FlatCopy {
-  readonly file: Promise<Handle<'file'>>;
-  readonly #forget: () => void;
-  #users = 0;
+export type FlatCopy = Reference<Promise<Handle<'file'>>>;
 
-  private constructor(file: Promise<Handle<'file'>>, forget: () => void) {
-    this.file = optional(file);
-    this.#forget = forget;
-    file.catch(forget);
+/** The copies of one image, by range. */
+export class FlatCopies {
+  readonly #image: Handle<'image'>;
+  /** Held weakly, so that the copies of views that nobody closes are collected. */
+  readonly #byRange = new Map<string, WeakRef<FlatCopy>>();
+
+  constructor(image: Handle<'image'>) {
+    this.#image = image;
   }
 
-  /** Finds or starts the copy. The caller must `retain` it. */
-  static of(copies: FlatCopies, image: Handle<'image'>, firstPage: number, pages: number): FlatCopy {
+  /** Finds or starts the copy. */
+  get(firstPage: number, pages: number): FlatCopy {
     const key = `${firstPage}+${pages}`;
-    const known = copies.get(key)?.deref();
+    const known = this.#byRange.get(key)?.deref()?.tryClone();
     if (known) return known;
-    const copy: FlatCopy = new FlatCopy(native().flatCopy(image, firstPage, pages), () => {
-      if (copies.get(key)?.deref() === copy) copies.delete(key);
+    const file = native().flatCopy(this.#image, firstPage, pages);
+    const forget = (): unknown => this.#byRange.get(key)?.deref() === copy && this.#byRange.delete(key);
+    // Every clone can reach this first handle through the closure, which keeps it from being collected.
+    const copy: FlatCopy = Reference.to('copy', file, () => {
+      forget();
+      return ended(file.then((handle) => native().release(handle)));
     });
-    copies.set(key, new WeakRef(copy));
+    file.catch(forget);
+    this.#byRange.set(key, new WeakRef(copy));
     return copy;
-  }
-
-  /** Keeps the copy until the result is called, which may be done more than once. */
-  retain(): () => Promise<void> {
-    this.#users++;
-    let released: Promise<void> | undefined;
-    return () => {
-      released ??= this.#release();
-      return released;
-    };
-  }
-
-  async #release(): Promise<void> {
-    if (--this.#users > 0) return;
-    this.#forget();
-    await this.file.then((file) => native().release(file), ignore);
   }
 }

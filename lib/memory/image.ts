@@ -7,11 +7,13 @@ import {
   outOfRange,
   wrongType,
 } from '../base/arguments.js';
-import { closedError, hasCode } from '../base/errors.js';
-import { native } from '../base/native.js';
+import { cancellable, native } from '../base/native.js';
 import type { Handle } from '../base/native-types.js';
-import { abortable, ignore, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
-import { type FlatCopies, FlatCopy } from './flat-copy.js';
+import { Reference } from '../base/reference.js';
+import { abortable, ended, throwIfAborted, type WaitOptions } from '../base/waiting.js';
+import { Drain } from './drain.js';
+import { FlatCopies, type FlatCopy } from './flat-copy.js';
+import type { Frozen, ServedGuest } from './guest.js';
 import { MemoryLayer } from './layer.js';
 import {
   type ByteRange,
@@ -23,8 +25,12 @@ import {
   pageBytes,
   toRanges,
 } from './options.js';
-import { MemoryServer, type ServeOptions } from './server.js';
+import { ImageServer, type ServeOptions } from './server.js';
 import { type MemoryMode, MemoryView } from './view.js';
+
+export type MemoryServer = ImageServer<MemoryImage>;
+export type MemoryGuest = ServedGuest<MemoryImage>;
+export type MemoryCapture = Frozen<MemoryImage>;
 
 export interface OpenImageOptions extends WaitOptions {
   /** Refuse Firecracker's own files, which have no checksums. */
@@ -32,7 +38,7 @@ export interface OpenImageOptions extends WaitOptions {
 }
 
 export interface MapOptions extends FillOptions, WaitOptions {
-  /** Default: `lazy` where userfaultfd is allowed. */
+  /** Default: `mapped`, which no later damage to the image's files can reach. */
   mode?: MemoryMode | 'auto';
   offset?: number;
   length?: number;
@@ -45,9 +51,8 @@ export interface OverlayOptions extends LayerTarget {
 
 /** What all handles of one image have in common. */
 interface Shared {
-  /** Gives the bytes written. */
-  settled: Promise<number>;
-  drained: Promise<void>;
+  handle: Handle<'image'>;
+  drain: Drain;
   flatCopies: FlatCopies;
   trail?: Handle<'trail'>;
 }
@@ -60,16 +65,16 @@ const readPieceBytes = 2 ** 20;
 export class MemoryImage implements AsyncDisposable {
   /** In bytes. */
   readonly size: number;
-  readonly #handle: Handle<'image'>;
-  readonly #shared: Shared;
-  #releaseLatestCopy: (() => Promise<void>) | undefined;
-  #closed: Promise<void> | undefined;
+  /** @internal */
+  readonly drain: Drain;
+  readonly #reference: Reference<Shared>;
+  #latestCopy: FlatCopy | undefined;
 
-  private constructor(handle: Handle<'image'>, shared?: Shared) {
-    if (typeof handle !== 'object') throw new TypeError('Use MemoryImage.open() or zeros(), not new.');
-    this.size = native().imageSize(handle);
-    this.#handle = handle;
-    this.#shared = shared ?? watchDrain(handle);
+  private constructor(source: Handle<'image'> | Reference<Shared>) {
+    if (typeof source !== 'object') throw new TypeError('Use MemoryImage.open() or zeros(), not new.');
+    this.#reference = source instanceof Reference ? source : share(source);
+    this.size = native().imageSize(this.#open);
+    this.drain = this.#reference.value.drain;
   }
 
   /** Opens a Full file or a layer, and the Diff files or layers on top of it, oldest first. */
@@ -83,7 +88,7 @@ export class MemoryImage implements AsyncDisposable {
     try {
       return new MemoryImage(await abortable(opening, signal));
     } catch (error) {
-      opening.then((handle) => native().release(handle), ignore);
+      void ended(opening.then((handle) => native().release(handle)));
       throw error;
     }
   }
@@ -104,23 +109,17 @@ export class MemoryImage implements AsyncDisposable {
    * included, or nobody needs it any more. The drain uses spare CPU time; `waitUntilDrained` hurries it.
    */
   get drained(): Promise<void> {
-    return this.#shared.drained;
+    return this.drain.ended;
   }
 
-  /** Runs the drain at normal priority until it ends. Gives the bytes that it wrote. */
+  /** Lets the drain go first until it ends. Gives the bytes that it wrote. */
   async waitUntilDrained(options: WaitOptions = {}): Promise<number> {
-    const { signal } = checkOptions('options', options, ['signal']);
-    const haste = native().hurryDrains();
-    try {
-      return await abortable(this.#shared.settled, signal);
-    } finally {
-      native().drop(haste);
-    }
+    return this.drain.hurry(checkOptions('options', options, ['signal']).signal);
   }
 
   /** Another handle, to be closed on its own. */
   clone(): MemoryImage {
-    return new MemoryImage(native().shareImage(this.#open), this.#shared);
+    return new MemoryImage(this.#reference.clone());
   }
 
   async read(offset: number, length: number, options: WaitOptions = {}): Promise<Buffer> {
@@ -144,7 +143,7 @@ export class MemoryImage implements AsyncDisposable {
   async flatten(path: string, options: WaitOptions = {}): Promise<void> {
     const target = checkPath('path', path);
     await this.waitUntilDrained(options);
-    await cancellable(options, (cancellation) => native().flattenImage(this.#open, target, cancellation));
+    await cancellable(options.signal, (cancellation) => native().flattenImage(this.#open, target, cancellation));
   }
 
   /** The ranges, in whole pages, where two images of one size differ. */
@@ -152,7 +151,7 @@ export class MemoryImage implements AsyncDisposable {
     this.#checkPeer('other', other);
     await Promise.all([this.waitUntilDrained(options), other.waitUntilDrained(options)]);
     return toRanges(
-      await cancellable(options, (cancellation) =>
+      await cancellable(options.signal, (cancellation) =>
         native().diffImages(this.#open, other.#open, cancellation),
       ),
     );
@@ -197,36 +196,25 @@ export class MemoryImage implements AsyncDisposable {
     const first = Math.floor(offset / pageBytes);
     const pages = Math.ceil((offset + length) / pageBytes) - first;
     const part = { offset: offset % pageBytes, length };
-    throwIfAborted(signal);
-    try {
-      if (mode !== 'mapped') return new MemoryView(native().mapLazily(this.#open, first, pages, fill), part);
-    } catch (error) {
-      if (mode === 'lazy' || !hasCode(error, 'USERFAULTFD_UNAVAILABLE')) throw error;
-    }
     await this.waitUntilDrained({ signal });
-    const copy = this.#flatCopy(first, pages);
-    const release = copy.retain();
-    try {
-      return new MemoryView(
-        native().mapFile(await abortable(copy.file, signal), first, pages),
-        part,
-        release,
-      );
-    } catch (error) {
-      optional(release());
-      throw error;
+    if (mode === 'lazy') {
+      // A thread that touches a damaged page cannot be stopped, as a guest can.
+      await cancellable(signal, (cancellation) => native().checkImage(this.#open, first, pages, cancellation));
+      return new MemoryView(native().mapLazily(this.#open, first, pages, fill), part);
     }
+    await using copy = this.#flatCopy(first, pages);
+    return new MemoryView(native().mapFile(await abortable(copy.value, signal), first, pages), part, copy);
   }
 
   /** Listens on a new Unix socket: the `backend_path` for any number of Uffd loads. */
   async serve(socketPath: string, options: ServeOptions = {}): Promise<MemoryServer> {
-    return MemoryServer.start(this.#open, this.drained, () => this.#trail, socketPath, options);
+    const image = { handle: this.#open, drained: this.drained, trail: () => this.#trail };
+    return ImageServer.start(image, MemoryImage.adopt, socketPath, options);
   }
 
   /** Releases this handle. Servers, guests and views of the image go on. */
-  close(): Promise<void> {
-    this.#closed ??= Promise.all([native().release(this.#handle), this.#releaseLatestCopy?.()]).then(ignore);
-    return this.#closed;
+  async close(): Promise<void> {
+    await Promise.all([this.#reference.close(), this.#latestCopy?.close()]);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -234,21 +222,20 @@ export class MemoryImage implements AsyncDisposable {
   }
 
   get #open(): Handle<'image'> {
-    if (this.#closed) throw closedError('image');
-    return this.#handle;
+    return this.#reference.value.handle;
   }
 
   get #trail(): Handle<'trail'> {
-    this.#shared.trail ??= native().newTrail();
-    return this.#shared.trail;
+    const shared = this.#reference.value;
+    shared.trail ??= native().newTrail();
+    return shared.trail;
   }
 
   /** The latest copy outlives its views, so that mapping one range again and again copies it once. */
   #flatCopy(first: number, pages: number): FlatCopy {
-    const copy = FlatCopy.of(this.#shared.flatCopies, this.#open, first, pages);
-    const releasePrevious = this.#releaseLatestCopy;
-    this.#releaseLatestCopy = copy.retain();
-    if (releasePrevious) optional(releasePrevious());
+    const copy = this.#reference.value.flatCopies.get(first, pages);
+    void this.#latestCopy?.close();
+    this.#latestCopy = copy.clone();
     return copy;
   }
 
@@ -263,25 +250,7 @@ export class MemoryImage implements AsyncDisposable {
   }
 }
 
-function watchDrain(handle: Handle<'image'>): Shared {
-  const settled = optional(native().imageSettled(handle));
-  const drained = settled.then(ignore, (error) => {
-    if (!hasCode(error, 'CLOSED')) throw error;
-  });
-  return { settled, drained: optional(drained), flatCopies: new Map() };
-}
-
-async function cancellable<Value>(
-  { signal }: WaitOptions,
-  work: (cancellation: Handle<'cancellation'>) => Promise<Value>,
-): Promise<Value> {
-  throwIfAborted(signal);
-  const cancellation = native().newCancellation();
-  const cancel = (): void => native().cancel(cancellation);
-  signal?.addEventListener('abort', cancel);
-  try {
-    return await work(cancellation);
-  } finally {
-    signal?.removeEventListener('abort', cancel);
-  }
+function share(handle: Handle<'image'>): Reference<Shared> {
+  const shared = { handle, drain: new Drain(handle), flatCopies: new FlatCopies(handle) };
+  return Reference.to<Shared>('image', shared, () => native().release(handle));
 }

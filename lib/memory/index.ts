@@ -1,9 +1,11 @@
 export { type ErrorFacts, VmforkError, type VmforkErrorCode } from '../base/errors.js';
 export type { WaitOptions } from '../base/waiting.js';
-export type { FaultLatency, FreezeOptions, GuestStats, MemoryCapture, MemoryGuest } from './guest.js';
-export { type MapOptions, MemoryImage, type OpenImageOptions, type OverlayOptions } from './image.js';
+export { type BudgetStats, SetAsideBudget } from './budget.js';
+export type { Drainable, FreezeOptions, Frozen, ServedGuest } from './guest.js';
+export { type MapOptions, type MemoryCapture, type MemoryGuest, MemoryImage, type MemoryServer, type OpenImageOptions, type OverlayOptions } from './image.js';
 export type { MemoryLayer } from './layer.js';
 export type { ByteRange, FillOptions, LayerTarget } from './options.js';
-export type { MemoryServer, ServeOptions } from './server.js';
+export type { ImageServer, ServeOptions } from './server.js';
+export type { FaultLatency, GuestStats } from './stats.js';
 export type { MemoryMode, MemoryView, ViewStats } from './view.js';
 export { saveVmstate } from './vmstate.js';

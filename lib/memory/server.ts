@@ -1,9 +1,10 @@
-import { checkBoolean, checkInteger, checkOptions } from '../base/arguments.js';
+import { checkBoolean, checkInteger, checkOptions, wrongType } from '../base/arguments.js';
 import { closedError } from '../base/errors.js';
 import { holding, native } from '../base/native.js';
 import type { Handle, NativeGuest } from '../base/native-types.js';
 import { abortable, type Deferred, deferred, throwIfAborted, type WaitOptions } from '../base/waiting.js';
-import { MemoryGuest } from './guest.js';
+import { SetAsideBudget } from './budget.js';
+import { type Drainable, ServedGuest } from './guest.js';
 import { checkFill, checkPath, type FillOptions } from './options.js';
 
 export interface ServeOptions extends FillOptions, WaitOptions {
@@ -14,6 +15,8 @@ export interface ServeOptions extends FillOptions, WaitOptions {
   track?: boolean;
   /** Protect written blocks again in the background, which shortens the next pause. Default: true. */
   protectAhead?: boolean;
+  /** Bounds the memory that captures of its guests set aside. Default: 512 MiB, for all that have none. */
+  budget?: SetAsideBudget;
   /** Default: 5000. */
   handshakeTimeoutMs?: number;
 }
@@ -25,42 +28,51 @@ const optionNames = [
   'gid',
   'track',
   'protectAhead',
+  'budget',
   'handshakeTimeoutMs',
   'signal',
 ] as const;
 const maxUnacceptedFailures = 64;
 
-const servers = new Map<number, MemoryServer>();
+/** The image that a server serves. */
+interface Served {
+  handle: Handle<'image'>;
+  drained: Promise<void>;
+  trail(): Handle<'trail'>;
+}
+
+const servers = new Map<number, (arrival: NativeGuest | Error) => void>();
 let lastServerId = 0;
 
 /** Serves an image to each Firecracker that connects, whether or not anyone accepts it. */
-export class MemoryServer implements AsyncDisposable {
+export class ImageServer<Image extends Drainable> implements AsyncDisposable {
   readonly path: string;
   readonly #id = ++lastServerId;
-  readonly #imageDrained: Promise<void>;
-  #arrivals: (MemoryGuest | Error)[] = [];
-  readonly #waiters = new Set<Deferred<MemoryGuest>>();
+  readonly #toGuest: (guest: NativeGuest) => ServedGuest<Image>;
+  #arrivals: (ServedGuest<Image> | Error)[] = [];
+  readonly #waiters = new Set<Deferred<ServedGuest<Image>>>();
   #handle!: Handle<'server'>;
   #closed: Promise<void> | undefined;
 
-  private constructor(path: string, imageDrained: Promise<void>) {
+  private constructor(path: string, toGuest: (guest: NativeGuest) => ServedGuest<Image>) {
     this.path = path;
-    this.#imageDrained = imageDrained;
+    this.#toGuest = toGuest;
   }
 
   /** @internal */
-  static async start(
-    image: Handle<'image'>,
-    imageDrained: Promise<void>,
-    trail: () => Handle<'trail'>,
+  static async start<Image extends Drainable>(
+    { handle, drained, trail }: Served,
+    toImage: (handle: Handle<'image'>) => Image,
     socketPath: string,
     options: ServeOptions,
-  ): Promise<MemoryServer> {
+  ): Promise<ImageServer<Image>> {
     checkOptions('options', options, optionNames);
-    const { uid, gid, track = true, protectAhead = true, handshakeTimeoutMs = 5000, signal } = options;
-    const server = new MemoryServer(checkPath('socketPath', socketPath), imageDrained);
+    const { uid, gid, track = true, protectAhead = true, handshakeTimeoutMs = 5000, budget, signal } = options;
+    if (budget !== undefined && !(budget instanceof SetAsideBudget)) throw wrongType('budget', 'a SetAsideBudget', budget);
+    const server = new ImageServer(checkPath('socketPath', socketPath), (guest) => new ServedGuest(guest, toImage, drained));
     const nativeOptions = {
       ...checkFill(options, trail),
+      budget: budget?.handle,
       serverId: server.#id,
       uid: uid === undefined ? -1 : checkInteger('uid', uid, 0, 2 ** 32 - 2),
       gid: gid === undefined ? -1 : checkInteger('gid', gid, 0, 2 ** 32 - 2),
@@ -69,10 +81,10 @@ export class MemoryServer implements AsyncDisposable {
       handshakeTimeoutMs: checkInteger('handshakeTimeoutMs', handshakeTimeoutMs, 1, 2 ** 31 - 1),
     };
     throwIfAborted(signal);
-    if (servers.size === 0) native().setGuestListener(MemoryServer.#route);
-    servers.set(server.#id, server);
+    if (servers.size === 0) native().setGuestListener(route);
+    servers.set(server.#id, (arrival) => server.#receive(arrival));
     try {
-      server.#handle = await native().serve(image, server.path, nativeOptions);
+      server.#handle = await native().serve(handle, server.path, nativeOptions);
     } catch (error) {
       servers.delete(server.#id);
       throw error;
@@ -81,14 +93,14 @@ export class MemoryServer implements AsyncDisposable {
   }
 
   /** Gives the next guest that has connected, or rejects with the reason why its handshake failed. */
-  async accept(options: WaitOptions = {}): Promise<MemoryGuest> {
+  async accept(options: WaitOptions = {}): Promise<ServedGuest<Image>> {
     const { signal } = checkOptions('options', options, ['signal']);
     throwIfAborted(signal);
     const arrival = this.#arrivals.shift();
     if (arrival instanceof Error) throw arrival;
     if (arrival) return arrival;
     if (this.#closed) throw closedError('server');
-    const waiter = deferred<MemoryGuest>();
+    const waiter = deferred<ServedGuest<Image>>();
     const giveUp = (): boolean => this.#waiters.delete(waiter);
     this.#waiters.add(waiter);
     signal?.addEventListener('abort', giveUp);
@@ -112,14 +124,8 @@ export class MemoryServer implements AsyncDisposable {
     return this.close();
   }
 
-  static #route(serverId: number, arrival: NativeGuest | Error): void {
-    const server = servers.get(serverId);
-    if (server) server.#receive(arrival);
-    else if (!(arrival instanceof Error)) native().drop(arrival.handle);
-  }
-
   #receive(raw: NativeGuest | Error): void {
-    const arrival = raw instanceof Error ? raw : new MemoryGuest(raw, this.#imageDrained);
+    const arrival = raw instanceof Error ? raw : this.#toGuest(raw);
     const [waiter] = this.#waiters;
     if (waiter) {
       this.#waiters.delete(waiter);
@@ -133,4 +139,10 @@ export class MemoryServer implements AsyncDisposable {
     if (over.length > maxUnacceptedFailures)
       this.#arrivals = this.#arrivals.filter((item) => item !== over[0]);
   }
+}
+
+function route(serverId: number, arrival: NativeGuest | Error): void {
+  const receive = servers.get(serverId);
+  if (receive) receive(arrival);
+  else if (!(arrival instanceof Error)) native().drop(arrival.handle);
 }

@@ -1,8 +1,10 @@
 import { native } from '../base/native.js';
 import type { NativeView } from '../base/native-types.js';
 import { deferred } from '../base/waiting.js';
-import { type GuestStats, MemoryGuest } from './guest.js';
+import type { FlatCopy } from './flat-copy.js';
+import { ServedGuest } from './guest.js';
 import type { ByteRange } from './options.js';
+import type { GuestStats } from './stats.js';
 
 /** `lazy` memory is filled through userfaultfd; `mapped` memory is a private mapping of a flat file. */
 export type MemoryMode = 'lazy' | 'mapped';
@@ -15,25 +17,25 @@ export class MemoryView implements AsyncDisposable {
   readonly mode: MemoryMode;
   readonly bytes: Uint8Array;
   /**
-   * Settles when the view has closed. It rejects if a page of a lazy view could not be served. A thread cannot
-   * be killed as a guest can, so what the view gave since the last turn of the event loop is then void.
+   * Settles when the view has closed. It rejects if a file changes under a lazy view. A thread cannot be
+   * killed as a guest can, so what the view gave since the last turn of the event loop is then void.
    */
   readonly closed: Promise<void>;
-  readonly #guest: MemoryGuest | undefined;
-  readonly #releaseCopy: (() => Promise<void>) | undefined;
+  readonly #guest: ServedGuest<never> | undefined;
+  readonly #copy: FlatCopy | undefined;
   readonly #ending = deferred();
 
   /** @internal */
   constructor(
     { buffer, guest }: NativeView,
     { offset, length }: ByteRange,
-    releaseCopy?: () => Promise<void>,
+    copy?: FlatCopy,
   ) {
     this.mode = guest ? 'lazy' : 'mapped';
     this.bytes = new Uint8Array(buffer, offset, length);
     this.closed = this.#ending.promise;
-    this.#releaseCopy = releaseCopy;
-    this.#guest = guest && new MemoryGuest(guest);
+    this.#copy = copy?.clone();
+    this.#guest = guest && new ServedGuest(guest, neverFrozen, Promise.resolve());
     // Held weakly, so that a view that nobody closes can still be collected.
     if (this.#guest) failWith(this.#guest, new WeakRef(buffer), this.#ending.reject);
   }
@@ -46,7 +48,7 @@ export class MemoryView implements AsyncDisposable {
   async close(): Promise<void> {
     native().detach(this.bytes.buffer as ArrayBuffer);
     await this.#guest?.close();
-    await this.#releaseCopy?.();
+    await this.#copy?.close();
     this.#ending.resolve();
   }
 
@@ -55,7 +57,11 @@ export class MemoryView implements AsyncDisposable {
   }
 }
 
-function failWith(guest: MemoryGuest, buffer: WeakRef<ArrayBuffer>, reject: (error: unknown) => void): void {
+function neverFrozen(): never {
+  throw new TypeError('A view cannot be frozen.');
+}
+
+function failWith(guest: ServedGuest<never>, buffer: WeakRef<ArrayBuffer>, reject: (error: unknown) => void): void {
   guest.closed.catch((error) => {
     const reachable = buffer.deref();
     if (reachable) native().detach(reachable);

@@ -11,9 +11,10 @@ export async function saveVmstate(apiSocket: string, path: string, options: Wait
   const { signal } = checkOptions('options', options, ['signal']);
   const request = vmstateRequest(checkText('path', path));
   throwIfAborted(signal);
-  const connection = await ApiConnection.open(checkText('apiSocket', apiSocket));
+  const connection = ApiConnection.open(checkText('apiSocket', apiSocket));
   try {
-    checkVmstateReply(request, await abortable(connection.send(request), signal));
+    const [reply] = await abortable(connection.send([request]), signal);
+    checkVmstateReply(request, reply as ApiReply);
   } finally {
     connection.close();
   }
@@ -28,9 +29,12 @@ export function vmstateRequest(path: string): ApiRequest {
   return { method: 'PUT', path: '/snapshot/create', body };
 }
 
+/** All of these are in the refusal that `vmstateRequest` is meant to meet. */
+export const vmstateSavedWords: readonly string[] = ['open on the memory backing file', 'os error 20)'];
+
 /** Accepts only the failure that `vmstateRequest` is meant to meet. */
 export function checkVmstateReply(request: ApiRequest, reply: ApiReply): void {
-  if (reply.status === 400 && /open on the memory backing file.*os error 20\b/.test(reply.body)) return;
+  if (reply.status === 400 && vmstateSavedWords.every((words) => reply.body.includes(words))) return;
   if (reply.status >= 300) throw refusal(request, reply);
   const message = "This Firecracker did not save the vmstate alone. Fork with strategy 'copy'.";
   throw new VmforkError('LIVE_UNAVAILABLE', message);

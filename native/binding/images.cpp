@@ -53,8 +53,19 @@ Napi::Value settled(const Arguments& arguments, Runtime& runtime) {
   });
 }
 
+// A drain that nobody needs is cancelled, so whoever only watches it must not keep its image.
+using Drain = std::weak_ptr<Image>;
+
+Napi::Value drainOf(const Arguments& arguments, Runtime&) {
+  return wrap(arguments.Env(), std::make_shared<Drain>(unwrap<Image>(arguments[0])));
+}
+
 Napi::Value hurry(const Arguments& arguments, Runtime& runtime) {
-  return wrap(arguments.Env(), unwrap<Image>(arguments[0])->hurry(runtime.engine.scheduler));
+  ImagePtr image = unwrap<Drain>(arguments[0])->lock();
+  Scheduler& scheduler = runtime.engine.scheduler;
+  Scheduler::Token haste = image ? image->hurry(scheduler) : scheduler.hurry({});
+  runtime.engine.dispose(std::move(image));
+  return wrap(arguments.Env(), std::move(haste));
 }
 
 Napi::Value hold(const Arguments& arguments, Runtime& runtime) {
@@ -194,6 +205,7 @@ void exportImages(Exports& exports) {
   exports.add("zeroImage", zeros);
   exports.add("imageSize", size);
   exports.add("imageSettled", settled);
+  exports.add("drainOf", drainOf);
   exports.add("hurryDrain", hurry);
   exports.add("holdDrains", hold);
   exports.add("stepDrains", step);

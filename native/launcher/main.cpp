@@ -2,7 +2,7 @@
 // address space, so they cannot be made in a vfork child without changing Node too.
 //
 //   vmfork-launch [--chdir DIR] [--files N] [--env NAME=VALUE] [--netns FILE] [--cgroup PROCS_FILE]...
-//                 [--bind PATH (--at PATH | --read-only-at PATH)]... -- PROGRAM [ARGUMENT]...
+//                 [--oom-score N] [--bind PATH (--at PATH | --read-only-at PATH)]... -- PROGRAM [ARGUMENT]...
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -59,6 +59,11 @@ class Mounts {
   const char* source_ = nullptr;
 };
 
+bool writeTo(const char* path, std::string_view text) {
+  const Descriptor file(::open(path, O_WRONLY));
+  return file && ::write(file.get(), text.data(), text.size()) == std::ssize(text);
+}
+
 bool apply(std::string_view option, char* value, Mounts& mounts) {
   if (option == "--bind") return mounts.choose(value);
   if (option == "--at" || option == "--read-only-at") return mounts.bindAt(value, option != "--at");
@@ -69,10 +74,8 @@ bool apply(std::string_view option, char* value, Mounts& mounts) {
     const Descriptor file(::open(value, O_RDONLY));
     return file && ::setns(file.get(), CLONE_NEWNET) == 0;
   }
-  if (option == "--cgroup") {
-    const Descriptor file(::open(value, O_WRONLY));
-    return file && ::write(file.get(), "0", 1) == 1;
-  }
+  if (option == "--cgroup") return writeTo(value, "0");
+  if (option == "--oom-score") return writeTo("/proc/self/oom_score_adj", value);
   errno = EINVAL;
   return false;
 }

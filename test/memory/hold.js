@@ -2,17 +2,10 @@ import { native } from '#lib/base/native.js';
 
 /** Stops every drain, so that a test decides what happens before, during and after one. */
 export async function holdDrains() {
-  let current = native().newCancellation();
-  await native().holdDrains(current);
+  const hold = await native().holdDrains();
   return {
     /** Lets each drain take one step. */
-    async step() {
-      const previous = current;
-      current = native().newCancellation();
-      const next = native().holdDrains(current);
-      native().cancel(previous);
-      await next;
-    },
-    release: () => native().cancel(current),
+    step: () => native().stepDrains(),
+    release: () => native().drop(hold),
   };
 }
