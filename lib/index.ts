@@ -1,6 +1,11 @@
 export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './base/errors.js';
 export type { WaitOptions } from './base/waiting.js';
-export type { DriveKind } from './firecracker/api.js';
+export type { BudgetUsage } from './base/native-types.js';
+export type { ErrorMessage, TimingMessage } from './base/diagnostics.js';
+export type { DiskClone } from './disks/index.js';
+export type { DriveKind } from './firecracker/config.js';
+export type { PoolStats } from './firecracker/pool.js';
+export type { HostStats, VmUsage } from './host/stats.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
 export {
@@ -13,7 +18,7 @@ export type { JailerOptions } from './firecracker/jail.js';
 export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './host/checks.js';
 export { Host, type HostOptions, type WarmOptions } from './host/host.js';
 export type { Vms } from './host/registry.js';
-export type { ByteRange, FaultLatency, FillOptions, GuestStats, MemoryMode } from './memory/index.js';
+export type { BudgetStats, ByteRange, FaultLatency, FillOptions, GuestStats, MemoryMode } from './memory/index.js';
 export { type GuestNetwork, guestNetwork, type NetworkOptions } from './network/index.js';
 export {
   type Amendment,
@@ -55,21 +60,12 @@ export {
 } from './store/index.js';
 export type { AttachOptions } from './vm/attach.js';
 export type { BootOptions, DriveOptions } from './vm/boot.js';
-export type { CaptureOptions, CaptureTimings } from './vm/capture.js';
+export type { CaptureOptions, CaptureTimings } from './vm/capture/capture.js';
+export type { DrainStats } from './vm/capture/drains.js';
+export type { Strategy } from './vm/capture/trackers.js';
 export type { VmConsole } from './vm/console.js';
-export type { DiskClone } from './vm/disks.js';
-export type { ChildResult } from './vm/fan-out.js';
-export { Fork, type ForkFacts, type ForkTimings } from './vm/fork.js';
-export type { LaunchOptions } from './vm/launch.js';
-export type { ForkOptions, RestoreOptions } from './vm/options.js';
-export type { RunMemory, VmExit } from './vm/run.js';
-export type { HostEvents, VmIdentity } from './vm/services.js';
-export type { Strategy } from './vm/strategies.js';
-export {
-  type KillOptions,
-  type SnapshotOptions,
-  Vm,
-  type VmDrive,
-  type VmState,
-  type VmStats,
-} from './vm/vm.js';
+export type { ForkFacts, ForkTimings, Siblings } from './vm/fork.js';
+export type { ForkOptions, RestoreOptions, VmIdentity } from './vm/options.js';
+export type { LaunchOptions } from './vm/restore/restorer.js';
+export type { VmExit } from './vm/run.js';
+export { type ChildResult, Fork, type HostEvents, type KillOptions, type RunMemory, type SnapshotOptions, Vm, type VmDrive, type VmState, type VmStats } from './vm/vm.js';

@@ -5,7 +5,6 @@ import { type Fork, Host, type HostOptions, type Vm } from 'vmfork';
 import { mib, probeOf } from '../guest.js';
 import { beside } from './loops.js';
 import { answer } from './second-process.js';
-import { statsOf } from './stats.js';
 
 export interface MemoryPlan {
   host: HostOptions;
@@ -46,7 +45,7 @@ async function forkAll(plan: MemoryPlan): Promise<Pick<MemoryUse, 'setAsideMiB' 
   await using host = await Host.open(plan.host);
   const { children } = await host.restore(plan.snapshot, { count: plan.guests });
   await Promise.all(children.map((guest) => keepForking(guest, plan)));
-  const { drains } = await statsOf(host);
+  const { drains } = await host.stats();
   return { setAsideMiB: drains.peakSetAsideBytes / mib, budgetMiB: drains.budgetBytes / mib };
 }
 

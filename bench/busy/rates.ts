@@ -5,7 +5,6 @@ import { effort, type Lab, openDefaultHost } from '../lab.js';
 import { atLeast, type SuiteResult } from '../results.js';
 import { elapsedMs, inTurns, sample, single, summarise, times } from '../sampling.js';
 import { beside, bootMany, forking, type Step } from './loops.js';
-import { statsOf } from './stats.js';
 
 const arrivalMs = 50;
 
@@ -45,7 +44,7 @@ export async function poolHits(lab: Lab): Promise<SuiteResult> {
   await using snapshot = await (await bootVm(host, lab.guest, 64)).checkpoint();
   await host.warm();
 
-  const before = (await statsOf(host)).pool;
+  const before = (await host.stats()).pool;
   const replyMs = await Promise.all(
     times(starts, async (index) => {
       await sleep(index * arrivalMs);
@@ -55,7 +54,7 @@ export async function poolHits(lab: Lab): Promise<SuiteResult> {
       return performance.now() - start;
     }),
   );
-  const hits = (await statsOf(host)).pool.hits - before.hits;
+  const hits = (await host.stats()).pool.hits - before.hits;
   const figures = { hits: single(hits), replyMs: summarise(replyMs) };
   return {
     tables: [{ title: 'The pool', rows: [{ labels: { starts, everyMs: arrivalMs }, figures }] }],

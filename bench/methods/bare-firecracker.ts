@@ -5,10 +5,15 @@ import { ApiConnection, type ApiRequest, refusal } from '#lib/base/api-connectio
 import { findFirecracker } from '#lib/firecracker/binary.js';
 import { Cgroups } from '#lib/firecracker/cgroups.js';
 import { FirecrackerProcess } from '#lib/firecracker/process.js';
-import { type Grounds, Quarters } from '#lib/firecracker/quarters.js';
+import { OomKiller } from '#lib/firecracker/oom-killer.js';
+import type { SpawnContext } from '#lib/firecracker/process-env.js';
+import { RunDirectory } from '#lib/firecracker/run-dir.js';
 import { Networks } from '#lib/network/index.js';
 import { type Guest, printed, probeOf, startGuestProbe } from '../guest.js';
 import { type Lab, scratch } from '../lab.js';
+
+/** A Full snapshot of a large guest is slow on a disk. */
+const requestTimeoutMs = 600_000;
 
 export const put = (path: string, body: object): ApiRequest => ({ method: 'PUT', path, body });
 export const setState = (state: string): ApiRequest => ({ method: 'PATCH', path: '/vm', body: { state } });
@@ -24,9 +29,10 @@ export class BareVm implements AsyncDisposable {
 
   constructor(process: FirecrackerProcess, api: ApiConnection) {
     this.pid = process.pid;
-    this.dir = process.quarters.dir;
+    this.dir = process.env.dir;
     this.#process = process;
     this.#api = api;
+    void process.exited.then(() => api.close());
     this.#console = new Duplex({
       read() {},
       write: (chunk, _encoding, done) => process.writeInput(chunk).then(() => done()),
@@ -37,7 +43,7 @@ export class BareVm implements AsyncDisposable {
 
   /** Pipelined, as vmfork's own calls are. */
   async call(...requests: ApiRequest[]): Promise<void> {
-    for (const [index, reply] of (await Promise.all(this.#api.sendAll(requests))).entries()) {
+    for (const [index, reply] of (await this.#api.send(requests)).entries()) {
       if (reply.status >= 300) throw refusal(requests[index] as ApiRequest, reply);
     }
   }
@@ -108,21 +114,22 @@ export class BareVm implements AsyncDisposable {
 /** Starts bare Firecrackers, and kills all that are left when it closes. */
 export class BareHost implements AsyncDisposable {
   readonly dir: string;
-  readonly #grounds: Grounds;
+  readonly #context: SpawnContext;
   readonly #removeDir: AsyncDisposable;
   readonly #processes = new Set<FirecrackerProcess>();
   readonly #idle: BareVm[] = [];
 
-  private constructor(grounds: Grounds, removeDir: AsyncDisposable) {
-    this.dir = grounds.runDir;
-    this.#grounds = grounds;
+  private constructor(context: SpawnContext, removeDir: AsyncDisposable) {
+    this.dir = context.scratchDir;
+    this.#context = context;
     this.#removeDir = removeDir;
   }
 
   static async open(lab: Lab, parent: string = lab.dir): Promise<BareHost> {
     const [binary, dir] = await Promise.all([findFirecracker(lab.firecracker), scratch(parent)]);
     const unused = { networks: new Networks(), cgroups: new Cgroups(), jailer: undefined };
-    return new BareHost({ binary, runDir: dir.path, scratchDir: dir.path, ...unused }, dir);
+    const [runDir, oomKiller] = [await RunDirectory.open(dir.path), await OomKiller.open()];
+    return new BareHost({ binary, runDir, scratchDir: dir.path, oomKiller, requestTimeoutMs, ...unused }, dir);
   }
 
   async warm(count: number): Promise<void> {
@@ -135,14 +142,14 @@ export class BareHost implements AsyncDisposable {
 
   async [Symbol.asyncDispose](): Promise<void> {
     await Promise.all([...this.#processes].map((process) => process.kill()));
+    await this.#context.runDir.close();
     await this.#removeDir[Symbol.asyncDispose]();
   }
 
   async #start(): Promise<BareVm> {
-    const quarters = await Quarters.prepare(this.#grounds, { outside: {} });
-    const process = await FirecrackerProcess.start(quarters, this.#grounds.binary.version);
+    const process = await FirecrackerProcess.start(this.#context, { outside: {} });
     this.#processes.add(process);
     process.exited.then(() => this.#processes.delete(process));
-    return new BareVm(process, await ApiConnection.open(join(quarters.dir, 'api.sock')));
+    return new BareVm(process, ApiConnection.open(join(process.env.dir, 'api.sock'), requestTimeoutMs));
   }
 }

@@ -1,31 +1,12 @@
-import { type ApiConnection, type ApiReply, type ApiRequest, refusal } from '../base/api-connection.js';
+import { dirname } from 'node:path';
+import { type ApiConnection, type ApiReply, type ApiRequest, refusal, type SendOptions } from '../base/api-connection.js';
 import { hasCode, VmforkError } from '../base/errors.js';
-import { optional } from '../base/waiting.js';
-import { checkVmstateReply, vmstateRequest } from '../memory/vmstate.js';
+import type { NativePauseResult } from '../base/native-types.js';
+import { type MemoryGuest, MemoryImage } from '../memory/index.js';
+import { checkVmstateReply, vmstateRequest, vmstateSavedWords } from '../memory/vmstate.js';
 import { isAtLeast } from './binary.js';
-
-export type DriveKind = 'block' | 'pmem';
-
-export interface DriveConfig {
-  id: string;
-  kind: DriveKind;
-  path: string;
-  readOnly: boolean;
-  root: boolean;
-}
-
-export interface BootConfig {
-  kernel: string;
-  initrd?: string;
-  bootArgs?: string;
-  memoryMiB: number;
-  vcpus: number;
-  drives?: readonly DriveConfig[];
-  vsockPath?: string;
-  nic?: { tap: string; mac: string };
-  balloon?: boolean;
-  entropy?: boolean;
-}
+import { type BootConfig, bootRequests, parseConfig, put, type VmConfig } from './config.js';
+import { fullAt, type SharedPath } from './shared-path.js';
 
 export interface LoadConfig {
   vmstate: string;
@@ -37,35 +18,30 @@ export interface LoadConfig {
   vsockPath?: string;
 }
 
-/** What a running or loaded VM is made of. */
-export interface VmConfig {
-  memoryMiB: number;
-  /** The length of its memory file, which includes memory that can be plugged in. */
-  fileBytes: number;
-  vcpus: number;
-  drives: DriveConfig[];
-  vsockPath: string | undefined;
-  hasNic: boolean;
-  /** Whether a device can take memory away: a balloon, or memory hotplug. */
-  discards: boolean;
-  hugePages: boolean;
+/** How memory is saved inside the pause: we freeze it, or Firecracker writes it to a file. */
+export type MemoryRequest =
+  | { freeze: MemoryGuest; dir: string; waitsForDrain: boolean }
+  | { dump: SharedPath; type: 'Full' | 'Diff'; memoryMiB: number };
+
+export interface CaptureRequest {
+  vmstate: SharedPath;
+  /** Without it, the vmstate is saved alone. */
+  memory?: MemoryRequest;
+  /** Files to clone. */
+  disks?: readonly { from: string; to: string }[];
+  /** For a VM that is about to end. It is still resumed if the capture fails. */
+  staysPaused?: boolean;
 }
 
-/** The vmstate alone, or with a memory file. */
-export type SnapshotConfig = { vmstate: string } | { vmstate: string; memory: string; type: 'Full' | 'Diff' };
-
-interface RawConfig {
-  'machine-config': { mem_size_mib: number; vcpu_count: number; huge_pages?: string };
-  drives?: { drive_id: string; path_on_host: string; is_read_only?: boolean; is_root_device?: boolean }[];
-  pmem?: { id: string; path_on_host: string; read_only?: boolean; root_device?: boolean }[];
-  vsock?: { uds_path: string } | null;
-  'network-interfaces'?: unknown[];
-  balloon?: unknown;
-  'memory-hotplug'?: { total_size_mib: number } | null;
+export interface PauseResult extends Pick<NativePauseResult, 'disks' | 'prepareMs' | 'pauseMs'> {
+  /** What was frozen. */
+  image: MemoryImage | undefined;
 }
 
-const put = (path: string, body: object): ApiRequest => ({ method: 'PUT', path, body });
 const setState = (state: string): ApiRequest => ({ method: 'PATCH', path: '/vm', body: { state } });
+const [pause, resume] = [setState('Paused'), setState('Resumed')];
+/** A dump counts as hung below 20 MiB a second. */
+const dumpMsPerMiB = 50;
 
 /** Firecracker's API, with the differences between its releases. */
 export class FirecrackerApi {
@@ -100,8 +76,8 @@ export class FirecrackerApi {
   }
 
   async boot(config: BootConfig): Promise<void> {
-    await this.#call(...this.#configuration(config));
-    await this.#call(put('/actions', { action_type: 'InstanceStart' }));
+    await this.#call(bootRequests(config, this.version));
+    await this.#call([put('/actions', { action_type: 'InstanceStart' })]);
   }
 
   async load({ vmstate, backend, trackDirtyPages, state, vsockPath }: LoadConfig): Promise<void> {
@@ -114,136 +90,75 @@ export class FirecrackerApi {
       ...(vsockPath && { vsock_override: { uds_path: vsockPath } }),
     });
     // A failed load ends Firecracker, and a request behind it would make it panic before it replies.
-    await this.#call(load);
+    await this.#call([load]);
     if (state === 'paused') await this.pause();
   }
 
   async pause(): Promise<void> {
-    await this.#call(setState('Paused'));
+    await this.#call([pause], { undo: resume });
   }
 
   async resume(): Promise<void> {
-    await this.#call(setState('Resumed'));
+    await this.#call([resume]);
   }
 
-  /** Sends both requests at once, to spare the guest a round trip. A paused VM may be paused again. */
-  async pauseAndSnapshot(config: SnapshotConfig): Promise<void> {
-    if ('memory' in config) {
-      const body = {
-        snapshot_type: config.type,
-        snapshot_path: config.vmstate,
-        mem_file_path: config.memory,
-      };
-      await this.#call(setState('Paused'), put('/snapshot/create', body));
-      return;
+  /** Pauses, saves and resumes, with no JavaScript between. A failure leaves the VM as it was, if it can. */
+  async capture(request: CaptureRequest, isRunning: boolean, signal?: AbortSignal): Promise<PauseResult> {
+    const { vmstate, memory, disks = [], staysPaused = false } = request;
+    const dump = memory && 'dump' in memory ? memory : undefined;
+    const freeze = memory && 'freeze' in memory ? memory : undefined;
+    const plan = {
+      pause,
+      snapshot: dump
+        ? put('/snapshot/create', { snapshot_type: dump.type, snapshot_path: vmstate.theirs, mem_file_path: dump.dump.theirs })
+        : vmstateRequest(vmstate.theirs),
+      resume: isRunning ? resume : undefined,
+      refusalWords: dump ? [] : vmstateSavedWords,
+      extraMs: (dump?.memoryMiB ?? 0) * dumpMsPerMiB,
+      staysPaused,
+      disks,
+      freeze: freeze && { guest: freeze.freeze.handle, dir: freeze.dir, waitsForDrain: freeze.waitsForDrain },
+    };
+    const { refusal: refused, image, ...rest } = await this.#explaining(this.#connection.pause(plan, signal));
+    try {
+      if (refused?.request === 'snapshot' && !dump) checkVmstateReply(plan.snapshot, refused);
+      if (refused) expectSuccess(plan[refused.request] ?? resume, refused);
+    } catch (error) {
+      const file = dump && /memory backing file|write memory/i.test(refused?.body ?? '') ? dump.dump : vmstate;
+      throw fullAt(dirname(file.ours), error);
     }
-    const request = vmstateRequest(config.vmstate);
-    await this.#exchange([setState('Paused'), request], (sent, reply) =>
-      sent === request ? checkVmstateReply(sent, reply) : expectSuccess(sent, reply),
-    );
+    return { ...rest, image: image && MemoryImage.adopt(image) };
   }
 
   async replaceDrive(id: string, path: string): Promise<void> {
-    await this.#call({ method: 'PATCH', path: `/drives/${id}`, body: { drive_id: id, path_on_host: path } });
+    await this.#call([{ method: 'PATCH', path: `/drives/${id}`, body: { drive_id: id, path_on_host: path } }]);
   }
 
   async state(): Promise<'Not started' | 'Running' | 'Paused'> {
-    return JSON.parse(await this.#call({ method: 'GET', path: '/' })).state;
+    return JSON.parse(await this.#call([{ method: 'GET', path: '/' }])).state;
   }
 
   async config(): Promise<VmConfig> {
-    const raw: RawConfig = JSON.parse(await this.#call({ method: 'GET', path: '/vm/config' }));
-    const machine = raw['machine-config'];
-    const drive = (
-      kind: DriveKind,
-      id: string,
-      path: string,
-      readOnly = false,
-      root = false,
-    ): DriveConfig => ({
-      id,
-      kind,
-      path,
-      readOnly,
-      root,
-    });
-    return {
-      memoryMiB: machine.mem_size_mib,
-      fileBytes: (machine.mem_size_mib + (raw['memory-hotplug']?.total_size_mib ?? 0)) * 2 ** 20,
-      vcpus: machine.vcpu_count,
-      drives: [
-        ...(raw.drives ?? []).map((d) =>
-          drive('block', d.drive_id, d.path_on_host, d.is_read_only, d.is_root_device),
-        ),
-        ...(raw.pmem ?? []).map((d) => drive('pmem', d.id, d.path_on_host, d.read_only, d.root_device)),
-      ],
-      vsockPath: raw.vsock?.uds_path,
-      hasNic: (raw['network-interfaces'] ?? []).length > 0,
-      discards: Boolean(raw.balloon || raw['memory-hotplug']),
-      hugePages: machine.huge_pages === '2M',
-    };
+    return parseConfig(await this.#call([{ method: 'GET', path: '/vm/config' }]));
   }
 
   close(): void {
     this.#connection.close();
   }
 
-  #configuration(config: BootConfig): ApiRequest[] {
-    const { kernel, initrd, bootArgs, memoryMiB, vcpus, drives = [], vsockPath, nic } = config;
-    const requests = [
-      put('/machine-config', { vcpu_count: vcpus, mem_size_mib: memoryMiB, track_dirty_pages: true }),
-      put('/boot-source', { kernel_image_path: kernel, initrd_path: initrd, boot_args: bootArgs }),
-      ...drives.map((drive) => this.#driveRequest(drive)),
-    ];
-    if (vsockPath) requests.push(put('/vsock', { guest_cid: 3, uds_path: vsockPath }));
-    if (nic) {
-      requests.push(
-        put('/network-interfaces/eth0', { iface_id: 'eth0', host_dev_name: nic.tap, guest_mac: nic.mac }),
-      );
-    }
-    if (config.entropy) requests.push(put('/entropy', {}));
-    if (config.balloon) {
-      const reporting = isAtLeast(this.version, '1.14.0') && { free_page_reporting: true };
-      requests.push(put('/balloon', { amount_mib: 0, deflate_on_oom: true, ...reporting }));
-    }
-    return requests;
+  /** Gives the last reply's body, or the first refusal. Either way Firecracker has finished with them all. */
+  async #call(requests: ApiRequest[], options?: SendOptions): Promise<string> {
+    const replies = await this.#explaining(this.#connection.send(requests, options));
+    for (const [index, reply] of replies.entries()) expectSuccess(requests[index] as ApiRequest, reply);
+    return replies.at(-1)?.body ?? '';
   }
 
-  #driveRequest({ id, kind, path, readOnly, root }: DriveConfig): ApiRequest {
-    if (kind === 'block') {
-      return put(`/drives/${id}`, {
-        drive_id: id,
-        path_on_host: path,
-        is_root_device: root,
-        is_read_only: readOnly,
-      });
+  async #explaining<Value>(work: Promise<Value>): Promise<Value> {
+    try {
+      return await work;
+    } catch (error) {
+      throw hasCode(error, 'FIRECRACKER_EXITED') ? await this.#explainExit() : error;
     }
-    if (!isAtLeast(this.version, '1.14.0')) {
-      const message = `A pmem drive needs Firecracker 1.14, and this is ${this.version}. Upgrade it, or use a block drive.`;
-      throw new VmforkError('UNSUPPORTED_VERSION', message, { version: this.version });
-    }
-    return put(`/pmem/${id}`, { id, path_on_host: path, root_device: root, read_only: readOnly });
-  }
-
-  #call(...requests: ApiRequest[]): Promise<string> {
-    return this.#exchange(requests, expectSuccess);
-  }
-
-  /** Gives the last reply's body, or the first failure. Either way Firecracker has finished with them all. */
-  async #exchange(
-    requests: ApiRequest[],
-    check: (sent: ApiRequest, reply: ApiReply) => void,
-  ): Promise<string> {
-    const replies = await Promise.allSettled(this.#connection.sendAll(requests).map(optional));
-    let body = '';
-    for (const [index, reply] of replies.entries()) {
-      if (reply.status === 'rejected') {
-        throw hasCode(reply.reason, 'FIRECRACKER_EXITED') ? await this.#explainExit() : reply.reason;
-      }
-      check(requests[index] as ApiRequest, reply.value);
-      body = reply.value.body;
-    }
-    return body;
   }
 }
 

@@ -1,18 +1,16 @@
-import { lchownSync, mkdirSync, writeFileSync } from 'node:fs';
+import { lchownSync, mkdirSync, } from 'node:fs';
 import { rm, stat } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
 import { ApiConnection, type ApiReply } from '../base/api-connection.js';
+import { reporting } from '../base/diagnostics.js';
 import { hasCode, rethrow, VmforkError } from '../base/errors.js';
 import { newId } from '../base/ids.js';
-import { holding, native } from '../base/native.js';
-import { ignore } from '../base/waiting.js';
+import { holding } from '../base/native.js';
+import { abortable, withTimeout } from '../base/waiting.js';
 import { FirecrackerApi } from './api.js';
-import type { SharedPath, Vmm, VmmExit } from './vmm.js';
-
-interface Dirs {
-  runDir: string;
-  scratchDir: string;
-}
+import type { SpawnContext } from './process-env.js';
+import { createIn, type SharedPath, temporary } from './shared-path.js';
+import { killTimeoutMs, type Vmm, type VmmExit } from './vmm.js';
 
 /** A Firecracker that somebody else started. It is not tied to our life, and its console is its owner's. */
 export class AttachedProcess implements Vmm {
@@ -20,7 +18,7 @@ export class AttachedProcess implements Vmm {
   readonly api: FirecrackerApi;
   readonly exited: Promise<VmmExit>;
   readonly #id = newId('.vmfork');
-  readonly #dirs: Dirs;
+  readonly #context: SpawnContext;
   /** Set when it cannot reach our directories: it is another user's, or in a jail. */
   readonly #stranger: { uid: number; gid: number } | undefined;
   #isOver = false;
@@ -29,32 +27,34 @@ export class AttachedProcess implements Vmm {
     pid: number,
     connection: ApiConnection,
     version: string,
-    dirs: Dirs,
+    context: SpawnContext,
     stranger?: { uid: number; gid: number },
   ) {
     this.pid = pid;
-    this.#dirs = dirs;
+    this.#context = context;
     this.#stranger = stranger;
     const gone = async (): Promise<Error> =>
       new VmforkError('FIRECRACKER_EXITED', `The attached Firecracker (pid ${pid}) has ended.`, { pid });
     this.api = new FirecrackerApi(connection, version, gone);
-    this.exited = connection.closed.then(async () => {
+    this.exited = connection.whenClosed().then(async () => {
       this.#isOver = true;
-      if (stranger) await rm(this.resolve(this.#id), { recursive: true, force: true }).catch(ignore);
+      connection.close();
+      if (stranger) await rm(this.resolve(this.#id), { recursive: true, force: true }).catch(reporting("removing an attached VM's files"));
       return {};
     });
   }
 
   static async connect(
     apiSocket: string,
-    dirs: Dirs,
-    wait: (reply: Promise<ApiReply>) => Promise<ApiReply>,
+    context: SpawnContext,
+    signal: AbortSignal,
   ): Promise<AttachedProcess> {
-    const connection = await ApiConnection.open(apiSocket);
+    const connection = ApiConnection.open(apiSocket, context.requestTimeoutMs);
     try {
-      const { body } = await wait(connection.send({ method: 'GET', path: '/version' }));
+      const [reply] = await abortable(connection.send([{ method: 'GET', path: '/version' }]), signal);
+      const { body } = reply as ApiReply;
       const version = /"firecracker_version"\s*:\s*"([^"]+)"/.exec(body)?.[1];
-      const pid = native().listenerPid(apiSocket);
+      const pid = connection.peer;
       if (!version || pid === 0) {
         const message = `${apiSocket} is not the API socket of a Firecracker that this process can see. Give its --api-sock, from the same or an outer pid namespace.`;
         throw new VmforkError('FIRECRACKER_API', message, { path: apiSocket });
@@ -66,26 +66,28 @@ export class AttachedProcess implements Vmm {
       ]);
       const isLikeUs =
         owner.uid === process.geteuid?.() && theirRoot.ino === ourRoot.ino && theirRoot.dev === ourRoot.dev;
-      return new AttachedProcess(pid, connection, version, dirs, isLikeUs ? undefined : owner);
+      return new AttachedProcess(pid, connection, version, context, isLikeUs ? undefined : owner);
     } catch (error) {
       connection.close();
       return rethrow(error);
     }
   }
 
-  /** Our way to a path of its configuration. */
   resolve(theirs: string): string {
     return isAbsolute(theirs) ? `/proc/${this.pid}/root${theirs}` : `/proc/${this.pid}/cwd/${theirs}`;
   }
 
   newFile(name: string, onDisk = false): SharedPath {
-    const base = onDisk ? this.#dirs.scratchDir : this.#dirs.runDir;
-    const theirs = this.#stranger ? join(this.#id, name) : join(base, `${this.#id}-${name}`);
-    const ours = this.#stranger ? this.resolve(theirs) : theirs;
-    if (this.#stranger) mkdirSync(this.resolve(this.#id), { recursive: true, mode: 0o711 });
-    writeFileSync(ours, '', { mode: 0o600, flag: 'wx' });
-    if (this.#stranger) lchownSync(ours, this.#stranger.uid, this.#stranger.gid);
-    return { ours, theirs };
+    if (!this.#stranger) {
+      const { runDir, scratchDir } = this.#context;
+      const path = createIn(onDisk ? scratchDir : runDir.renew(), `${this.#id}-${name}`);
+      return temporary(path, path);
+    }
+    const dir = this.resolve(this.#id);
+    mkdirSync(dir, { recursive: true, mode: 0o711 });
+    const ours = createIn(dir, name);
+    lchownSync(ours, this.#stranger.uid, this.#stranger.gid);
+    return temporary(ours, join(this.#id, name));
   }
 
   onOutput(): void {}
@@ -99,7 +101,8 @@ export class AttachedProcess implements Vmm {
     } catch (error) {
       if (!hasCode(error, 'ESRCH')) rethrow(error);
     }
-    await holding(this.exited);
+    const stuck = (): string => `Process ${this.pid} outlives SIGKILL. Look for what holds it in /proc/${this.pid}/stack.`;
+    await withTimeout(holding(this.exited), killTimeoutMs(this.#context.requestTimeoutMs), stuck);
   }
 
   /** Leaves it running. */

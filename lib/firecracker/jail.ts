@@ -2,9 +2,9 @@ import { randomInt } from 'node:crypto';
 import { mkdir, open, rm, stat, writeFile } from 'node:fs/promises';
 import { basename, dirname, join, resolve } from 'node:path';
 import { checkInteger, checkOptions, checkText } from '../base/arguments.js';
-import { VmforkError } from '../base/errors.js';
+import { reporting } from '../base/diagnostics.js';
+import { unless, VmforkError } from '../base/errors.js';
 import { findOnPath, isExecutable } from '../base/run-tool.js';
-import { ignore } from '../base/waiting.js';
 
 export interface JailerOptions {
   /** Default: the `jailer` beside Firecracker, or else on PATH. */
@@ -103,7 +103,7 @@ export class Jailer {
       const launchArguments = [...mounts, '--', this.#path, ...identity, ...places, '--'];
       return { root, owner: { uid, gid }, launchArguments, close };
     } catch (error) {
-      await close().catch(ignore);
+      await close().catch(reporting('removing a jail'));
       throw error;
     }
   }
@@ -119,6 +119,6 @@ async function librariesFor(firecracker: string): Promise<string[]> {
   const file = await open(firecracker);
   const { buffer } = await file.read(Buffer.alloc(4096), 0, 4096, 0).finally(() => file.close());
   if (!buffer.includes('/ld-')) return [];
-  const found = await Promise.all(libraryDirs.map((dir) => stat(dir).catch(ignore)));
+  const found = await Promise.all(libraryDirs.map((dir) => stat(dir).catch(unless('ENOENT'))));
   return libraryDirs.filter((_, index) => found[index]);
 }

@@ -1,8 +1,10 @@
 import { join } from 'node:path';
-import { ignore, optional } from '../base/waiting.js';
+import { reporting } from '../base/diagnostics.js';
+import { optional } from '../base/waiting.js';
 import type { MemoryGuest, MemoryImage, ServeOptions } from '../memory/index.js';
 import type { LoadConfig } from './api.js';
 import type { FirecrackerProcess } from './process.js';
+import { fullAt } from './shared-path.js';
 
 const socketName = 'memory.sock';
 
@@ -13,8 +15,10 @@ export async function loadLazily(
   load: Omit<LoadConfig, 'backend'>,
   options: ServeOptions,
 ): Promise<MemoryGuest> {
-  const { dir, owner } = process.quarters;
-  const server = await image.serve(join(dir, socketName), { ...options, ...owner });
+  const { dir, owner } = process.env;
+  const server = await image.serve(join(dir, socketName), { ...options, ...owner }).catch((error) => {
+    throw fullAt(dir, error);
+  });
   const accepted = optional(server.accept());
   try {
     const loaded = process.api.load({ ...load, backend: { type: 'Uffd', path: socketName } });
@@ -27,6 +31,6 @@ export async function loadLazily(
     const cause = await accepted.then((guest) => guest.closed).catch((failure) => failure);
     throw cause && cause.code !== 'CLOSED' ? cause : error;
   } finally {
-    server.close().catch(ignore);
+    server.close().catch(reporting('closing a memory server'));
   }
 }

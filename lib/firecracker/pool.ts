@@ -1,7 +1,16 @@
-import { closedError, rethrow } from '../base/errors.js';
-import { ignore, tracked } from '../base/waiting.js';
+import { rethrow } from '../base/errors.js';
+import { Scope } from '../base/scope.js';
+import { Semaphore } from '../base/waiting.js';
 import { FirecrackerProcess } from './process.js';
-import { type Grounds, type ProcessSpec, Quarters } from './quarters.js';
+import type { ProcessSpec, SpawnContext } from './process-env.js';
+
+export interface PoolStats {
+  /** Processes that stand ready. */
+  idle: number;
+  /** Starts that found one, and starts that had to wait for a new one. */
+  hits: number;
+  misses: number;
+}
 
 interface Stock {
   spec: ProcessSpec;
@@ -9,37 +18,44 @@ interface Stock {
 }
 
 /** Refilling waits until the children of a fork have had the CPUs to themselves for this long. */
-const refillDelayMs = 150;
+const refillDelayMs = 50;
 const maxStocks = 4;
 
 /** Firecracker processes that are started ahead of need, for the kinds of VM that were used last. */
 export class ProcessPool {
-  readonly #grounds: Grounds;
+  readonly #context: SpawnContext;
   readonly #size: number;
+  readonly #hasRoom: () => boolean;
   /** The most recently used comes last. */
   readonly #stocks = new Map<string, Stock>();
-  readonly #busy = new Set<Promise<unknown>>();
+  readonly #scope = new Scope('host');
+  /** Processes are added one at a time, which leaves CPUs for the VMs. */
+  readonly #adding = new Semaphore(1);
   #timer: NodeJS.Timeout | undefined;
-  #refilling = false;
-  #closed = false;
+  #hits = 0;
+  #misses = 0;
 
-  constructor(grounds: Grounds, size: number) {
-    this.#grounds = grounds;
+  /** The pool refills only while `hasRoom`, so that it never takes the memory that a VM needs. */
+  constructor(context: SpawnContext, size: number, hasRoom: () => boolean) {
+    this.#context = context;
     this.#size = size;
+    this.#hasRoom = hasRoom;
   }
 
-  get idleCount(): number {
-    return [...this.#stocks.values()].reduce((count, { idle }) => count + idle.length, 0);
+  stats(): PoolStats {
+    const idle = [...this.#stocks.values()].flatMap((stock) => stock.idle).filter((each) => !each.hasExited);
+    return { idle: idle.length, hits: this.#hits, misses: this.#misses };
   }
 
-  async take(spec: ProcessSpec): Promise<FirecrackerProcess> {
-    const idle = this.#stocks.get(this.#keyOf(spec))?.idle;
-    let process = idle?.shift();
-    while (process?.hasExited) process = idle?.shift();
-    if (this.#timer) this.#timer.refresh();
-    process ??= await this.#start(spec);
+  async take(spec: ProcessSpec, signal: AbortSignal): Promise<FirecrackerProcess> {
+    this.#scope.throwIfClosed();
+    const stock = this.#stocks.get(this.#keyOf(spec));
+    const ready = stock && this.#takeUsable(stock);
+    if (ready) this.#hits++;
+    else this.#misses++;
+    const process = ready ?? (await FirecrackerProcess.start(this.#context, spec, signal).catch(rethrow));
     try {
-      process.quarters.expose(spec.outside);
+      process.env.assign(spec.outside);
       return process;
     } catch (error) {
       await process.kill();
@@ -49,31 +65,29 @@ export class ProcessPool {
 
   /** Keeps processes ready for VMs like this one from now on. */
   expect(spec: ProcessSpec): void {
-    if (this.#closed || this.#size === 0) return;
+    if (this.#scope.isClosed || this.#size === 0) return;
     this.#stockFor(spec);
     this.#timer ??= setTimeout(() => {
-      this.#timer = undefined;
-      this.#refill();
+      this.#scope.background('refilling the pool', this.#refill());
     }, refillDelayMs).unref();
   }
 
   /** Resolves when that many are ready. Any above the pool's size are not replaced once taken. */
-  async warm(spec: ProcessSpec, count: number): Promise<void> {
+  async warm(spec: ProcessSpec, count: number, signal: AbortSignal): Promise<void> {
     const stock = this.#stockFor(spec);
-    await Promise.allSettled(this.#busy);
-    while (stock.idle.length < count && this.#stocks.get(this.#keyOf(spec)) === stock) await this.#add(stock);
+    stock.idle = stock.idle.filter((process) => this.#keepIfUsable(process));
+    while (await this.#add(() => this.#isKept(stock) && stock.idle.length < count && stock, signal));
   }
 
-  async close(): Promise<void> {
-    this.#closed = true;
+  close(): Promise<void> {
     clearTimeout(this.#timer);
     for (const key of this.#stocks.keys()) this.#drop(key);
-    while (this.#busy.size > 0) await Promise.allSettled(this.#busy);
+    return this.#scope.close();
   }
 
   /** Only a jail is tied to its outside files from the start. */
   #keyOf({ network, limits, outside }: ProcessSpec): string {
-    return JSON.stringify([network, limits, this.#grounds.jailer && outside]);
+    return JSON.stringify([network, limits, this.#context.jailer && outside]);
   }
 
   #stockFor(spec: ProcessSpec): Stock {
@@ -85,36 +99,55 @@ export class ProcessPool {
     return stock;
   }
 
+  #isKept(stock: Stock): boolean {
+    return [...this.#stocks.values()].includes(stock);
+  }
+
+  #takeUsable({ idle }: Stock): FirecrackerProcess | undefined {
+    let process = idle.shift();
+    while (process && !this.#keepIfUsable(process)) process = idle.shift();
+    return process;
+  }
+
+  #keepIfUsable(process: FirecrackerProcess): boolean {
+    const isUsable = !process.hasExited && !process.env.isStale;
+    if (!isUsable) this.#discard(process);
+    return isUsable;
+  }
+
   #drop(key: string): void {
-    for (const process of this.#stocks.get(key)?.idle.splice(0) ?? []) tracked(this.#busy, process.kill());
+    for (const process of this.#stocks.get(key)?.idle.splice(0) ?? []) this.#discard(process);
     this.#stocks.delete(key);
   }
 
+  #discard(process: FirecrackerProcess): void {
+    this.#scope.background('ending an idle process', process.kill());
+  }
+
+  /** After a failure, the next `expect` tries again. */
   async #refill(): Promise<void> {
-    if (this.#refilling) return;
-    this.#refilling = true;
-    // A new timer means that a fork is under way. A failure is for the next `take` to report.
-    for (let stock = this.#shortStock(); stock && !this.#timer; stock = this.#shortStock()) {
-      if (!(await this.#add(stock).then(() => true, ignore))) break;
+    const short = (): Stock | undefined =>
+      [...this.#stocks.values()].findLast(({ idle }) => idle.length < this.#size);
+    try {
+      while (await this.#add(() => this.#hasRoom() && short()));
+    } catch (error) {
+      if (!this.#scope.isClosed) throw error;
+    } finally {
+      this.#timer = undefined;
     }
-    this.#refilling = false;
   }
 
-  #shortStock(): Stock | undefined {
-    return [...this.#stocks.values()].findLast(({ idle }) => idle.length < this.#size);
-  }
-
-  #add(stock: Stock): Promise<void> {
-    const adding = this.#start(stock.spec).then((process) => {
-      if ([...this.#stocks.values()].includes(stock)) stock.idle.push(process);
-      else tracked(this.#busy, process.kill());
-    });
-    return tracked(this.#busy, adding);
-  }
-
-  async #start(spec: ProcessSpec): Promise<FirecrackerProcess> {
-    if (this.#closed) throw closedError('host');
-    const quarters = await Quarters.prepare(this.#grounds, spec).catch(rethrow);
-    return FirecrackerProcess.start(quarters, this.#grounds.binary.version);
+  /** Adds a process to the stock that `choose` gives when its turn has come. Gives whether there was one. */
+  #add(choose: () => Stock | false | undefined, signal?: AbortSignal): Promise<boolean> {
+    return this.#scope.run(signal, (stop) =>
+      this.#adding.run(async () => {
+        const stock = choose();
+        if (!stock) return false;
+        const process = await FirecrackerProcess.start(this.#context, stock.spec, stop);
+        if (this.#isKept(stock)) stock.idle.push(process);
+        else this.#discard(process);
+        return true;
+      }, stop),
+    );
   }
 }

@@ -1,4 +1,5 @@
 import type { FirecrackerApi } from './api.js';
+import type { SharedPath } from './shared-path.js';
 
 export interface VmmExit {
   code?: number;
@@ -7,24 +8,23 @@ export interface VmmExit {
   error?: Error;
 }
 
-/** A file that both we and Firecracker can reach. */
-export interface SharedPath {
-  ours: string;
-  theirs: string;
-}
-
 /** A Firecracker process: one of ours, or one that somebody else started. */
 export interface Vmm {
   readonly pid: number;
   readonly api: FirecrackerApi;
   readonly exited: Promise<VmmExit>;
-  /** Creates an empty file for Firecracker to write, on tmpfs unless `onDisk`. The caller removes it. */
+  /** Creates an empty file for Firecracker to write, on tmpfs unless `onDisk`. */
   newFile(name: string, onDisk?: boolean): SharedPath;
+  /** Our way to a path of its configuration. */
+  resolve(theirs: string): string;
   /** Takes over the serial port's output, with what came before. */
   onOutput(receive: ((chunk: Buffer) => void) | undefined): void;
   writeInput(bytes: Uint8Array): Promise<void>;
   /** Resolves once the process has gone and all that it held is freed. */
   kill(): Promise<void>;
-  /** Leaves it running. Only a process that somebody else started has this. */
-  detach?(): Promise<void>;
+}
+
+/** Freeing a large guest's memory takes a while, however short the deadline of a request is. */
+export function killTimeoutMs(requestTimeoutMs: number): number {
+  return Math.max(requestTimeoutMs, 10_000);
 }

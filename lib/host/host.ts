@@ -1,58 +1,34 @@
-import { EventEmitter, setMaxListeners } from 'node:events';
+import { EventEmitter } from 'node:events';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
+import { defaultRequestTimeoutMs } from '../base/api-connection.js';
 import { checkInteger, checkOptions, checkText } from '../base/arguments.js';
-import { closedError, hasCode, rethrow, toVmforkError, VmforkError } from '../base/errors.js';
-import { newId } from '../base/ids.js';
-import type { Lease } from '../base/lease.js';
+import { closedError, rethrow } from '../base/errors.js';
 import { native } from '../base/native.js';
-import {
-  abortable,
-  isolated,
-  optional,
-  Semaphore,
-  throwIfAborted,
-  tracked,
-  type WaitOptions,
-} from '../base/waiting.js';
+import { isolated, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { type FirecrackerBinary, findFirecracker } from '../firecracker/binary.js';
 import { Cgroups } from '../firecracker/cgroups.js';
-import { checkShielding, type Shielding } from '../firecracker/cpu-shield.js';
+import { checkShielding } from '../firecracker/cpu-shield.js';
 import { checkJailerOptions, Jailer, type JailerOptions } from '../firecracker/jail.js';
-import { ProcessPool } from '../firecracker/pool.js';
-import { type Abilities, abilitiesOf } from '../firecracker/proof.js';
-import type { Grounds } from '../firecracker/quarters.js';
-import { openRunDir } from '../firecracker/run-dir.js';
+import { OomKiller } from '../firecracker/oom-killer.js';
+import { RunDirectory } from '../firecracker/run-dir.js';
+import type { Abilities } from '../firecracker/trial.js';
+import { maxBudgetMiB } from '../memory/budget.js';
 import { Networks } from '../network/index.js';
-import {
-  currentOrigin,
-  type GcOptions,
-  type GcReport,
-  type Lineage,
-  type Origin,
-  type Snapshot,
-  type SnapshotReference,
-  type Snapshots,
-  Store,
-} from '../store/index.js';
+import { currentOrigin, type GcOptions, type GcReport, type Lineage, type SavedState, type Snapshot, type SnapshotReference, type Snapshots, Store } from '../store/index.js';
+import { Admission } from '../vm/admission.js';
 import { type AttachOptions, attach } from '../vm/attach.js';
 import { type BootOptions, boot } from '../vm/boot.js';
 import { VmConsole } from '../vm/console.js';
-import { type ChildResult, startAll, startEach } from '../vm/fan-out.js';
-import type { Fork } from '../vm/fork.js';
-import { checkFreeMemory, type LaunchOptions, specOf } from '../vm/launch.js';
-import {
-  checkFanOut,
-  checkIdentity,
-  checkLaunchOptions,
-  maxChildren,
-  type RestoreOptions,
-} from '../vm/options.js';
-import type { Run } from '../vm/run.js';
-import type { HostEvents, Services, VmIdentity } from '../vm/services.js';
-import { Vm } from '../vm/vm.js';
-import { wake } from '../vm/wake.js';
+import { checkFanOut, checkIdentity, checkLaunchOptions, maxChildren, type RestoreOptions } from '../vm/options.js';
+import { startEach } from '../vm/restore/fan-out.js';
+import type { LaunchOptions } from '../vm/restore/restorer.js';
+import { Supervisor } from '../vm/supervisor.js';
+import { type ChildResult, type Fork, type HostEvents, Vm, type VmHome } from '../vm/vm.js';
+import { HostMemory } from './available-memory.js';
 import { Vms } from './registry.js';
+import { type HostStats, usageOf } from './stats.js';
+import { wake } from './wake.js';
 
 export interface HostOptions extends WaitOptions {
   /** The store. Default: VMFORK_DIR, or else `vmfork` in the XDG data directory. */
@@ -72,8 +48,18 @@ export interface HostOptions extends WaitOptions {
   jailer?: boolean | JailerOptions;
   /** The budget for cached flat memory files. Default: 8 GiB. */
   cacheBytes?: number;
-  /** No VM starts if the host would have less memory available than this. Default: 128. */
+  /**
+   * No VM starts if the machine, or the cgroup of this process, would have less memory available than this.
+   * Default: 128, or an eighth of all that it may use if that is less.
+   */
   minFreeMiB?: number;
+  /**
+   * The most memory that live captures may set aside until they are drained. Default: 512, or an eighth of
+   * all that this process may use if that is less.
+   */
+  setAsideMiB?: number;
+  /** How long Firecracker may take to answer a request. Default: 30000. */
+  requestTimeoutMs?: number;
 }
 
 export interface WarmOptions extends WaitOptions {
@@ -81,13 +67,6 @@ export interface WarmOptions extends WaitOptions {
   count?: number;
   /** A VM whose children they are for. That matters when it has a network, limits or a jail. */
   like?: Vm;
-}
-
-interface Settings {
-  pool: number;
-  concurrency: number;
-  shieldParents: Shielding;
-  minFreeMiB: number;
 }
 
 const optionNames = [
@@ -99,6 +78,8 @@ const optionNames = [
   'jailer',
   'cacheBytes',
   'minFreeMiB',
+  'setAsideMiB',
+  'requestTimeoutMs',
   'signal',
 ] as const;
 
@@ -110,160 +91,149 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   readonly vms: Vms;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
-  readonly #services: Services;
-  readonly #runLease: Lease;
+  readonly #supervisor: Supervisor;
+  readonly #home: VmHome;
   readonly #poolSize: number;
-  readonly #closing = new AbortController();
-  readonly #calls = new Set<Promise<unknown>>();
-  readonly #saving = new Set<Promise<unknown>>();
-  #abilities: Promise<Abilities> | undefined;
   #closed: Promise<void> | undefined;
 
-  private constructor(grounds: Grounds, store: Store, origin: Origin, runLease: Lease, settings: Settings) {
+  private constructor(supervisor: Supervisor, poolSize: number) {
     super();
+    const { store, context } = supervisor;
     this.dir = store.dir;
-    this.firecracker = grounds.binary;
+    this.firecracker = context.binary;
     this.vms = new Vms(store);
     this.snapshots = store.snapshots;
     this.lineage = store.lineage;
-    this.#runLease = runLease;
-    this.#poolSize = settings.pool;
-    setMaxListeners(0, this.#closing.signal);
-    this.#services = {
-      grounds,
-      store,
-      origin,
-      pool: new ProcessPool(grounds, settings.pool),
-      starts: new Semaphore(settings.concurrency),
-      shieldParents: settings.shieldParents,
-      minFreeMiB: settings.minFreeMiB,
-      closing: this.#closing.signal,
-      runs: new Set(),
-      track: (work) => this.#track(work),
-      save: (work) => tracked(this.#saving, this.#call(work)),
-      abilities: () => this.abilities(),
-      adopt: (run, identity) => this.#adopt(run, identity),
-      emit: (name, ...args) => this.#announce(name, args),
-    };
+    this.#supervisor = supervisor;
+    this.#home = { supervisor, emit: (name, ...args) => this.#announce(name, args) };
+    this.#poolSize = poolSize;
   }
 
   /** Opens the store, and clears away what hosts that died have left behind. */
   static async open(options: HostOptions = {}): Promise<Host> {
     checkOptions('options', options, optionNames);
-    const { dir, firecracker, cacheBytes, signal } = options;
+    const { dir, firecracker, cacheBytes, requestTimeoutMs = defaultRequestTimeoutMs, signal } = options;
+    const jailerOptions = checkJailerOptions(options.jailer ?? false);
+    if (firecracker !== undefined) checkText('firecracker', firecracker);
+    checkInteger('requestTimeoutMs', requestTimeoutMs, 1, 2 ** 31 - 1);
+    throwIfAborted(signal);
+    native();
+
+    const memory = await HostMemory.open();
+    const eighthMiB = Math.ceil(memory.totalBytes() / 2 ** 23);
+    const minFreeMiB = checkInteger('minFreeMiB', options.minFreeMiB ?? Math.min(128, eighthMiB), 0, 2 ** 31);
     const settings = {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
       concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
       shieldParents: checkShielding(options.shieldParents ?? true),
-      minFreeMiB: checkInteger('minFreeMiB', options.minFreeMiB ?? 128, 0, 2 ** 31),
+      setAsideMiB: checkInteger('setAsideMiB', options.setAsideMiB ?? Math.min(512, eighthMiB), 1, maxBudgetMiB),
     };
-    const jailerOptions = checkJailerOptions(options.jailer ?? false);
-    if (firecracker !== undefined) checkText('firecracker', firecracker);
-    throwIfAborted(signal);
-    native();
-
     const binary = await findFirecracker(firecracker).catch(rethrow);
     const origin = await currentOrigin(binary.description.replace('Firecracker v', ''));
     const store = await Store.open({ dir, origin, cacheBytes });
+    let runDir: RunDirectory | undefined;
     try {
       const { scratchDir } = store;
-      const jailer =
-        jailerOptions && (await Jailer.open(jailerOptions, binary.path, join(scratchDir, 'jails')));
+      const jailer = jailerOptions && (await Jailer.open(jailerOptions, binary.path, join(scratchDir, 'jails')));
+      const oomKiller = await OomKiller.open();
       throwIfAborted(signal);
-      const lease = await openRunDir();
-      const grounds = {
-        binary,
-        runDir: lease.dir,
-        scratchDir,
-        jailer,
-        networks: new Networks(),
-        cgroups: new Cgroups(),
-      };
-      return new Host(grounds, store, origin, lease, settings);
+      runDir = await RunDirectory.open();
+      const [networks, cgroups] = [new Networks(), new Cgroups()];
+      const context = { binary, runDir, scratchDir, jailer, networks, cgroups, oomKiller, requestTimeoutMs };
+      const admission = new Admission(() => memory.availableBytes(), minFreeMiB);
+      return new Host(new Supervisor({ context, store, origin, admission }, settings), settings.pool);
     } catch (error) {
-      await store.close();
+      await Promise.all([store.close(), runDir?.close()]);
       return rethrow(error);
     }
   }
 
-  boot(options: BootOptions): Promise<Vm> {
-    return this.#call(async () => {
-      const console = new VmConsole();
-      const identity = checkIdentity(options ?? {});
-      return this.#adopt(await boot(this.#services, options, console), identity, console);
-    });
+  async boot(options: BootOptions): Promise<Vm> {
+    const identity = checkIdentity(options ?? {});
+    const console = new VmConsole();
+    return this.#call(options, async (signal) =>
+      Vm.adopt(this.#home, await boot(this.#supervisor, options, console, signal), identity, console),
+    );
   }
 
   /** Starts VMs from a snapshot, by name, id or handle: all of them, or none. */
   async restore(from: SnapshotReference, options: RestoreOptions = {}): Promise<Fork> {
     const calledAt = performance.now();
     const identities = checkFanOut(options);
-    return this.#call(async () => {
-      checkFreeMemory(this.#services, identities.length);
-      const snapshot = await this.#load(from, options);
-      return startAll(this.#services, { snapshot, calledAt }, identities, options);
+    return this.#call(options, async (signal) => {
+      await using state = await this.#supervisor.store.load(from, { signal });
+      using reservation = this.#supervisor.admission.reserve(identities.length, state.memory.size);
+      const plan = { from: { snapshot: this.#snapshotOf(state, from) }, identities, options };
+      return await Vm.startAll(this.#home, plan, { reservation, calledAt });
     });
   }
 
   /** Gives each VM as it starts or fails, as `vm.forkSettled` does. */
-  async *restoreSettled(
-    from: SnapshotReference,
-    options: RestoreOptions = {},
-  ): AsyncGenerator<ChildResult, void> {
+  async *restoreSettled(from: SnapshotReference, options: RestoreOptions = {}): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options);
-    const snapshot = await this.#call(() => this.#load(from, options));
-    yield* startEach(this.#services, { snapshot }, identities, options);
+    await using state = await this.#call(options, (signal) => this.#supervisor.store.load(from, { signal }));
+    await using snapshot = this.#snapshotOf(state, from);
+    const adopt = Vm.adopt.bind(Vm, this.#home);
+    yield* startEach(this.#supervisor, { from: { snapshot }, identities, options, adopt });
   }
 
   /** Goes on with a suspended VM, by id or name. If this host suspended it, the result is the same object. */
-  wake(idOrName: string, options: LaunchOptions = {}): Promise<Vm> {
-    return this.#call(() => wake(this.#services, this.vms, idOrName, checkLaunchOptions(options)));
+  async wake(idOrName: string, options: LaunchOptions = {}): Promise<Vm> {
+    return this.#call(checkLaunchOptions(options), async (signal) => {
+      const claim = await this.#supervisor.store.claimSuspended(idOrName, { signal });
+      const run = await wake(this.#supervisor, claim, { ...options, signal }).finally(() => claim.close());
+      const { name } = claim.info as { name: string | null };
+      const known = this.vms.get(claim.vm);
+      const vm = known && (await known.wakeInto(run)) ? known : new Vm(this.#home, claim.vm, run, { name: name ?? undefined });
+      this.#announce('wake', [vm]);
+      return vm;
+    });
   }
 
   /** Takes on a Firecracker that somebody else started, so that it can be forked by copy. */
-  attach(options: AttachOptions): Promise<Vm> {
-    return this.#call(async () => {
-      const identity = checkIdentity(options ?? {});
-      return this.#adopt(await attach(this.#services, options), identity);
-    });
+  async attach(options: AttachOptions): Promise<Vm> {
+    const identity = checkIdentity(options ?? {});
+    return this.#call(options, async (signal) => Vm.adopt(this.#home, await attach(this.#supervisor, options, signal), identity));
   }
 
   /** Resolves when that many Firecracker processes stand ready. The pool also fills by itself. */
-  warm(options: WarmOptions = {}): Promise<void> {
-    return this.#call(async () => {
-      const {
-        count = this.#poolSize,
-        like,
-        signal,
-      } = checkOptions('options', options, ['count', 'like', 'signal']);
-      if (like !== undefined && !(like instanceof Vm)) throw new TypeError('like must be a Vm.');
-      const spec = like
-        ? specOf(like.run.parts.machine, like.run.parts.disks, this.#services)
-        : { outside: {} };
-      await abortable(this.#services.pool.warm(spec, checkInteger('count', count, 0, maxChildren)), signal);
+  async warm(options: WarmOptions = {}): Promise<void> {
+    const { count = this.#poolSize, like } = checkOptions('options', options, ['count', 'like', 'signal']);
+    if (like !== undefined && !(like instanceof Vm)) throw new TypeError('like must be a Vm.');
+    checkInteger('count', count, 0, maxChildren);
+    const { pool, admission } = this.#supervisor;
+    const spec = like ? this.#supervisor.processSpecOf(like.run.spec, like.run.disks) : { outside: {} };
+    await this.#call(options, async (signal) => {
+      using _reservation = admission.reserve(Math.max(0, count - pool.stats().idle), 0);
+      await pool.warm(spec, count, signal);
     });
+  }
+
+  /** What the VMs, the pool, the drains and the store cost just now. */
+  async stats(options: WaitOptions = {}): Promise<HostStats> {
+    const { pool, drains, store, admission } = this.#supervisor;
+    return this.#call(checkOptions('options', options, ['signal']), async (signal) => ({
+      store: await store.size({ signal }),
+      vms: await usageOf(this.vms.list(), signal),
+      pool: pool.stats(),
+      drains: drains.stats(),
+      availableBytes: admission.availableBytes(),
+    }));
   }
 
   /** Removes what dead processes left in the store, and compacts it. */
   gc(options: GcOptions = {}): Promise<GcReport> {
-    return this.#services.store.gc(options);
+    return this.#supervisor.store.gc(options);
   }
 
   /** @internal Tries a live fork with a guest that only halts, once. */
   abilities(): Promise<Abilities> {
-    const { pool, grounds, closing } = this.#services;
-    this.#abilities ??= optional(
-      this.#track(abilitiesOf(pool, grounds, closing)).catch((error) => {
-        this.#abilities = undefined;
-        throw error;
-      }),
-    );
-    return this.#abilities;
+    return this.#supervisor.abilities();
   }
 
   /** Finishes pending `keep` calls and kills the VMs. Suspended and attached ones are left alone. */
   close(): Promise<void> {
-    this.#closed ??= this.#close();
+    this.#closed ??= this.#supervisor.close().finally(() => this.#supervisor.store.close());
     return this.#closed;
   }
 
@@ -271,60 +241,21 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     return this.close();
   }
 
-  async #close(): Promise<void> {
-    const { store, pool, runs, grounds } = this.#services;
-    await Promise.allSettled(this.#saving);
-    this.#closing.abort();
-    // A keep may need its VM until the drain has ended.
-    await store.finishCalls();
-    const attached = this.vms.list().filter((vm) => vm.run.parts.memory === 'attached');
-    await Promise.all([
-      pool.close(),
-      // An attached VM in the middle of a capture must be resumed before it is left.
-      ...attached.map((vm) => vm.close()),
-      ...[...runs].filter((run) => run.parts.memory !== 'attached').map((run) => run.end('killed')),
-    ]);
-    while (this.#calls.size > 0) await Promise.allSettled(this.#calls);
-    await Promise.all(
-      [...runs].map((run) => run.end(run.parts.memory === 'attached' ? 'detached' : 'killed')),
-    );
-    await Promise.allSettled([grounds.networks.close(), grounds.cgroups.close()]);
-    await Promise.all([store.close(), this.#runLease.close()]);
-  }
-
-  async #load(from: SnapshotReference, { signal }: WaitOptions): Promise<Snapshot> {
-    const { store } = this.#services;
-    await using state = await store.load(from, { signal });
+  #snapshotOf(state: SavedState, from: SnapshotReference): Snapshot {
     const name = typeof from === 'string' ? from : from.name;
-    return store.snapshotOf(state, name === state.id ? undefined : name);
-  }
-
-  #adopt(run: Run, identity: VmIdentity, console?: VmConsole): Vm {
-    // Closing ends every run, adopted or not.
-    if (this.#closing.signal.aborted) throw closedError('host');
-    const vm = new Vm(this.#services, newId('vm'), run, identity, console);
-    this.vms.add(vm);
-    this.#announce('start', [vm]);
-    return vm;
+    return this.#supervisor.store.snapshotOf(state, name === state.id ? undefined : name);
   }
 
   #announce<Name extends keyof HostEvents>(name: Name, args: HostEvents[Name]): void {
+    if (name === 'start' || name === 'wake') this.vms.add(args[0] as Vm);
     if (name === 'exit') this.vms.remove(args[0] as Vm);
     isolated(() => (this as EventEmitter).emit(name, ...args));
   }
 
-  async #call<Value>(work: () => Promise<Value>): Promise<Value> {
+  async #call<Value>(options: WaitOptions | undefined, work: (signal: AbortSignal) => Promise<Value>): Promise<Value> {
     if (this.#closed) throw closedError('host');
-    return this.#track(work());
-  }
-
-  /** Closing kills processes under the calls that use them, and those must report the close, not the kill. */
-  #track<Value>(work: Promise<Value>): Promise<Value> {
-    return tracked(this.#calls, work).catch((cause) => {
-      const error = toVmforkError(cause);
-      const isCasualty = this.#closing.signal.aborted && error instanceof VmforkError;
-      throw isCasualty && !hasCode(error, 'CLOSED') ? Object.assign(closedError('host'), { cause }) : error;
-    });
+    const { signal } = checkOptions('options', { signal: options?.signal }, ['signal']);
+    return this.#supervisor.calls.run(signal, work);
   }
 }
 

@@ -11,7 +11,7 @@ import type { BootFiles, BootFilesOptions, BuildProgress } from '../images/index
 import type { Limits, Metadata, NetworkOptions } from '../index.js';
 import { checkNetworkOptions } from '../network/index.js';
 import { checkName, toKeepRequest } from '../store/index.js';
-import { maxMemoryMiB, maxVcpus } from '../vm/machine.js';
+import { maxMemoryMiB, maxVcpus } from '../vm/spec.js';
 import { type CommandLine, commandFields } from './agent/command-requests.js';
 import { checkCallback, checkDuration } from './agent/settings.js';
 import { checkOverrides, type Overrides, type SandboxOptions } from './options.js';

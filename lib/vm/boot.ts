@@ -1,5 +1,5 @@
 import { open, stat } from 'node:fs/promises';
-import { join, resolve } from 'node:path';
+import { resolve } from 'node:path';
 import {
   checkBoolean,
   checkChoice,
@@ -9,22 +9,22 @@ import {
   wrongType,
 } from '../base/arguments.js';
 import { rethrow, VmforkError } from '../base/errors.js';
-import { abortable, type WaitOptions, withTimeout } from '../base/waiting.js';
-import type { DriveKind } from '../firecracker/api.js';
+import { type WaitOptions, withTimeout } from '../base/waiting.js';
+import { checkDriveId, copiedDisk, Disks, type DriveSpec, diskInPlace, fileNameOf } from '../disks/index.js';
+import type { DriveKind } from '../firecracker/config.js';
 import { isAtLeast } from '../firecracker/binary.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
-import { MemoryImage } from '../memory/index.js';
 import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../network/index.js';
 import type { Metadata } from '../store/index.js';
-import { capture } from './capture.js';
+import { capture } from './capture/capture.js';
+import { DumpingTracker } from './capture/trackers.js';
 import type { VmConsole } from './console.js';
-import { copiedDisk, Disks, diskInPlace } from './disks.js';
-import { checkFreeMemory, Launcher, specOf, withProcess } from './launch.js';
-import { checkDriveId, fileNameOf, type Machine, maxMemoryMiB, maxVcpus, vsockName } from './machine.js';
-import { Run } from './run.js';
-import type { Services, VmIdentity } from './services.js';
-import { DumpingTracker } from './strategies.js';
+import type { VmIdentity } from './options.js';
+import { Restorer } from './restore/restorer.js';
+import type { Run } from './run.js';
+import { maxMemoryMiB, maxVcpus, type VmSpec, vsockName } from './spec.js';
+import type { Supervisor } from './supervisor.js';
 
 export interface DriveOptions {
   path: string;
@@ -74,30 +74,29 @@ const optionNames = [
 const bootedReason = 'It was booted without `ready`, so its memory is not served through userfaultfd.';
 
 /** Boots a VM. Its console already holds what the guest printed. */
-export async function boot(services: Services, options: BootOptions, console: VmConsole): Promise<Run> {
-  const start = performance.now();
-  const machine = describe(options);
-  await checkFiles(options, services.grounds.binary.version);
-  checkFreeMemory(services, 1);
-  const { whyNotLive } =
-    options.ready === undefined
-      ? { whyNotLive: bootedReason }
-      : await abortable(services.abilities(), options.signal);
+export async function boot(supervisor: Supervisor, options: BootOptions, console: VmConsole, signal: AbortSignal): Promise<Run> {
+  const startedAt = performance.now();
+  const spec = describe(options);
+  await checkFiles(options, supervisor.context.binary.version);
+  using reservation = supervisor.admission.reserve(1, spec.memoryMiB * 2 ** 20);
+  const { whyNotLive } = options.ready === undefined ? { whyNotLive: bootedReason } : await supervisor.abilities(signal);
 
-  const disks = await openDisks(services, machine, options.drives ?? []);
-  const first = await startGuest(services, options, { machine, disks, console, whyNotLive }).catch(
-    async (error) => {
-      await disks.close();
-      throw error;
-    },
-  );
-  const run = whyNotLive ? first : await continueLazily(first, services, options.signal);
-  run.parent = null;
-  run.parts.timings = { bootMs: performance.now() - start };
-  return run;
+  await using disks = await openDisks(supervisor, spec, options.drives ?? [], signal);
+  const first = await startGuest(supervisor, options, { spec, disks, console, whyNotLive, startedAt, signal });
+  if (whyNotLive) return first;
+  // A booted Firecracker has no userfaultfd, so the VM goes on in another that is loaded with one.
+  try {
+    await using snapshot = (await capture(first, supervisor, { signal, staysPaused: true, withoutDisks: true })).snapshot;
+    await snapshot.state.memory.waitUntilDrained({ signal });
+    await using restorer = await Restorer.open(supervisor, snapshot.state, { signal });
+    if (first.isOver) throw await (first.vmm as FirecrackerProcess).explainExit();
+    return await restorer.start(signal, { boot: { disks, startedAt }, reservation });
+  } finally {
+    await first.end('replaced');
+  }
 }
 
-function describe(options: BootOptions): Machine {
+function describe(options: BootOptions): VmSpec {
   checkOptions('options', options, optionNames);
   const { memoryMiB = 128, vcpus = 1, drives = [], network = false, limits, readyTimeoutMs = 1 } = options;
   checkText('kernel', options.kernel);
@@ -107,7 +106,7 @@ function describe(options: BootOptions): Machine {
   for (const name of ['vsock', 'entropy', 'balloon'] as const) checkBoolean(name, options[name] ?? false);
   checkInteger('readyTimeoutMs', readyTimeoutMs, 1, 2 ** 31 - 1);
   if (!Array.isArray(drives)) throw wrongType('drives', 'an array', drives);
-  const machine = {
+  const spec = {
     memoryMiB: checkInteger('memoryMiB', memoryMiB, 1, maxMemoryMiB),
     vcpus: checkInteger('vcpus', vcpus, 1, maxVcpus),
     drives: drives.map(describeDrive),
@@ -117,12 +116,12 @@ function describe(options: BootOptions): Machine {
     limits: limits === undefined ? undefined : checkLimits(limits),
     labels: options.labels ?? {},
   };
-  if (new Set(machine.drives.map(({ id }) => id)).size < drives.length)
+  if (new Set(spec.drives.map(({ id }) => id)).size < drives.length)
     throw new TypeError('Two drives have one id.');
-  return machine;
+  return spec;
 }
 
-function describeDrive(drive: DriveOptions, index: number): Machine['drives'][number] {
+function describeDrive(drive: DriveOptions, index: number): DriveSpec {
   checkOptions('A drive', drive, ['path', 'id', 'readOnly', 'root', 'kind', 'copy']);
   checkText("A drive's path", drive.path);
   for (const name of ['root', 'copy'] as const) checkBoolean(name, drive[name] ?? false);
@@ -158,64 +157,70 @@ async function checkKernel(path: string, version: string): Promise<void> {
   throw new VmforkError('INVALID_FILE', message, { path });
 }
 
-function openDisks({ grounds }: Services, machine: Machine, drives: readonly DriveOptions[]): Promise<Disks> {
+function openDisks({ context }: Supervisor, spec: VmSpec, drives: readonly DriveOptions[], signal: AbortSignal): Promise<Disks> {
   return Disks.gather(
-    machine.drives.map((drive, index) => {
+    spec.drives.map((drive, index) => {
       const { path, copy } = drives[index] as DriveOptions;
-      const needsCopy = copy || (grounds.jailer && !drive.readOnly);
+      const needsCopy = copy || (context.jailer && !drive.readOnly);
       return needsCopy
-        ? copiedDisk(drive, resolve(path), grounds.scratchDir)
+        ? copiedDisk(drive, resolve(path), context.scratchDir, signal)
         : diskInPlace(drive, resolve(path));
     }),
   );
 }
 
-interface Setting {
-  machine: Machine;
+interface Booting {
+  spec: VmSpec;
   disks: Disks;
   console: VmConsole;
   whyNotLive: string | undefined;
+  startedAt: number;
+  signal: AbortSignal;
 }
 
-function startGuest(services: Services, options: BootOptions, setting: Setting): Promise<Run> {
-  const { machine, disks, console, whyNotLive = bootedReason } = setting;
+function startGuest(supervisor: Supervisor, options: BootOptions, booting: Booting): Promise<Run> {
+  const { spec, disks, console, whyNotLive = bootedReason, startedAt, signal } = booting;
   const { bootArgs = 'console=ttyS0 reboot=k panic=1', initrd, balloon, entropy, ready } = options;
-  const spec = specOf(machine, disks, services);
+  const wanted = supervisor.processSpecOf(spec, disks);
   const outside = {
-    ...spec.outside,
+    ...wanted.outside,
     kernel: resolve(options.kernel),
     ...(initrd && { initrd: resolve(initrd) }),
   };
-  return withProcess(services, { ...spec, outside }, options.signal, async (process) => {
-    disks.shareWith(process.quarters);
+  return supervisor.withProcess({ ...wanted, outside }, signal, async (process) => {
+    disks.shareWith(process.env);
     console.connect(process);
     const printed = ready === undefined ? undefined : console.printed(ready);
     await process.api.boot({
       kernel: 'kernel',
       initrd: initrd && 'initrd',
       bootArgs,
-      memoryMiB: machine.memoryMiB,
-      vcpus: machine.vcpus,
-      drives: machine.drives.map((drive, i) => ({
+      memoryMiB: spec.memoryMiB,
+      vcpus: spec.vcpus,
+      drives: spec.drives.map((drive, i) => ({
         ...drive,
         path: fileNameOf(drive),
         root: options.drives?.[i]?.root ?? false,
       })),
-      vsockPath: machine.vsock,
-      nic: machine.network && guestNetwork,
+      vsockPath: spec.vsock,
+      nic: spec.network && guestNetwork,
       balloon,
       entropy,
     });
+    if (spec.vsock) process.env.holdSocket(spec.vsock);
     if (printed) await waitUntilReady(process, printed, console, options);
-    return () => {
-      const base = MemoryImage.zeros(machine.memoryMiB * 2 ** 20);
-      const tracker = new DumpingTracker(process, machine, services, { whyNotLive, base, hasDirtyLog: true });
-      const vsockPath = machine.vsock && join(process.quarters.dir, machine.vsock);
-      return new Run(
-        { vmm: process, machine, disks, tracker, memory: 'booted', vsockPath, timings: {} },
-        services,
-      );
-    };
+    const base = spec.memoryMiB * 2 ** 20;
+    return () =>
+      supervisor.newRun({
+        vmm: process,
+        spec,
+        disks,
+        tracker: new DumpingTracker(process, spec, supervisor.context, { whyNotLive, base, hasDirtyLog: true }),
+        memory: 'booted',
+        state: 'running',
+        parent: null,
+        timings: { bootMs: performance.now() - startedAt },
+      });
   });
 }
 
@@ -239,26 +244,4 @@ function waitUntilReady(
     () =>
       `The guest did not print ${awaited} in ${readyTimeoutMs} ms. Check bootArgs, or raise readyTimeoutMs. ${lastWords()}`,
   );
-}
-
-/** A booted Firecracker has no userfaultfd, so the VM goes on in another that is loaded with one. */
-async function continueLazily(first: Run, services: Services, signal: AbortSignal | undefined): Promise<Run> {
-  try {
-    const { state } = await capture(first, services, { signal, stayPaused: true, withoutDisks: true });
-    try {
-      await state.memory.waitUntilDrained({ signal });
-      await using launcher = await Launcher.open(services, state, { signal });
-      if (first.isOver) throw await (first.parts.vmm as FirecrackerProcess).explainExit();
-      const { disks } = first.parts;
-      first.ownsDisks = false;
-      return await launcher.launch(signal, { disks }).catch(async (error) => {
-        await disks.close();
-        throw error;
-      });
-    } finally {
-      await state.close();
-    }
-  } finally {
-    await first.end('replaced');
-  }
 }

@@ -1,12 +1,10 @@
 import { wrongType } from '../base/arguments.js';
 import { closedError } from '../base/errors.js';
-import { ignore } from '../base/waiting.js';
+import type { DiskClone } from '../disks/index.js';
 import type { MemoryMode } from '../memory/index.js';
 import type { Snapshot } from '../store/index.js';
-import type { CaptureTimings } from './capture.js';
-import type { DiskClone } from './disks.js';
-import type { Strategy } from './strategies.js';
-import type { Vm } from './vm.js';
+import type { CaptureTimings } from './capture/capture.js';
+import type { Strategy } from './capture/trackers.js';
 
 /** In milliseconds. A restore captures nothing, so its first three are 0. */
 export interface ForkTimings extends CaptureTimings {
@@ -31,8 +29,8 @@ export interface ForkFacts {
   readonly disks: readonly DiskClone[];
 }
 
-/** The children of one fork or restore. Closing it kills those that were not taken. */
-export class Fork<Child extends { close(): Promise<void> } = Vm> implements ForkFacts, AsyncDisposable {
+/** Children of any kind that started from one instant. Closing it kills those that were not taken. */
+export class Siblings<Child extends { close(): Promise<void> }> implements ForkFacts, AsyncDisposable {
   readonly children: readonly Child[];
   readonly parent: string | undefined;
   readonly snapshot: Snapshot;
@@ -69,7 +67,7 @@ export class Fork<Child extends { close(): Promise<void> } = Vm> implements Fork
 
   close(): Promise<void> {
     const rest = this.children.filter((child) => !this.#taken.has(child));
-    this.#closed ??= Promise.all([this.snapshot.close(), ...rest.map((child) => child.close())]).then(ignore);
+    this.#closed ??= Promise.all([this.snapshot.close(), ...rest.map((child) => child.close())]).then(() => undefined);
     return this.#closed;
   }
 

@@ -1,9 +1,15 @@
 import { checkChoice, checkInteger, checkOptions, wrongType } from '../base/arguments.js';
 import { checkFillOptions } from '../memory/options.js';
-import { checkMetadata, checkName } from '../store/index.js';
-import type { CaptureOptions } from './capture.js';
-import type { LaunchOptions } from './launch.js';
-import type { VmIdentity } from './services.js';
+import { checkMetadata, checkName, type Metadata } from '../store/index.js';
+import type { CaptureOptions } from './capture/capture.js';
+import type { LaunchOptions } from './restore/restorer.js';
+
+export interface VmIdentity {
+  /** Need not be unique. A name stands for the latest VM that has it. */
+  name?: string;
+  /** Goes into the lineage, where it can be updated and filtered on. */
+  metadata?: Metadata;
+}
 
 export interface RestoreOptions extends LaunchOptions {
   /** From 1 to 1000. Default: 1. */

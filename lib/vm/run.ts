@@ -1,21 +1,26 @@
-import { hasCode } from '../base/errors.js';
+import { attemptAll, reporting } from '../base/diagnostics.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import { newId } from '../base/ids.js';
 import { native } from '../base/native.js';
-import { abortable, ignore, optional } from '../base/waiting.js';
-import { memoryLimitError } from '../firecracker/quarters.js';
+import { abortable, deferred, ended } from '../base/waiting.js';
+import type { Disks } from '../disks/index.js';
+import type { CaptureRequest, PauseResult } from '../firecracker/api.js';
+import { AttachedProcess } from '../firecracker/attached.js';
+import { spareAsParent } from '../firecracker/oom-killer.js';
+import { FirecrackerProcess } from '../firecracker/process.js';
+import { memoryLimitError } from '../firecracker/process-env.js';
 import type { Vmm } from '../firecracker/vmm.js';
-import type { MemoryGuest, MemoryImage, MemoryMode } from '../memory/index.js';
-import type { Json, Origin, SavedState } from '../store/index.js';
-import type { Disks } from './disks.js';
-import type { Machine } from './machine.js';
-import type { Services } from './services.js';
-import type { Tracker } from './strategies.js';
+import type { Drain } from '../memory/drain.js';
+import type { MemoryGuest, MemoryMode } from '../memory/index.js';
+import type { Origin, SavedState } from '../store/index.js';
+import type { Tracker } from './capture/trackers.js';
+import type { VmSpec } from './spec.js';
 
 export interface VmExit {
   /**
    * `killed`: by kill() or close(). `exited`: the guest rebooted, or something else ended Firecracker.
-   * `failed`: we had to kill it, for `error`. `detached`: an attached VM was left running, or another host
-   * took a suspended one.
+   * `failed`: we or the kernel had to kill it, for `error`. `detached`: an attached VM was left running, or
+   * another host took a suspended one.
    */
   reason: 'killed' | 'exited' | 'failed' | 'detached';
   code?: number;
@@ -26,94 +31,218 @@ export interface VmExit {
 /** Why we end a run. The last three leave its VM alive. */
 export type Intent = 'killed' | 'detached' | 'rolled-back' | 'suspended' | 'replaced';
 
-/** How a run's memory is backed: one of the two modes, or as Firecracker or its owner set it up. */
-export type RunMemory = MemoryMode | 'booted' | 'attached';
+/**
+ * A `parked` run is loaded, and its guest has not run yet. The only changes are parked → running,
+ * running ⇄ paused, and from any state to `ended`.
+ */
+export type RunState = 'parked' | 'running' | 'paused' | 'ended';
 
-export interface RunParts {
-  vmm: Vmm;
-  machine: Machine;
-  disks: Disks;
-  tracker: Tracker;
-  memory: RunMemory;
-  guest?: MemoryGuest;
-  /** What it started from. The run takes this reference over. */
-  state?: SavedState;
-  vsockPath?: string;
+export interface RunFields {
+  readonly vmm: Vmm;
+  readonly spec: VmSpec;
+  readonly disks: Disks;
+  readonly tracker: Tracker;
+  /** `booted` memory is Firecracker's own. */
+  readonly memory: MemoryMode | 'booted';
+  readonly guest?: MemoryGuest;
+  /** Its parent in the lineage. */
+  readonly parent: string | null;
+  readonly timings: Readonly<Record<string, number>>;
   /** Where it differs from the host's, as it can for an attached VM. */
-  origin?: Partial<Origin>;
-  timings: Record<string, number>;
-  details?: Record<string, Json>;
+  readonly origin?: Partial<Origin>;
 }
 
-/** One Firecracker process of a VM, with all that it holds. */
-export class Run {
+export interface RunInit extends RunFields {
+  readonly state: Exclude<RunState, 'ended'>;
+  /** What it started from. */
+  readonly source?: SavedState;
+  /** Looks for the cause of an end that nobody asked for. */
+  readonly diagnose?: () => Promise<Error | undefined>;
+}
+
+/** One Firecracker process of a VM, with all that it holds. Its callers take turns. */
+export class Run implements RunFields {
   readonly id = newId('run');
-  readonly parts: RunParts;
+  readonly vmm: Vmm;
+  readonly spec: VmSpec;
+  readonly disks: Disks;
+  readonly tracker: Tracker;
+  readonly memory: MemoryMode | 'booted';
+  readonly guest: MemoryGuest | undefined;
+  readonly parent: string | null;
+  readonly timings: Readonly<Record<string, number>>;
+  readonly origin: Partial<Origin> | undefined;
   /** Resolves when the process has gone and everything is freed. */
   readonly ended: Promise<VmExit>;
-  /** Its parent in the lineage. */
-  parent: string | null;
-  intent: Intent | undefined;
-  isPaused = false;
+  readonly #unparked = deferred();
+  readonly #drains = new Set<Drain>();
+  #state: RunState = 'parked';
+  #intent: Intent | undefined;
+  /** Set after a request that failed, which Firecracker may have carried out all the same. */
+  #isUnsure = false;
+  #isParent = false;
+
+  /** The process and the tracker end with the run. It clones the disks and the source. */
+  constructor(init: RunInit) {
+    this.vmm = init.vmm;
+    this.spec = init.spec;
+    this.disks = init.disks.clone();
+    this.tracker = init.tracker;
+    this.memory = init.memory;
+    this.guest = init.guest;
+    this.parent = init.parent;
+    this.timings = init.timings;
+    this.origin = init.origin;
+    this.#enter(init.state);
+    this.ended = this.#watch(init.source?.clone(), init.diagnose);
+  }
+
+  get state(): RunState {
+    return this.#state;
+  }
+
   /** Whether its process has gone. `ended` follows. */
-  isOver = false;
-  /** Cleared when another run takes the disks over. */
-  ownsDisks = true;
-  /** Set for a run that was loaded parked. It settles when the guest runs, or never will. */
-  unparked: Promise<void> | undefined;
-  readonly #draining = new Set<MemoryImage>();
-  readonly #holdsProcess: boolean;
-
-  constructor(parts: RunParts, services: Services) {
-    this.parts = parts;
-    this.parent = parts.state?.id ?? null;
-    // As a child process does. An attached VM does not need us.
-    this.#holdsProcess = parts.memory !== 'attached';
-    if (this.#holdsProcess) native().holdProcess(1);
-    services.runs.add(this);
-    this.ended = this.#watch().finally(() => services.runs.delete(this));
+  get isOver(): boolean {
+    return this.#state === 'ended';
   }
 
-  /** Lets the guest of a parked run go, when its time has come. */
-  unpark(time: Promise<void>, signal: AbortSignal): void {
-    const resuming = time.then(() => this.parts.vmm.api.resume());
-    this.unparked = optional(abortable(resuming, signal));
+  /** Whether its process is somebody else's. */
+  get isAttached(): boolean {
+    return this.vmm instanceof AttachedProcess;
   }
 
-  /** Notes an image that depends on this process until it is drained. This does not keep the image open. */
-  feeds(image: MemoryImage): void {
-    this.#draining.add(image);
-    image.drained.catch(ignore).then(() => this.#draining.delete(image));
+  get intent(): Intent | undefined {
+    return this.#intent;
+  }
+
+  /** Resolves when it is no longer parked. */
+  get unparked(): Promise<void> {
+    return this.#unparked.promise;
+  }
+
+  get vsockPath(): string | undefined {
+    return this.spec.vsock && this.vmm.resolve(this.spec.vsock);
+  }
+
+  /** The captures that depend on this process, oldest first. */
+  get drains(): Drain[] {
+    return [...this.#drains];
+  }
+
+  /** Asks Firecracker for its state if that is in doubt, as it always is where others can change it. */
+  async refresh(): Promise<void> {
+    if (!this.#isUnsure && !this.isAttached) return;
+    this.#enter((await this.vmm.api.state()) === 'Paused' ? 'paused' : 'running');
+    this.#isUnsure = false;
+  }
+
+  /** Pauses in a way that leaves vsock working afterwards. */
+  pause(): Promise<void> {
+    return this.#change(async () => {
+      const { api } = this.vmm;
+      if (this.spec.vsock && api.pauseNeedsSnapshot) {
+        using vmstate = this.vmm.newFile(newId('vmstate'));
+        await api.capture({ vmstate, staysPaused: true }, true);
+      } else await api.pause();
+      this.#enter('paused');
+    });
+  }
+
+  /** Lets a parked or paused guest run. A parent that stayed paused would be harmed, so it tries twice. */
+  resume(): Promise<void> {
+    return this.#change(async () => {
+      const { api } = this.vmm;
+      await api.resume().catch((error) => (hasCode(error, 'FIRECRACKER_API') ? api.resume() : Promise.reject(error)));
+      this.#enter('running');
+    });
+  }
+
+  /** The pause of one capture. */
+  capture(request: CaptureRequest, signal: AbortSignal): Promise<PauseResult> {
+    return this.#change(async () => {
+      const result = await this.vmm.api.capture(request, this.#state === 'running', signal);
+      if (request.staysPaused) this.#enter('paused');
+      if (result.image) this.#feed(result.image.drain);
+      return result;
+    });
+  }
+
+  /** Stops the guest while another takes its place. If that fails, it goes on. */
+  async haltDuring(work: () => Promise<void>): Promise<void> {
+    const process = this.vmm instanceof FirecrackerProcess ? this.vmm : undefined;
+    process?.setHalted(true);
+    try {
+      await work();
+    } catch (error) {
+      process?.setHalted(false);
+      throw error;
+    }
   }
 
   /** Waits for the drains that anything still needs. */
   async finishDrains(signal?: AbortSignal): Promise<void> {
-    if (this.#draining.size === 0) return;
-    await abortable(Promise.allSettled([...this.#draining].map((image) => image.waitUntilDrained())), signal);
+    await abortable(Promise.all(this.drains.map((drain) => ended(drain.hurry()))), signal);
   }
 
+  /** Ends a run that its VM has left, once nothing depends on it. */
+  async retire(intent: Intent): Promise<void> {
+    this.#intent ??= intent;
+    await this.finishDrains();
+    await this.end(intent);
+  }
+
+  /** Ends it at once. */
   async end(intent: Intent): Promise<VmExit> {
-    this.intent ??= intent;
-    const { vmm } = this.parts;
-    await (this.intent === 'detached' && vmm.detach ? vmm.detach() : vmm.kill());
+    this.#intent ??= intent;
+    const { vmm } = this;
+    await (this.#intent === 'detached' && vmm instanceof AttachedProcess ? vmm.detach() : vmm.kill());
     return this.ended;
   }
 
+  #enter(state: RunState): void {
+    if (this.#state === 'ended') return;
+    this.#state = state;
+    if (state !== 'parked') this.#unparked.resolve();
+  }
+
+  async #change<Value>(work: () => Promise<Value>): Promise<Value> {
+    try {
+      return await work();
+    } catch (error) {
+      // Only a refusal shows that Firecracker is there to be asked now.
+      this.#isUnsure = true;
+      const wasRefused = error instanceof VmforkError && error.request !== undefined;
+      if (wasRefused && this.#state !== 'parked') await this.refresh().catch(reporting("asking for a VM's state"));
+      throw error;
+    }
+  }
+
+  #feed(drain: Drain): void {
+    if (!this.#isParent && !this.isOver) spareAsParent(this.vmm.pid);
+    this.#isParent = true;
+    this.#drains.add(drain);
+    void ended(drain.ended).then(() => this.#drains.delete(drain));
+  }
+
   /** A page that we fill is charged to the VM's cgroup, so it can be the one that passes the limit. */
-  #blame(error: Error | undefined): Error | undefined {
-    const isLimited = this.parts.machine.limits?.memoryMiB !== undefined;
+  async #whyUnserved(): Promise<Error | undefined> {
+    const error = (await this.guest?.closed.catch((failure: Error) => failure)) ?? undefined;
+    const isLimited = this.spec.limits?.memoryMiB !== undefined;
     return isLimited && hasCode(error, 'RESOURCE_LIMIT') ? memoryLimitError(error) : error;
   }
 
-  async #watch(): Promise<VmExit> {
-    const { vmm, guest, tracker, disks, state } = this.parts;
-    const { error: killedFor, ...status } = await vmm.exited;
-    this.isOver = true;
-    const { intent } = this;
-    const unserved = await guest?.closed.catch((failure: Error) => failure);
-    const error = killedFor ?? this.#blame(unserved ?? undefined);
-    await Promise.allSettled([vmm.kill(), tracker.close(), this.ownsDisks && disks.close(), state?.close()]);
-    if (this.#holdsProcess) native().holdProcess(-1);
+  async #watch(source: SavedState | undefined, diagnose: RunInit['diagnose']): Promise<VmExit> {
+    // As a child process does. An attached VM does not need us.
+    if (!this.isAttached) native().holdProcess(1);
+    const { error: killedFor, ...status } = await this.vmm.exited;
+    this.#enter('ended');
+    const intent = this.#intent;
+    const error =
+      killedFor ??
+      (await this.#whyUnserved()) ??
+      (intent ? undefined : await diagnose?.().catch(reporting("looking for the cause of a VM's end")));
+    await attemptAll('freeing a VM', [this.vmm.kill(), this.tracker.close(), this.disks.close(), source?.close()]);
+    if (!this.isAttached) native().holdProcess(-1);
     if (intent) return { reason: intent === 'detached' ? intent : 'killed', ...status };
     return error ? { reason: 'failed', ...status, error } : { reason: 'exited', ...status };
   }

@@ -1,21 +1,85 @@
 import { checkBoolean, checkOptions } from '../base/arguments.js';
-import { hasCode, VmforkError } from '../base/errors.js';
-import { abortable, deferred, ignore, Semaphore, type WaitOptions } from '../base/waiting.js';
-import { checkCompatible, type Metadata, type Snapshot, type SnapshotReference } from '../store/index.js';
-import { toKeepRequest } from '../store/snapshot.js';
-import { type CaptureOptions, pause, resume } from './capture.js';
-import { type Checkpoint, takeCheckpoint } from './checkpoint.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, unless, VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
+import { linkSignals } from '../base/scope.js';
+import { abortable, deferred, ended, Semaphore, type WaitOptions } from '../base/waiting.js';
+import type { GuestStats, MemoryMode } from '../memory/index.js';
+import { noFaults } from '../memory/stats.js';
+import { checkCompatible, type KeepOptions, type Metadata, type Snapshot, type SnapshotReference, toKeepRequest } from '../store/index.js';
+import type { Reservation } from './admission.js';
+import { type Capture, type CaptureOptions, type CapturePlan, capture } from './capture/capture.js';
 import { VmConsole } from './console.js';
-import { type ChildResult, openLauncher, type Source, startAll, startEach } from './fan-out.js';
-import type { Fork } from './fork.js';
-import { checkFreeMemory, chooseMemory, type LaunchOptions, specOf } from './launch.js';
-import { checkFanOut, checkLaunchOptions, checkStrategy, type ForkOptions } from './options.js';
+import { Siblings } from './fork.js';
+import { checkFanOut, checkLaunchOptions, checkStrategy, type ForkOptions, type VmIdentity } from './options.js';
+import { type FanOut, startAll, startEach } from './restore/fan-out.js';
+import { openRestorer } from './restore/imported.js';
+import { chooseMemory, type LaunchOptions } from './restore/restorer.js';
 import type { Run, VmExit } from './run.js';
-import type { Services, VmIdentity } from './services.js';
-import { noFaults } from './stats.js';
-import type { KillOptions, SnapshotOptions, VmDrive, VmObserver, VmState, VmStats } from './types.js';
+import type { Supervisor } from './supervisor.js';
 
-export type { KillOptions, SnapshotOptions, VmDrive, VmState, VmStats };
+export type VmState = 'running' | 'paused' | 'suspended' | 'exited';
+
+/** How a VM's memory is backed: one of the two modes, or as Firecracker or its owner set it up. */
+export type RunMemory = MemoryMode | 'booted' | 'attached';
+
+/** The counters are those of the latest run, and stay 0 unless its memory is lazy. */
+export interface VmStats extends GuestStats {
+  memory: RunMemory;
+  /** Why a fork would have to copy inside the pause, if so. */
+  whyNotLive: string | undefined;
+}
+
+export interface VmDrive {
+  id: string;
+  /** The file on the host, which changes with each run. */
+  path: string;
+  readOnly: boolean;
+}
+
+export interface SnapshotOptions extends KeepOptions, CaptureOptions {}
+
+export interface KillOptions extends WaitOptions {
+  /** Does not wait for drains. Children and snapshots that still depend on this VM then fail. */
+  force?: boolean;
+}
+
+export type ChildResult<Child = Vm> =
+  { index: number; status: 'fulfilled'; value: Child } | { index: number; status: 'rejected'; reason: Error };
+
+/** The children of one fork or restore. Closing it kills those that were not taken. */
+export class Fork<Child extends { close(): Promise<void> } = Vm> extends Siblings<Child> {}
+
+/** The events of a `Host`, and their arguments. */
+export interface HostEvents {
+  /** A VM was booted, forked, restored or attached. */
+  start: [vm: Vm];
+  pause: [vm: Vm];
+  resume: [vm: Vm];
+  /** A VM's state was captured. The snapshot belongs to whoever asked for it. */
+  checkpoint: [vm: Vm, snapshot: Snapshot];
+  /** All children of a fork or restore have started. */
+  fork: [fork: Fork];
+  rollback: [vm: Vm];
+  suspend: [vm: Vm];
+  wake: [vm: Vm];
+  exit: [vm: Vm, exit: VmExit];
+}
+
+/** @internal Where a VM runs, and who hears of what it does. */
+export interface VmHome {
+  readonly supervisor: Supervisor;
+  emit<Name extends keyof HostEvents>(name: Name, ...args: HostEvents[Name]): void;
+}
+
+/** @internal For a layer that keeps connections into the guest. */
+export interface VmObserver {
+  /** Around anything that drops the guest's vsock connections. */
+  interrupting?(): void;
+  interrupted?(): void;
+  /** The process that it talked to is being left: for a rollback, a suspension or the end. */
+  leaving?(reason: 'rolled-back' | 'suspended' | 'exited'): void;
+}
 
 /** A virtual machine. Its id and console stay the same through rollbacks and suspensions. */
 export class Vm implements AsyncDisposable {
@@ -26,56 +90,84 @@ export class Vm implements AsyncDisposable {
   readonly exited: Promise<VmExit>;
   /** @internal */
   observer: VmObserver = {};
-  readonly #services: Services;
+  readonly #home: VmHome;
+  readonly #supervisor: Supervisor;
   readonly #ending = deferred<VmExit>();
   /** Calls that change the VM take turns. */
   readonly #turns = new Semaphore(1);
+  /** Aborted when the VM has ended for good. */
+  readonly #life = new AbortController();
   #run: Run;
   #phase: 'alive' | 'suspended' | 'exited' = 'alive';
 
   /** @internal */
-  constructor(services: Services, id: string, run: Run, identity: VmIdentity, console = new VmConsole()) {
+  constructor(home: VmHome, id: string, run: Run, identity: VmIdentity, console = new VmConsole()) {
     this.id = id;
     this.name = identity.name;
     this.console = console;
     this.exited = this.#ending.promise;
-    this.#services = services;
+    this.#home = home;
+    this.#supervisor = home.supervisor;
     this.#run = run;
     this.#begin(run, identity.metadata);
     // A pause or a capture must not come before the guest's start.
-    if (run.unparked) this.#turns.run(async () => run.unparked).catch(ignore);
+    if (run.state === 'parked') void this.#turns.run(() => run.unparked);
+  }
+
+  /** @internal Makes a new VM of a run that has just started. */
+  static adopt(home: VmHome, run: Run, identity: VmIdentity, console?: VmConsole): Vm {
+    // Closing ends every run, adopted or not.
+    home.supervisor.calls.throwIfClosed();
+    const vm = new Vm(home, newId('vm'), run, identity, console);
+    home.emit('start', vm);
+    return vm;
+  }
+
+  /** @internal The fork closes the snapshot, and so does a failure. */
+  static async startAll(home: VmHome, plan: Omit<FanOut<Vm>, 'adopt'>, call: { reservation: Reservation; calledAt: number }): Promise<Fork> {
+    const { supervisor } = home;
+    const adopt = Vm.adopt.bind(Vm, home);
+    try {
+      const { facts, children } = await supervisor.calls.finish(() => startAll(supervisor, { ...plan, adopt }, call));
+      const fork = new Fork(facts, children);
+      home.emit('fork', fork);
+      return fork;
+    } catch (error) {
+      await plan.from.snapshot.close();
+      throw error;
+    }
   }
 
   get state(): VmState {
     if (this.#phase !== 'alive') return this.#phase;
-    return this.#run.isPaused ? 'paused' : 'running';
+    return this.#run.state === 'paused' ? 'paused' : 'running';
   }
 
   /** Firecracker's process id. A suspended VM has none. */
   get pid(): number | undefined {
-    return this.#phase === 'suspended' ? undefined : this.#run.parts.vmm.pid;
+    return this.#phase === 'suspended' ? undefined : this.#run.vmm.pid;
   }
 
   get memoryMiB(): number {
-    return this.#run.parts.machine.memoryMiB;
+    return this.#run.spec.memoryMiB;
   }
 
   get vcpus(): number {
-    return this.#run.parts.machine.vcpus;
+    return this.#run.spec.vcpus;
   }
 
   get drives(): VmDrive[] {
-    return this.#run.parts.disks.list.map(({ drive: { id, readOnly }, path }) => ({ id, path, readOnly }));
+    return this.#run.disks.list.map(({ drive: { id, readOnly }, path }) => ({ id, path, readOnly }));
   }
 
   /** The Unix socket of the vsock device, if there is one. It changes with each run. */
   get vsockPath(): string | undefined {
-    return this.#phase === 'alive' ? this.#run.parts.vsockPath : undefined;
+    return this.#phase === 'alive' ? this.#run.vsockPath : undefined;
   }
 
   /** @internal Changes to it go into later snapshots. */
   get labels(): Metadata {
-    return this.#run.parts.machine.labels;
+    return this.#run.spec.labels;
   }
 
   /** @internal */
@@ -84,25 +176,24 @@ export class Vm implements AsyncDisposable {
   }
 
   stats(): VmStats {
-    const { memory, tracker, guest } = this.#run.parts;
-    return { memory, whyNotLive: tracker.whyNotLive, ...(guest?.stats() ?? noFaults()) };
+    const { tracker, guest } = this.#run;
+    return { memory: memoryOf(this.#run), whyNotLive: tracker.whyNotLive, ...(guest?.stats() ?? noFaults()) };
   }
 
   async pause(options: WaitOptions = {}): Promise<void> {
     const pausing = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
-      if (run.isPaused) return;
-      await this.#interrupting(() => pause(run));
-      run.isPaused = true;
-      this.#services.emit('pause', this);
+      if (run.state === 'paused') return;
+      await this.#interrupting(() => run.pause());
+      this.#home.emit('pause', this);
     });
     await abortable(pausing, options.signal);
   }
 
   async resume(options: WaitOptions = {}): Promise<void> {
     const resuming = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
-      if (!run.isPaused) return;
-      await resume(run);
-      this.#services.emit('resume', this);
+      if (run.state !== 'paused') return;
+      await run.resume();
+      this.#home.emit('resume', this);
     });
     await abortable(resuming, options.signal);
   }
@@ -110,7 +201,7 @@ export class Vm implements AsyncDisposable {
   /** Captures this instant. The snapshot can be restored at once, and lasts until it is closed or kept. */
   async checkpoint(options: CaptureOptions = {}): Promise<Snapshot> {
     checkStrategy(checkOptions('options', options, ['strategy', 'signal']));
-    return (await this.#captureInTurn(options, (run) => this.#capture(run, options))).snapshot;
+    return (await this.#captureInTurn(options)).snapshot;
   }
 
   /** A checkpoint that is kept. It is durable when this resolves. */
@@ -118,7 +209,7 @@ export class Vm implements AsyncDisposable {
     checkOptions('options', options, ['name', 'metadata', 'replace', 'strategy', 'signal']);
     const { strategy, ...keep } = options;
     toKeepRequest(keep);
-    return this.#services.save(async () => {
+    return this.#supervisor.saves.finish(async () => {
       const snapshot = await this.checkpoint({ strategy, signal: options.signal });
       return snapshot.keep(keep).catch(async (error) => {
         await snapshot.close();
@@ -129,52 +220,65 @@ export class Vm implements AsyncDisposable {
 
   /** Starts children from this instant: all of them, or none. They run even if this VM is paused. */
   async fork(options: ForkOptions = {}): Promise<Fork> {
+    const calledAt = performance.now();
     const identities = checkFanOut(options, 'strategy');
-    const source = await this.#captureFor(identities.length, options);
-    return this.#services.track(startAll(this.#services, source, identities, options));
+    using reservation = this.#supervisor.admission.reserve(identities.length, this.memoryMiB * 2 ** 20);
+    const from = await this.#captureInTurn(options, (run, signal) => this.#checkChildren(run, { ...options, signal }));
+    const plan = { from, parent: { id: this.id, run: this.#run }, identities, options };
+    return await Vm.startAll(this.#home, plan, { reservation, calledAt });
   }
 
   /** Gives each child as it starts or fails. Leaving the loop early kills those that were not given yet. */
   async *forkSettled(options: ForkOptions = {}): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options, 'strategy');
-    const source = await this.#captureFor(1, options);
-    yield* startEach(this.#services, source, identities, options);
+    this.#supervisor.admission.recheck();
+    const from = await this.#captureInTurn(options, (run, signal) => this.#checkChildren(run, { ...options, signal }));
+    await using _snapshot = from.snapshot;
+    const adopt = Vm.adopt.bind(Vm, this.#home);
+    yield* startEach(this.#supervisor, { from, parent: { id: this.id, run: this.#run }, identities, options, adopt });
   }
 
   /** Goes on from a snapshot, in a new process. If that cannot start, the VM is left as it was. */
   async rollback(to: SnapshotReference, options: LaunchOptions = {}): Promise<void> {
-    const { signal } = checkLaunchOptions(options);
-    const { store } = this.#services;
-    await this.#withRun(options, async (old) => {
+    const supervisor = this.#supervisor;
+    await this.#inTurn(checkLaunchOptions(options).signal, async (stop) => {
+      // It asks nothing of the old process, so it also replaces one that hangs.
+      const old = await this.#currentRun();
       this.#refuseIfAttached('rolled back');
-      await using state = await store.load(to, { signal });
-      await using snapshot = store.snapshotOf(state);
-      // A drain that failed after the change would end the VM.
-      await snapshot.state.memory.waitUntilDrained({ signal });
-      await using launcher = await openLauncher(this.#services, snapshot, options);
-      const run = await launcher.launch(signal);
-      if (this.#phase !== 'alive') throw await run.end('killed').then(() => this.#stateError());
-      this.observer.leaving?.('rolled-back');
-      this.#begin(run);
-      old.intent = 'rolled-back';
-      await old.parts.vmm.api.pause().catch(ignore);
-      await old.finishDrains();
-      await old.end('rolled-back');
-      this.#services.emit('rollback', this);
+      using linked = linkSignals(stop, this.#life.signal);
+      const { signal } = linked;
+      let run: Run | undefined;
+      try {
+        await using state = await supervisor.store.load(to, { signal });
+        // A drain that failed after the change would end the VM.
+        await state.memory.waitUntilDrained({ signal });
+        await using restorer = await openRestorer(supervisor, state, { ...options, signal });
+        const next = await restorer.start(signal, { parked: true });
+        run = next;
+        await old.haltDuring(() => abortable(next.resume(), signal));
+        if (this.#phase !== 'alive' || old.intent) throw await this.#stateError();
+        this.observer.leaving?.('rolled-back');
+        this.#begin(next);
+      } catch (error) {
+        await run?.end('killed');
+        throw this.#life.signal.aborted ? await this.#stateError() : error;
+      }
+      await old.retire('rolled-back');
+      this.#home.emit('rollback', this);
     });
   }
 
   /** Saves the VM durably and ends its process. `host.wake(vm.id)` goes on from there, in any process. */
   async suspend(options: WaitOptions = {}): Promise<void> {
     const { signal } = checkOptions('options', options, ['signal']);
-    await this.#services.save(async () => {
+    await this.#supervisor.saves.finish(async () => {
       const captured = deferred();
-      const suspending = this.#inTurn(signal, async () => {
+      const suspending = this.#inTurn(signal, async (stop) => {
         if (this.#phase === 'suspended') return;
         const run = await this.#liveRun();
         this.#refuseIfAttached('suspended');
-        const wasPaused = run.isPaused;
-        await using snapshot = (await this.#capture(run, { signal, stayPaused: true })).snapshot;
+        const wasPaused = run.state === 'paused';
+        await using snapshot = (await this.#capture(run, { signal: stop, staysPaused: true })).snapshot;
         captured.resolve();
         await this.#suspend(run, snapshot, { signal, wasPaused });
       });
@@ -196,7 +300,7 @@ export class Vm implements AsyncDisposable {
 
   /** Kills the VM, but never its descendants. A suspended or attached VM is left alone. */
   async close(): Promise<void> {
-    await this.#turns.run(() => this.#end(this.#run.parts.memory === 'attached' ? 'detached' : 'killed'));
+    await this.#turns.run(() => this.#end(this.#run.isAttached ? 'detached' : 'killed'));
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -214,12 +318,13 @@ export class Vm implements AsyncDisposable {
 
   /** Makes a run the current one. */
   #begin(run: Run, metadata?: Metadata): void {
-    const { store, pool } = this.#services;
-    const { vmm, machine, disks, memory, timings } = run.parts;
+    const { store, pool } = this.#supervisor;
     this.#run = run;
     this.#phase = 'alive';
-    this.console.connect(vmm);
-    pool.expect(specOf(machine, disks, this.#services));
+    this.console.connect(run.vmm);
+    const spec = this.#supervisor.processSpecOf(run.spec, run.disks);
+    // Siblings that are still loading need the CPUs more than the pool does.
+    void run.unparked.then(() => pool.expect(spec));
     const { id, name } = this;
     store.record({
       id: run.id,
@@ -228,10 +333,10 @@ export class Vm implements AsyncDisposable {
       vm: id,
       name,
       metadata,
-      timings,
-      details: { memory },
+      timings: run.timings,
+      details: { memory: memoryOf(run) },
     });
-    run.ended.then((exit) => {
+    void run.ended.then((exit) => {
       const isLast = this.#run === run && run.intent !== 'suspended';
       const reason = isLast ? exit.reason : (run.intent ?? exit.reason);
       store.amend(run.id, { ended: { ...exit, reason, error: exit.error?.message } });
@@ -244,28 +349,28 @@ export class Vm implements AsyncDisposable {
     snapshot: Snapshot,
     { signal, wasPaused }: WaitOptions & { wasPaused: boolean },
   ): Promise<void> {
-    const { store } = this.#services;
+    const { store } = this.#supervisor;
     try {
       await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
     } catch (error) {
-      if (!wasPaused) await resume(run).catch(ignore);
+      if (!wasPaused && !run.isOver) await run.resume().catch(reporting('resuming a VM after a failed suspension'));
       throw error;
     }
     if (run.isOver || run.intent) {
       // A VM that has ended for good must not wake.
-      await store.discardSuspended(this.id).catch(ignore);
+      await store.discardSuspended(this.id).catch(unless('NOT_FOUND')).catch(reporting('discarding the suspension of a VM that has ended'));
       throw await this.#stateError();
     }
     this.observer.leaving?.('suspended');
     await run.end('suspended');
     this.#phase = 'suspended';
     this.console.connect(undefined);
-    this.#services.emit('suspend', this);
+    this.#home.emit('suspend', this);
   }
 
   async #discard(): Promise<void> {
     try {
-      await this.#services.store.discardSuspended(this.id);
+      await this.#supervisor.store.discardSuspended(this.id);
     } catch (error) {
       // Another host has woken or discarded it.
       if (hasCode(error, 'NOT_FOUND')) this.#finish({ reason: 'detached' });
@@ -283,44 +388,43 @@ export class Vm implements AsyncDisposable {
 
   #finish(exit: VmExit): void {
     this.#phase = 'exited';
+    this.#life.abort();
     this.observer.leaving?.('exited');
     this.console.finish();
     this.#ending.resolve(exit);
-    this.#services.emit('exit', this, exit);
+    this.#home.emit('exit', this, exit);
   }
 
   /** Finds out beforehand what would stop the children, so that the parent is not paused in vain. */
-  async #captureFor(count: number, options: ForkOptions): Promise<Source> {
-    const calledAt = performance.now();
-    checkFreeMemory(this.#services, count);
-    return this.#captureInTurn(options, async (run) => {
-      const { origin } = this.#services;
-      if (run.parts.origin) checkCompatible({ ...origin, ...run.parts.origin }, origin);
-      await chooseMemory(this.#services, options);
-      return { ...(await this.#capture(run, options)), parent: this.id, calledAt };
-    });
+  async #checkChildren(run: Run, options: LaunchOptions): Promise<void> {
+    const { origin } = this.#supervisor;
+    if (run.origin) checkCompatible({ ...origin, ...run.origin }, origin);
+    await chooseMemory(this.#supervisor, options);
   }
 
   /** Firecracker cannot be interrupted, so after an abort the capture winds down without its caller. */
-  #captureInTurn<Result extends { snapshot: Snapshot }>(
-    options: WaitOptions,
-    work: (run: Run) => Promise<Result>,
-  ): Promise<Result> {
-    const capturing = this.#withRun(options, work);
+  #captureInTurn(options: CaptureOptions, check?: (run: Run, signal: AbortSignal) => Promise<void>): Promise<Capture> {
+    const capturing = this.#withRun(options, async (run, signal) => {
+      await check?.(run, signal);
+      return this.#capture(run, { strategy: options.strategy, signal });
+    });
     return abortable(capturing, options.signal).catch((error) => {
-      capturing.then(({ snapshot }) => snapshot.close()).catch(ignore);
+      void ended(capturing.then(({ snapshot }) => snapshot.close()));
       throw error;
     });
   }
 
-  async #capture(run: Run, manner: Parameters<typeof takeCheckpoint>[2]): Promise<Checkpoint> {
+  /** A capture for a user, which has a place in the lineage. */
+  async #capture(run: Run, plan: CapturePlan): Promise<Capture> {
     try {
-      const checkpoint = await this.#interrupting(() => takeCheckpoint(run, this.#services, manner));
-      this.#services.emit('checkpoint', this, checkpoint.snapshot);
-      return checkpoint;
+      const result = await this.#interrupting(() => capture(run, this.#supervisor, plan));
+      const { snapshot, strategy, timings } = result;
+      this.#supervisor.store.record({ id: snapshot.id, kind: 'snapshot', parent: run.id, timings: { ...timings }, details: { strategy } });
+      this.#home.emit('checkpoint', this, snapshot);
+      return result;
     } catch (error) {
       // Its files and handles go with its process, and their absence is not the cause.
-      throw run.isOver && hasCode(error, 'FILE_NOT_FOUND', 'CLOSED') ? await this.#stateError() : error;
+      throw run.isOver && hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'CLOSED') ? await this.#stateError() : error;
     }
   }
 
@@ -333,24 +437,28 @@ export class Vm implements AsyncDisposable {
     }
   }
 
-  #withRun<Value>({ signal }: WaitOptions, work: (run: Run) => Promise<Value>): Promise<Value> {
-    return this.#inTurn(signal, async () => work(await this.#liveRun()));
+  #withRun<Value>({ signal }: WaitOptions, work: (run: Run, signal: AbortSignal) => Promise<Value>): Promise<Value> {
+    return this.#inTurn(signal, async (stop) => work(await this.#liveRun(), stop));
   }
 
-  #inTurn<Value>(signal: AbortSignal | undefined, work: () => Promise<Value>): Promise<Value> {
-    return this.#services.track(this.#turns.run(work, signal));
+  #inTurn<Value>(signal: AbortSignal | undefined, work: (signal: AbortSignal) => Promise<Value>): Promise<Value> {
+    return this.#supervisor.calls.run(signal, (stop) => this.#turns.run(() => work(stop), stop));
   }
 
+  async #currentRun(): Promise<Run> {
+    if (this.#phase !== 'alive' || this.#run.isOver) throw await this.#stateError();
+    return this.#run;
+  }
+
+  /** The current run, with its state known for sure. */
   async #liveRun(): Promise<Run> {
-    const run = this.#run;
-    if (this.#phase !== 'alive' || run.isOver) throw await this.#stateError();
-    // Its owner may have paused or resumed it.
-    if (run.parts.memory === 'attached') run.isPaused = (await run.parts.vmm.api.state()) === 'Paused';
+    const run = await this.#currentRun();
+    await run.refresh();
     return run;
   }
 
   #refuseIfAttached(what: string): void {
-    if (this.#run.parts.memory !== 'attached') return;
+    if (!this.#run.isAttached) return;
     throw new VmforkError(
       'UNSUPPORTED',
       `An attached VM cannot be ${what}, since its process is not ours. Fork it, and use the child.`,
@@ -368,4 +476,8 @@ export class Vm implements AsyncDisposable {
     const message = `${this.id} has ended (${error?.message ?? reason}). Restore a snapshot, or boot another VM.`;
     return new VmforkError('INVALID_STATE', message, { vm: this.id, state: this.state, cause: error });
   }
+}
+
+function memoryOf(run: Run): RunMemory {
+  return run.isAttached ? 'attached' : run.memory;
 }

@@ -1,24 +1,17 @@
 import { isAbsolute } from 'node:path';
-import { checkBoolean, checkChoice, checkInteger, checkText, wrongType } from '../base/arguments.js';
+import { checkBoolean, checkChoice, checkInteger, checkText } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
-import type { DriveKind, VmConfig } from '../firecracker/api.js';
+import { checkDriveId, type DriveSpec, fileNameOf } from '../disks/index.js';
+import type { VmConfig } from '../firecracker/config.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
 import { checkNetworkOptions, type NetworkOptions } from '../network/index.js';
 import type { Json, Metadata } from '../store/index.js';
 
-export interface MachineDrive {
-  id: string;
-  kind: DriveKind;
-  readOnly: boolean;
-  /** The path in a vmstate that somebody else made, which is not yet `fileNameOf` the drive. */
-  recordedAs?: string;
-}
-
 /** What a snapshot says of its VM, beside the vmstate that only Firecracker can read. It is stored as JSON. */
-export interface Machine {
+export interface VmSpec {
   memoryMiB: number;
   vcpus: number;
-  drives: MachineDrive[];
+  drives: DriveSpec[];
   /** The path of the vsock socket in the vmstate. */
   vsock?: string;
   /** Whether the guest can give memory back, as through a balloon. */
@@ -33,23 +26,14 @@ export const vsockName = 'v.sock';
 export const maxMemoryMiB = 2 ** 20;
 export const maxVcpus = 32;
 
-export function fileNameOf({ id, kind }: Pick<MachineDrive, 'id' | 'kind'>): string {
-  return `${kind === 'pmem' ? 'pmem' : 'drive'}-${id}`;
-}
-
-export function checkDriveId(id: unknown): string {
-  if (typeof id === 'string' && /^\w{1,48}$/.test(id)) return id;
-  throw wrongType("A drive's id", 'up to 48 letters, digits and underscores', id);
-}
-
-export function toJson(machine: Machine): Json {
-  return JSON.parse(JSON.stringify(machine));
+export function toJson(spec: VmSpec): Json {
+  return JSON.parse(JSON.stringify(spec));
 }
 
 /** An archive can hold anything here, and some of it becomes paths. */
-export function fromJson(json: Json): Machine {
+export function fromJson(json: Json): VmSpec {
   try {
-    const { memoryMiB, vcpus, drives, vsock, discards, network, limits, labels } = json as unknown as Machine;
+    const { memoryMiB, vcpus, drives, vsock, discards, network, limits, labels } = json as unknown as VmSpec;
     return {
       memoryMiB: checkInteger('memoryMiB', memoryMiB, 1, maxMemoryMiB),
       vcpus: checkInteger('vcpus', vcpus, 1, maxVcpus),
@@ -80,7 +64,7 @@ export function fromConfig({
   hasNic,
   discards,
   hugePages,
-}: VmConfig): Machine {
+}: VmConfig): VmSpec {
   if (hasNic) {
     const message =
       'This VM has a network device of its own, and two VMs cannot share a tap. Boot it through vmfork with the network option, or without the device.';

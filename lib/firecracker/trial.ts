@@ -1,13 +1,14 @@
 import { readFile } from 'node:fs/promises';
 import { release } from 'node:os';
-import { closedError, hasCode, VmforkError } from '../base/errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { throwIfAborted } from '../base/waiting.js';
 import { MemoryImage } from '../memory/index.js';
 import { type FirecrackerBinary, isAtLeast } from './binary.js';
 import { haltingGuest } from './halting-guest.js';
 import { loadLazily } from './lazy-load.js';
 import type { ProcessPool } from './pool.js';
 import type { FirecrackerProcess } from './process.js';
-import type { Grounds } from './quarters.js';
+import type { SpawnContext } from './process-env.js';
 
 /** What works with one Firecracker on this host. An absent field means that it does. */
 export interface Abilities {
@@ -18,22 +19,22 @@ export interface Abilities {
 /** Earlier kernels can lose a page's write protection. */
 const oldestLiveKernel = '6.1';
 
-/** Proved once in a process for each binary, with and without the jailer. */
-const proofs = [
+/** Tried once in a process for each binary, with and without the jailer. */
+const results = [
   new WeakMap<FirecrackerBinary, Abilities>(),
   new WeakMap<FirecrackerBinary, Abilities>(),
 ] as const;
 
 export async function abilitiesOf(
   pool: ProcessPool,
-  grounds: Grounds,
-  closing: AbortSignal,
+  { binary, jailer, scratchDir }: SpawnContext,
+  signal: AbortSignal,
 ): Promise<Abilities> {
-  const known = proofs[grounds.jailer ? 1 : 0];
-  const abilities = known.get(grounds.binary) ?? (await prove(pool, grounds.scratchDir, closing));
+  const known = results[jailer ? 1 : 0];
+  const abilities = known.get(binary) ?? (await runTrial(pool, scratchDir, signal));
   // A trial that was cut short says nothing about the binary.
-  if (closing.aborted) throw closedError('host');
-  known.set(grounds.binary, abilities);
+  throwIfAborted(signal);
+  known.set(binary, abilities);
   return abilities;
 }
 
@@ -41,16 +42,16 @@ export async function abilitiesOf(
  * Finds out by trying, with a guest that only halts: saving the vmstate alone is behaviour that Firecracker
  * does not promise. It throws if no VM can run at all, or if the host is short of something just now.
  */
-async function prove(pool: ProcessPool, scratchDir: string, closing: AbortSignal): Promise<Abilities> {
+async function runTrial(pool: ProcessPool, scratchDir: string, signal: AbortSignal): Promise<Abilities> {
   const processes: FirecrackerProcess[] = [];
   const take = async (): Promise<FirecrackerProcess> => {
-    const process = await pool.take({ outside: {} });
+    const process = await pool.take({ outside: {} }, signal);
     processes.push(process);
-    if (closing.aborted) throw closedError('host');
+    throwIfAborted(signal);
     return process;
   };
   const killAll = (): Promise<unknown> => Promise.all(processes.map((process) => process.kill()));
-  closing.addEventListener('abort', killAll);
+  signal.addEventListener('abort', killAll);
   try {
     const { alone, whole, memory } = await snapshotHaltingGuest(await take());
     await using image = await MemoryImage.open([memory]);
@@ -59,7 +60,7 @@ async function prove(pool: ProcessPool, scratchDir: string, closing: AbortSignal
     const whyNotLazy = await tryLazyLoad(await take(), image, whole);
     return { whyNotLazy, whyNotLive: whyNotLazy?.message ?? whyNotLive };
   } finally {
-    closing.removeEventListener('abort', killAll);
+    signal.removeEventListener('abort', killAll);
     await killAll();
   }
 }
@@ -71,18 +72,18 @@ interface Snapshots {
 }
 
 async function snapshotHaltingGuest(process: FirecrackerProcess): Promise<Snapshots> {
-  const kernel = process.quarters.newFile('kernel', false, haltingGuest());
+  const kernel = process.env.newFile('kernel', false, haltingGuest());
   await process.api.boot({ kernel: kernel.theirs, memoryMiB: 2, vcpus: 1 });
   const [first, second, memory] = [
     process.newFile('alone'),
     process.newFile('whole'),
     process.newFile('memory'),
   ];
-  const alone = await process.api.pauseAndSnapshot({ vmstate: first.theirs }).then(
+  const alone = await process.api.capture({ vmstate: first }, false).then(
     () => readFile(first.ours),
     (error: Error) => error,
   );
-  await process.api.pauseAndSnapshot({ vmstate: second.theirs, memory: memory.theirs, type: 'Full' });
+  await process.api.capture({ vmstate: second, memory: { dump: memory, type: 'Full', memoryMiB: 2 } }, false);
   return { alone, whole: await readFile(second.ours), memory: memory.ours };
 }
 
@@ -120,7 +121,7 @@ async function tryLazyLoad(
 
 function pausedLoad(process: FirecrackerProcess, vmstate: Buffer): Parameters<typeof loadLazily>[2] {
   return {
-    vmstate: process.quarters.newFile('vmstate', false, vmstate).theirs,
+    vmstate: process.env.newFile('vmstate', false, vmstate).theirs,
     trackDirtyPages: false,
     state: 'paused',
   };
@@ -128,7 +129,8 @@ function pausedLoad(process: FirecrackerProcess, vmstate: Buffer): Parameters<ty
 
 /** A shortage says nothing about the binary, so it must not be remembered as its fault. */
 function describeUnlessPassing(error: unknown): string {
-  if (hasCode(error, 'RESOURCE_LIMIT', 'DISK_FULL', 'TIMEOUT', 'CLOSED')) throw error;
+  const wasKilled = (error as VmforkError).signal === 'SIGKILL';
+  if (wasKilled || hasCode(error, 'RESOURCE_LIMIT', 'DISK_FULL', 'TIMEOUT', 'CLOSED', 'ABORTED')) throw error;
   if (hasCode(error, 'LIVE_UNAVAILABLE')) return (error as Error).message;
   return `The trial of a live fork failed with this Firecracker. ${(error as Error).message}`;
 }

@@ -1,0 +1,62 @@
+import { stat } from 'node:fs/promises';
+import { join } from 'node:path';
+import { cloneFile } from '../base/clone-file.js';
+import { rethrow, VmforkError } from '../base/errors.js';
+import { identityOf } from '../base/file-identity.js';
+import { newId } from '../base/ids.js';
+import { native } from '../base/native.js';
+import { SharedFile } from '../store/index.js';
+import type { DriveSpec } from './drive.js';
+
+/** A drive's file on the host. */
+export interface Disk {
+  drive: DriveSpec;
+  path: string;
+  /** Set for a read-only file that the store owns. One without it is the user's. */
+  shared?: SharedFile;
+  /** Which file the user's path led to when Firecracker opened it. */
+  identity?: string;
+  /** For an attached VM, whose owner can give the drive another file. */
+  wasSwapped?(): Promise<boolean>;
+  free?(): Promise<void> | void;
+}
+
+export function newDiskPath(scratchDir: string): string {
+  return join(scratchDir, newId('disk'));
+}
+
+/** A private copy, which later snapshots carry with them. */
+export async function copiedDisk(drive: DriveSpec, from: string, scratchDir: string, signal?: AbortSignal): Promise<Disk> {
+  const path = newDiskPath(scratchDir);
+  await cloneFile(from, path, signal);
+  await using file = new SharedFile(path);
+  const disk = sharedDisk(drive, file);
+  return drive.readOnly ? disk : { ...disk, shared: undefined };
+}
+
+export function sharedDisk(drive: DriveSpec, file: SharedFile): Disk {
+  const shared = file.clone();
+  return { drive, path: shared.path, shared, free: () => shared.close() };
+}
+
+/** The user's own file. One that will be written is locked against other VMs of ours, in any process. */
+export async function diskInPlace(drive: DriveSpec, path: string, onlyRead = drive.readOnly): Promise<Disk> {
+  const { dev, ino } = await stat(path, { bigint: true }).catch(rethrow);
+  const lock = await native().tryLock(path, onlyRead);
+  if (!lock) {
+    const message = `Another VM ${onlyRead ? 'writes to' : 'uses'} ${path}. Fork that VM, or give this drive copy: true.`;
+    throw new VmforkError('WRITABLE_DRIVE', message, { path });
+  }
+  return { drive, path, identity: `${dev}:${ino}`, free: () => native().drop(lock) };
+}
+
+/** Firecracker goes on with the file that it opened, and children would get the one that has its path now. */
+export async function checkNotReplaced({ drive, path, identity, wasSwapped }: Disk): Promise<void> {
+  if (await wasSwapped?.()) {
+    const message = `The VM's owner has given its drive "${drive.id}" another file. Close the VM, and attach it again.`;
+    throw new VmforkError('DRIVE_CHANGED', message);
+  }
+  if (identity === undefined || identity === identityOf(path)) return;
+  const message = `${path} is no longer the file that this VM has as its drive "${drive.id}". Put that file back, or boot with copy: true.`;
+  throw new VmforkError('DRIVE_CHANGED', message, { path });
+}

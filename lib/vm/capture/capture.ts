@@ -1,0 +1,129 @@
+import { closeSync, constants, fstatSync, openSync, readFileSync } from 'node:fs';
+import { reporting, reportTiming } from '../../base/diagnostics.js';
+import { VmforkError } from '../../base/errors.js';
+import { newId } from '../../base/ids.js';
+import { throwIfAborted, type WaitOptions } from '../../base/waiting.js';
+import { type DiskClone, DiskClones } from '../../disks/index.js';
+import { SavedState, type Snapshot } from '../../store/index.js';
+import type { Run } from '../run.js';
+import { toJson } from '../spec.js';
+import type { Supervisor } from '../supervisor.js';
+import { finish } from './drains.js';
+import type { Strategy } from './trackers.js';
+
+export interface CaptureOptions extends WaitOptions {
+  /** Default: `live` where it works. */
+  strategy?: Strategy | 'auto';
+}
+
+export interface CaptureTimings {
+  /** Work before the pause: waiting for earlier drains, protecting memory ahead, and flushing disks. */
+  prepareMs: number;
+  /** From asking Firecracker to pause until it had resumed. The guest stands still for less. */
+  pauseMs: number;
+  /** From the call until the snapshot could be used. */
+  captureMs: number;
+}
+
+export interface Capture {
+  snapshot: Snapshot;
+  strategy: Strategy;
+  /** Why `auto` did not give `live`. */
+  fallback: string | undefined;
+  timings: CaptureTimings;
+  disks: DiskClone[];
+}
+
+export interface CapturePlan extends CaptureOptions {
+  signal: AbortSignal;
+  /** For a VM that is about to end. It is still resumed if the capture fails. */
+  staysPaused?: boolean;
+  /** For a VM whose next run goes on with the same disks. */
+  withoutDisks?: boolean;
+}
+
+const maxVmstateBytes = 10_000_000;
+/** A read of the latest capture may have to look through all of them. */
+const maxUndrained = 16;
+const discardsReason = 'The VM has a balloon or memory hotplug, which could discard pages before they are saved.';
+
+/** Captures memory, disks and vmstate at one instant. Whatever happens, the VM is left as it was. */
+export async function capture(run: Run, supervisor: Supervisor, plan: CapturePlan): Promise<Capture> {
+  const wasRunning = run.state === 'running';
+  try {
+    return await captureOnce(run, supervisor, plan);
+  } catch (error) {
+    // The pause resumes the VM after its own failures, but not after those that follow it.
+    if (plan.staysPaused && wasRunning && run.state === 'paused') {
+      await run.resume().catch(reporting('resuming a VM after a failed capture'));
+    }
+    throw error;
+  }
+}
+
+async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan): Promise<Capture> {
+  const start = performance.now();
+  const { signal, staysPaused } = plan;
+  const { store, drains, origin } = supervisor;
+  const { strategy, fallback } = chooseStrategy(run, plan.strategy ?? 'auto');
+  await waitForRoom(run, supervisor, signal);
+  await run.disks.checkNotReplaced();
+  const { files, linked } = await run.disks.describeReadOnly();
+  await using clones = new DiskClones(plan.withoutDisks ? [] : run.disks.writable, store.scratchDir);
+  using vmstate = run.vmm.newFile(newId('vmstate'));
+
+  let askedAt = start;
+  const result = await run.tracker.capture(strategy, (memory) => {
+    askedAt = performance.now();
+    return run.capture({ vmstate, memory, disks: clones.pairs, staysPaused }, signal);
+  });
+  await using memory = result.image;
+  const id = newId('snap');
+  drains.add(id, memory.drain, result.dumpBytes);
+  throwIfAborted(signal);
+  await using state = new SavedState({
+    id,
+    memory,
+    vmstate: readVmstate(vmstate.ours),
+    machine: toJson(run.spec),
+    origin: { ...origin, ...run.origin },
+    files: { ...files, ...clones.files },
+    linked,
+  });
+  const timings = {
+    prepareMs: askedAt - start + result.prepareMs,
+    pauseMs: result.pauseMs,
+    captureMs: performance.now() - start,
+  };
+  reportTiming({ name: 'capture', id, timings });
+  return { snapshot: store.snapshotOf(state), strategy, fallback, timings, disks: clones.describe(result.disks) };
+}
+
+/** A VM that is captured faster than it drains waits here, while it runs, and no other VM waits with it. */
+async function waitForRoom(run: Run, { drains }: Supervisor, signal: AbortSignal): Promise<void> {
+  if (run.tracker.whyNotLive !== undefined) return drains.waitForDumps(signal);
+  for (const drain of run.drains) {
+    if (run.guest?.isPressed || run.drains.length >= maxUndrained) await finish(drain, signal);
+  }
+}
+
+function chooseStrategy({ tracker, spec }: Run, wanted: Strategy | 'auto'): Pick<Capture, 'strategy' | 'fallback'> {
+  const whyNotLive = tracker.whyNotLive ?? (spec.discards ? discardsReason : undefined);
+  if (wanted === 'copy' || whyNotLive === undefined) {
+    return { strategy: wanted === 'copy' ? 'copy' : 'live', fallback: undefined };
+  }
+  if (wanted === 'auto') return { strategy: 'copy', fallback: whyNotLive };
+  throw new VmforkError('LIVE_UNAVAILABLE', `This VM cannot fork live. ${whyNotLive} Use strategy 'auto' or 'copy'.`);
+}
+
+/** It is a few kilobytes on tmpfs, and comes from a process that a guest may have taken over. */
+function readVmstate(path: string): Buffer {
+  const fd = openSync(path, constants.O_RDONLY | constants.O_NOFOLLOW | constants.O_NONBLOCK);
+  try {
+    const { size } = fstatSync(fd);
+    if (size > 0 && size <= maxVmstateBytes) return readFileSync(fd);
+    throw new VmforkError('CAPTURE_FAILED', `Firecracker wrote a vmstate of ${size} bytes. Try again.`);
+  } finally {
+    closeSync(fd);
+  }
+}
