@@ -1,13 +1,11 @@
-export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './base/errors.js';
-export type { WaitOptions } from './base/waiting.js';
-export type { BudgetUsage } from './base/native-types.js';
 export type { ErrorMessage, TimingMessage } from './base/diagnostics.js';
+export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './base/errors.js';
+export type { BudgetUsage } from './base/native-types.js';
+export type { WaitOptions } from './base/waiting.js';
 export type { DiskClone } from './disks/index.js';
-export type { DriveKind } from './firecracker/config.js';
-export type { PoolStats } from './firecracker/pool.js';
-export type { HostStats, VmUsage } from './host/stats.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
+export type { DriveKind } from './firecracker/config.js';
 export {
   type DownloadProgress,
   type Installation,
@@ -15,10 +13,19 @@ export {
   installFirecracker,
 } from './firecracker/install.js';
 export type { JailerOptions } from './firecracker/jail.js';
+export type { PoolStats } from './firecracker/pool.js';
 export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './host/checks.js';
 export { Host, type HostOptions, type WarmOptions } from './host/host.js';
 export type { Vms } from './host/registry.js';
-export type { BudgetStats, ByteRange, FaultLatency, FillOptions, GuestStats, MemoryMode } from './memory/index.js';
+export type { HostStats, VmUsage } from './host/stats.js';
+export type {
+  BudgetStats,
+  ByteRange,
+  FaultLatency,
+  FillOptions,
+  GuestStats,
+  MemoryMode,
+} from './memory/index.js';
 export { type GuestNetwork, guestNetwork, type NetworkOptions } from './network/index.js';
 export {
   type Amendment,
@@ -68,4 +75,15 @@ export type { ForkFacts, ForkTimings, Siblings } from './vm/fork.js';
 export type { ForkOptions, RestoreOptions, VmIdentity } from './vm/options.js';
 export type { LaunchOptions } from './vm/restore/restorer.js';
 export type { VmExit } from './vm/run.js';
-export { type ChildResult, Fork, type HostEvents, type KillOptions, type RunMemory, type SnapshotOptions, Vm, type VmDrive, type VmState, type VmStats } from './vm/vm.js';
+export {
+  type ChildResult,
+  Fork,
+  type HostEvents,
+  type KillOptions,
+  type RunMemory,
+  type SnapshotOptions,
+  Vm,
+  type VmDrive,
+  type VmState,
+  type VmStats,
+} from './vm/vm.js';

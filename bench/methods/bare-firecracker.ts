@@ -4,8 +4,8 @@ import type { Probe } from 'vmfork/testing';
 import { ApiConnection, type ApiRequest, refusal } from '#lib/base/api-connection.js';
 import { findFirecracker } from '#lib/firecracker/binary.js';
 import { Cgroups } from '#lib/firecracker/cgroups.js';
-import { FirecrackerProcess } from '#lib/firecracker/process.js';
 import { OomKiller } from '#lib/firecracker/oom-killer.js';
+import { FirecrackerProcess } from '#lib/firecracker/process.js';
 import type { SpawnContext } from '#lib/firecracker/process-env.js';
 import { RunDirectory } from '#lib/firecracker/run-dir.js';
 import { Networks } from '#lib/network/index.js';
@@ -129,7 +129,10 @@ export class BareHost implements AsyncDisposable {
     const [binary, dir] = await Promise.all([findFirecracker(lab.firecracker), scratch(parent)]);
     const unused = { networks: new Networks(), cgroups: new Cgroups(), jailer: undefined };
     const [runDir, oomKiller] = [await RunDirectory.open(dir.path), await OomKiller.open()];
-    return new BareHost({ binary, runDir, scratchDir: dir.path, oomKiller, requestTimeoutMs, ...unused }, dir);
+    return new BareHost(
+      { binary, runDir, scratchDir: dir.path, oomKiller, requestTimeoutMs, ...unused },
+      dir,
+    );
   }
 
   async warm(count: number): Promise<void> {

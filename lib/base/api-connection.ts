@@ -19,7 +19,8 @@ export interface SendOptions {
   undo?: ApiRequest;
 }
 
-export interface PausePlan extends Pick<NativePausePlan, 'refusalWords' | 'staysPaused' | 'disks' | 'freeze'> {
+export interface PausePlan
+  extends Pick<NativePausePlan, 'refusalWords' | 'staysPaused' | 'disks' | 'freeze'> {
   pause: ApiRequest;
   snapshot: ApiRequest;
   /** A VM that is paused already has none. */
@@ -77,7 +78,10 @@ export class ApiConnection {
   }
 
   /** Pauses, saves, clones, freezes and resumes, in one native step. */
-  pause({ pause, snapshot, resume, extraMs, ...rest }: PausePlan, signal?: AbortSignal): Promise<NativePauseResult> {
+  pause(
+    { pause, snapshot, resume, extraMs, ...rest }: PausePlan,
+    signal?: AbortSignal,
+  ): Promise<NativePauseResult> {
     const plan = {
       ...rest,
       pause: encode(pause),
@@ -101,7 +105,8 @@ export class ApiConnection {
 
   #inTurn<Value>(timeoutMs: number, work: () => Promise<Value>): Promise<Value> {
     return this.#turns.run(async () => {
-      if (this.#isClosed) throw new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.');
+      if (this.#isClosed)
+        throw new VmforkError('FIRECRACKER_EXITED', 'Firecracker closed its API connection.');
       try {
         return await work();
       } catch (error) {
@@ -127,12 +132,18 @@ export function refusal({ method, path }: ApiRequest, { status, body }: ApiReply
   const message = `Firecracker refused ${method} ${path}: ${fault}`;
   const facts = { status, request: `${method} ${path}`, faultMessage: fault };
   // The words for an error depend on the C library that Firecracker was linked with, and the number does not.
-  const numbers = Array.from(fault.matchAll(/(?:os error|Os \{ code:) (\d+)/g), ([, digits]) => Number(digits));
+  const numbers = Array.from(fault.matchAll(/(?:os error|Os \{ code:) (\d+)/g), ([, digits]) =>
+    Number(digits),
+  );
   if (numbers.some((number) => noSpace.includes(number))) {
     return new VmforkError('DISK_FULL', `${message}. Free some space, or use another directory.`, facts);
   }
   if (numbers.some((number) => shortages.includes(number))) {
-    return new VmforkError('RESOURCE_LIMIT', `${message}. Close some VMs, or raise the host's limits.`, facts);
+    return new VmforkError(
+      'RESOURCE_LIMIT',
+      `${message}. Close some VMs, or raise the host's limits.`,
+      facts,
+    );
   }
   return new VmforkError('FIRECRACKER_API', message, facts);
 }

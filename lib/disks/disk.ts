@@ -26,7 +26,12 @@ export function newDiskPath(scratchDir: string): string {
 }
 
 /** A private copy, which later snapshots carry with them. */
-export async function copiedDisk(drive: DriveSpec, from: string, scratchDir: string, signal?: AbortSignal): Promise<Disk> {
+export async function copiedDisk(
+  drive: DriveSpec,
+  from: string,
+  scratchDir: string,
+  signal?: AbortSignal,
+): Promise<Disk> {
   const path = newDiskPath(scratchDir);
   await cloneFile(from, path, signal);
   await using file = new SharedFile(path);

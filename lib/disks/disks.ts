@@ -3,7 +3,13 @@ import { rethrow, VmforkError } from '../base/errors.js';
 import { Reference } from '../base/reference.js';
 import { allOrUndo } from '../base/waiting.js';
 import type { ProcessEnv } from '../firecracker/process-env.js';
-import { checkLinkedDrive, describeLinkedDrive, type LinkedDrive, type SavedState, type SharedFile } from '../store/index.js';
+import {
+  checkLinkedDrive,
+  describeLinkedDrive,
+  type LinkedDrive,
+  type SavedState,
+  type SharedFile,
+} from '../store/index.js';
 import { checkNotReplaced, copiedDisk, type Disk, diskInPlace, sharedDisk } from './disk.js';
 import { type DriveSpec, fileNameOf, namesOf } from './drive.js';
 
@@ -19,19 +25,31 @@ export class Disks implements AsyncDisposable {
 
   static async gather(disks: Promise<Disk>[]): Promise<Disks> {
     const list = await allOrUndo(disks, (disk) => disk.free?.()).catch(rethrow);
-    const free = (): Promise<void> => attemptAll('freeing a disk', list.map((disk) => disk.free?.()));
+    const free = (): Promise<void> =>
+      attemptAll(
+        'freeing a disk',
+        list.map((disk) => disk.free?.()),
+      );
     return new Disks(Reference.to<readonly Disk[]>('VM', list, free));
   }
 
   /** A child shares read-only files, and gets its own clone of each writable one. */
-  static fromSnapshot(drives: readonly DriveSpec[], { files, linked }: SavedState, scratchDir: string, signal: AbortSignal): Promise<Disks> {
+  static fromSnapshot(
+    drives: readonly DriveSpec[],
+    { files, linked }: SavedState,
+    scratchDir: string,
+    signal: AbortSignal,
+  ): Promise<Disks> {
     return Disks.gather(
       drives.map(async (drive): Promise<Disk> => {
         const [file, link] = [files[fileNameOf(drive)], linked[fileNameOf(drive)]];
         if (file && drive.readOnly) return sharedDisk(drive, file);
         if (file) return copiedDisk(drive, file.path, scratchDir, signal);
         if (!link) {
-          throw new VmforkError('INVALID_FILE', `The snapshot lacks its drive "${drive.id}". Export it again.`);
+          throw new VmforkError(
+            'INVALID_FILE',
+            `The snapshot lacks its drive "${drive.id}". Export it again.`,
+          );
         }
         await checkLinkedDrive(link);
         if (!drive.readOnly) return copiedDisk(drive, link.path, scratchDir, signal);
@@ -67,9 +85,15 @@ export class Disks implements AsyncDisposable {
   }
 
   /** What a snapshot records of the read-only drives. The files are borrowed from this handle. */
-  async describeReadOnly(): Promise<{ files: Record<string, SharedFile>; linked: Record<string, LinkedDrive> }> {
+  async describeReadOnly(): Promise<{
+    files: Record<string, SharedFile>;
+    linked: Record<string, LinkedDrive>;
+  }> {
     const files = this.list.flatMap(({ drive, shared }) => (shared ? [[fileNameOf(drive), shared]] : []));
-    const linked = this.#linked.map(async ({ drive, path }) => [fileNameOf(drive), await describeLinkedDrive(path)]);
+    const linked = this.#linked.map(async ({ drive, path }) => [
+      fileNameOf(drive),
+      await describeLinkedDrive(path),
+    ]);
     return { files: Object.fromEntries(files), linked: Object.fromEntries(await Promise.all(linked)) };
   }
 

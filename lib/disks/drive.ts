@@ -24,5 +24,7 @@ export function fileNameOf({ id, kind }: Pick<DriveSpec, 'id' | 'kind'>): string
 /** Outside a jail, an absolute path in a vmstate cannot be made to lead anywhere else. */
 export function namesOf(drive: DriveSpec, jailed: boolean): string[] {
   const { recordedAs } = drive;
-  return recordedAs && (jailed || !isAbsolute(recordedAs)) ? [fileNameOf(drive), recordedAs] : [fileNameOf(drive)];
+  return recordedAs && (jailed || !isAbsolute(recordedAs))
+    ? [fileNameOf(drive), recordedAs]
+    : [fileNameOf(drive)];
 }

@@ -1,5 +1,11 @@
 import { dirname } from 'node:path';
-import { type ApiConnection, type ApiReply, type ApiRequest, refusal, type SendOptions } from '../base/api-connection.js';
+import {
+  type ApiConnection,
+  type ApiReply,
+  type ApiRequest,
+  refusal,
+  type SendOptions,
+} from '../base/api-connection.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import type { NativePauseResult } from '../base/native-types.js';
 import { type MemoryGuest, MemoryImage } from '../memory/index.js';
@@ -110,7 +116,11 @@ export class FirecrackerApi {
     const plan = {
       pause,
       snapshot: dump
-        ? put('/snapshot/create', { snapshot_type: dump.type, snapshot_path: vmstate.theirs, mem_file_path: dump.dump.theirs })
+        ? put('/snapshot/create', {
+            snapshot_type: dump.type,
+            snapshot_path: vmstate.theirs,
+            mem_file_path: dump.dump.theirs,
+          })
         : vmstateRequest(vmstate.theirs),
       resume: isRunning ? resume : undefined,
       refusalWords: dump ? [] : vmstateSavedWords,
@@ -124,14 +134,17 @@ export class FirecrackerApi {
       if (refused?.request === 'snapshot' && !dump) checkVmstateReply(plan.snapshot, refused);
       if (refused) expectSuccess(plan[refused.request] ?? resume, refused);
     } catch (error) {
-      const file = dump && /memory backing file|write memory/i.test(refused?.body ?? '') ? dump.dump : vmstate;
+      const file =
+        dump && /memory backing file|write memory/i.test(refused?.body ?? '') ? dump.dump : vmstate;
       throw fullAt(dirname(file.ours), error);
     }
     return { ...rest, image: image && MemoryImage.adopt(image) };
   }
 
   async replaceDrive(id: string, path: string): Promise<void> {
-    await this.#call([{ method: 'PATCH', path: `/drives/${id}`, body: { drive_id: id, path_on_host: path } }]);
+    await this.#call([
+      { method: 'PATCH', path: `/drives/${id}`, body: { drive_id: id, path_on_host: path } },
+    ]);
   }
 
   async state(): Promise<'Not started' | 'Running' | 'Paused'> {

@@ -1,4 +1,4 @@
-import { lchownSync, mkdirSync, } from 'node:fs';
+import { lchownSync, mkdirSync } from 'node:fs';
 import { rm, stat } from 'node:fs/promises';
 import { isAbsolute, join } from 'node:path';
 import { ApiConnection, type ApiReply } from '../base/api-connection.js';
@@ -39,7 +39,10 @@ export class AttachedProcess implements Vmm {
     this.exited = connection.whenClosed().then(async () => {
       this.#isOver = true;
       connection.close();
-      if (stranger) await rm(this.resolve(this.#id), { recursive: true, force: true }).catch(reporting("removing an attached VM's files"));
+      if (stranger)
+        await rm(this.resolve(this.#id), { recursive: true, force: true }).catch(
+          reporting("removing an attached VM's files"),
+        );
       return {};
     });
   }
@@ -101,7 +104,8 @@ export class AttachedProcess implements Vmm {
     } catch (error) {
       if (!hasCode(error, 'ESRCH')) rethrow(error);
     }
-    const stuck = (): string => `Process ${this.pid} outlives SIGKILL. Look for what holds it in /proc/${this.pid}/stack.`;
+    const stuck = (): string =>
+      `Process ${this.pid} outlives SIGKILL. Look for what holds it in /proc/${this.pid}/stack.`;
     await withTimeout(holding(this.exited), killTimeoutMs(this.#context.requestTimeoutMs), stuck);
   }
 

@@ -156,7 +156,8 @@ export class ProcessEnv {
     const wasChosen = wasKilledByOthers && this.#context.oomKiller.claim(this.#oomKillsBefore);
     if (await this.#cgroup?.wasOutOfMemory()) return memoryLimitError();
     if (!wasChosen) return undefined;
-    const message = 'The kernel killed this VM because the host, or the cgroup of this process, ran out of memory. Run fewer VMs at once, or give them more memory.';
+    const message =
+      'The kernel killed this VM because the host, or the cgroup of this process, ran out of memory. Run fewer VMs at once, or give them more memory.';
     return new VmforkError('RESOURCE_LIMIT', message);
   }
 
@@ -181,7 +182,8 @@ export class ProcessEnv {
     if (this.#isClosed || !this.#hasLostFastDir) return this.#fastDir;
     this.#context.runDir.renew();
     mkdirSync(this.#fastDir, { recursive: true, mode: 0o711 });
-    for (const [name, fd] of this.#sockets) symlinkSync(`/proc/${process.pid}/fd/${fd}`, join(this.#fastDir, name));
+    for (const [name, fd] of this.#sockets)
+      symlinkSync(`/proc/${process.pid}/fd/${fd}`, join(this.#fastDir, name));
     this.#fastDirIdentity = identityOf(this.#fastDir);
     return this.#fastDir;
   }

@@ -52,7 +52,11 @@ export class FirecrackerProcess implements Vmm {
   }
 
   /** Resolves once the API answers. */
-  static async start(context: SpawnContext, spec: ProcessSpec, signal?: AbortSignal): Promise<FirecrackerProcess> {
+  static async start(
+    context: SpawnContext,
+    spec: ProcessSpec,
+    signal?: AbortSignal,
+  ): Promise<FirecrackerProcess> {
     const env = await ProcessEnv.prepare(context, spec);
     const child = await native()
       .spawn([programPath('vmfork-launch'), ...env.launchArguments])

@@ -38,5 +38,9 @@ export function fullAt(dir: string, failure: unknown): Error {
   const cause = toVmforkError(failure);
   if (!(cause instanceof VmforkError) || cause.code !== 'DISK_FULL') return cause;
   const { name: _name, code, ...facts } = { ...cause };
-  return new VmforkError(code, `There is no room in ${dir}. ${cause.message}`, { ...facts, cause, path: dir });
+  return new VmforkError(code, `There is no room in ${dir}. ${cause.message}`, {
+    ...facts,
+    cause,
+    path: dir,
+  });
 }

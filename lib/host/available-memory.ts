@@ -5,7 +5,11 @@ import { unless } from '../base/errors.js';
 import { findOwnCgroup } from '../firecracker/own-cgroup.js';
 
 const unifiedFiles = { limit: 'memory.max', usage: 'memory.current', cache: /^(?:in)?active_file (\d+)/gm };
-const legacyFiles = { limit: 'memory.limit_in_bytes', usage: 'memory.usage_in_bytes', cache: /^total_(?:in)?active_file (\d+)/gm };
+const legacyFiles = {
+  limit: 'memory.limit_in_bytes',
+  usage: 'memory.usage_in_bytes',
+  cache: /^total_(?:in)?active_file (\d+)/gm,
+};
 
 /**
  * The memory that this process and its VMs may use: the machine's, within the limit of each cgroup above them.
@@ -24,7 +28,11 @@ export class HostMemory {
     const own = await findOwnCgroup('memory').catch(unless('UNSUPPORTED', 'ENOENT'));
     const files = own?.unified ? unifiedFiles : legacyFiles;
     const dirs: string[] = [];
-    for (let dir = own?.dir; own && dir; dir = dir.length > own.mountPoint.length ? dirname(dir) : undefined) {
+    for (
+      let dir = own?.dir;
+      own && dir;
+      dir = dir.length > own.mountPoint.length ? dirname(dir) : undefined
+    ) {
       if (existsSync(join(dir, files.limit))) dirs.push(dir);
     }
     return new HostMemory(dirs, files);
@@ -37,7 +45,9 @@ export class HostMemory {
   /** Cached files count as available, since the kernel drops them before it kills anything. */
   availableBytes(): number {
     const rooms = this.#limits().map(({ dir, bytes }) => {
-      const cached = Array.from(read(dir, 'memory.stat').matchAll(this.#files.cache), ([, size]) => Number(size));
+      const cached = Array.from(read(dir, 'memory.stat').matchAll(this.#files.cache), ([, size]) =>
+        Number(size),
+      );
       return cached.reduce((sum, size) => sum + size, bytes - Number(read(dir, this.#files.usage)));
     });
     return Math.max(0, Math.min(freemem(), ...rooms));

@@ -15,12 +15,28 @@ import { RunDirectory } from '../firecracker/run-dir.js';
 import type { Abilities } from '../firecracker/trial.js';
 import { maxBudgetMiB } from '../memory/budget.js';
 import { Networks } from '../network/index.js';
-import { currentOrigin, type GcOptions, type GcReport, type Lineage, type SavedState, type Snapshot, type SnapshotReference, type Snapshots, Store } from '../store/index.js';
+import {
+  currentOrigin,
+  type GcOptions,
+  type GcReport,
+  type Lineage,
+  type SavedState,
+  type Snapshot,
+  type SnapshotReference,
+  type Snapshots,
+  Store,
+} from '../store/index.js';
 import { Admission } from '../vm/admission.js';
 import { type AttachOptions, attach } from '../vm/attach.js';
 import { type BootOptions, boot } from '../vm/boot.js';
 import { VmConsole } from '../vm/console.js';
-import { checkFanOut, checkIdentity, checkLaunchOptions, maxChildren, type RestoreOptions } from '../vm/options.js';
+import {
+  checkFanOut,
+  checkIdentity,
+  checkLaunchOptions,
+  maxChildren,
+  type RestoreOptions,
+} from '../vm/options.js';
 import { startEach } from '../vm/restore/fan-out.js';
 import type { LaunchOptions } from '../vm/restore/restorer.js';
 import { Supervisor } from '../vm/supervisor.js';
@@ -126,7 +142,12 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
       concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
       shieldParents: checkShielding(options.shieldParents ?? true),
-      setAsideMiB: checkInteger('setAsideMiB', options.setAsideMiB ?? Math.min(512, eighthMiB), 1, maxBudgetMiB),
+      setAsideMiB: checkInteger(
+        'setAsideMiB',
+        options.setAsideMiB ?? Math.min(512, eighthMiB),
+        1,
+        maxBudgetMiB,
+      ),
     };
     const binary = await findFirecracker(firecracker).catch(rethrow);
     const origin = await currentOrigin(binary.description.replace('Firecracker v', ''));
@@ -134,7 +155,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     let runDir: RunDirectory | undefined;
     try {
       const { scratchDir } = store;
-      const jailer = jailerOptions && (await Jailer.open(jailerOptions, binary.path, join(scratchDir, 'jails')));
+      const jailer =
+        jailerOptions && (await Jailer.open(jailerOptions, binary.path, join(scratchDir, 'jails')));
       const oomKiller = await OomKiller.open();
       throwIfAborted(signal);
       runDir = await RunDirectory.open();
@@ -169,7 +191,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   }
 
   /** Gives each VM as it starts or fails, as `vm.forkSettled` does. */
-  async *restoreSettled(from: SnapshotReference, options: RestoreOptions = {}): AsyncGenerator<ChildResult, void> {
+  async *restoreSettled(
+    from: SnapshotReference,
+    options: RestoreOptions = {},
+  ): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options);
     await using state = await this.#call(options, (signal) => this.#supervisor.store.load(from, { signal }));
     await using snapshot = this.#snapshotOf(state, from);
@@ -184,7 +209,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       const run = await wake(this.#supervisor, claim, { ...options, signal }).finally(() => claim.close());
       const { name } = claim.info as { name: string | null };
       const known = this.vms.get(claim.vm);
-      const vm = known && (await known.wakeInto(run)) ? known : new Vm(this.#home, claim.vm, run, { name: name ?? undefined });
+      const vm =
+        known && (await known.wakeInto(run))
+          ? known
+          : new Vm(this.#home, claim.vm, run, { name: name ?? undefined });
       this.#announce('wake', [vm]);
       return vm;
     });
@@ -193,7 +221,9 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** Takes on a Firecracker that somebody else started, so that it can be forked by copy. */
   async attach(options: AttachOptions): Promise<Vm> {
     const identity = checkIdentity(options ?? {});
-    return this.#call(options, async (signal) => Vm.adopt(this.#home, await attach(this.#supervisor, options, signal), identity));
+    return this.#call(options, async (signal) =>
+      Vm.adopt(this.#home, await attach(this.#supervisor, options, signal), identity),
+    );
   }
 
   /** Resolves when that many Firecracker processes stand ready. The pool also fills by itself. */
@@ -252,7 +282,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     isolated(() => (this as EventEmitter).emit(name, ...args));
   }
 
-  async #call<Value>(options: WaitOptions | undefined, work: (signal: AbortSignal) => Promise<Value>): Promise<Value> {
+  async #call<Value>(
+    options: WaitOptions | undefined,
+    work: (signal: AbortSignal) => Promise<Value>,
+  ): Promise<Value> {
     if (this.#closed) throw closedError('host');
     const { signal } = checkOptions('options', { signal: options?.signal }, ['signal']);
     return this.#supervisor.calls.run(signal, work);

@@ -39,11 +39,24 @@ export async function usageOf(vms: readonly Vm[], signal: AbortSignal): Promise<
     throwIfAborted(signal);
     const { id, name, state, pid } = vm;
     const [memory, status] = [await readProc(pid, 'smaps_rollup'), await readProc(pid, 'stat')];
-    const bytes = (field: string): number => 1024 * Number(new RegExp(`^${field}: +(\\d+)`, 'm').exec(memory)?.[1] ?? 0);
+    const bytes = (field: string): number =>
+      1024 * Number(new RegExp(`^${field}: +(\\d+)`, 'm').exec(memory)?.[1] ?? 0);
     // The program's name, in brackets, may hold spaces.
-    const [user = 0, system = 0] = status.slice(status.lastIndexOf(')') + 2).split(' ').slice(11, 13).map(Number);
+    const [user = 0, system = 0] = status
+      .slice(status.lastIndexOf(')') + 2)
+      .split(' ')
+      .slice(11, 13)
+      .map(Number);
     const privateBytes = bytes('Private_Clean') + bytes('Private_Dirty');
-    usages.push({ id, name, state, pid, memoryBytes: bytes('Pss'), privateBytes, cpuMs: (user + system) * msPerTick });
+    usages.push({
+      id,
+      name,
+      state,
+      pid,
+      memoryBytes: bytes('Pss'),
+      privateBytes,
+      cpuMs: (user + system) * msPerTick,
+    });
   }
   return usages;
 }

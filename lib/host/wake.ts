@@ -16,7 +16,9 @@ export async function wake(supervisor: Supervisor, claim: Claim, options: Launch
       await claim.commit();
       await run.resume().catch(async (error) => {
         await run.end('killed');
-        await supervisor.store.suspend(claim.vm, claim.state, claim.info).catch(reporting('suspending a VM that did not wake'));
+        await supervisor.store
+          .suspend(claim.vm, claim.state, claim.info)
+          .catch(reporting('suspending a VM that did not wake'));
         throw error;
       });
     });

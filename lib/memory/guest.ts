@@ -35,7 +35,11 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
   #failure: unknown;
 
   /** @internal */
-  constructor({ handle, pid, whyUntracked }: NativeGuest, toImage: (handle: Handle<'image'>) => Image, imageDrained: Promise<void>) {
+  constructor(
+    { handle, pid, whyUntracked }: NativeGuest,
+    toImage: (handle: Handle<'image'>) => Image,
+    imageDrained: Promise<void>,
+  ) {
     this.pid = pid;
     this.cannotFreeze = whyUntracked || undefined;
     this.#handle = handle;
@@ -104,4 +108,3 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
     if (this.#failure) throw this.#failure;
   }
 }
-

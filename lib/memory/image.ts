@@ -143,7 +143,9 @@ export class MemoryImage implements AsyncDisposable {
   async flatten(path: string, options: WaitOptions = {}): Promise<void> {
     const target = checkPath('path', path);
     await this.waitUntilDrained(options);
-    await cancellable(options.signal, (cancellation) => native().flattenImage(this.#open, target, cancellation));
+    await cancellable(options.signal, (cancellation) =>
+      native().flattenImage(this.#open, target, cancellation),
+    );
   }
 
   /** The ranges, in whole pages, where two images of one size differ. */
@@ -199,7 +201,9 @@ export class MemoryImage implements AsyncDisposable {
     await this.waitUntilDrained({ signal });
     if (mode === 'lazy') {
       // A thread that touches a damaged page cannot be stopped, as a guest can.
-      await cancellable(signal, (cancellation) => native().checkImage(this.#open, first, pages, cancellation));
+      await cancellable(signal, (cancellation) =>
+        native().checkImage(this.#open, first, pages, cancellation),
+      );
       return new MemoryView(native().mapLazily(this.#open, first, pages, fill), part);
     }
     await using copy = this.#flatCopy(first, pages);

@@ -67,9 +67,21 @@ export class ImageServer<Image extends Drainable> implements AsyncDisposable {
     options: ServeOptions,
   ): Promise<ImageServer<Image>> {
     checkOptions('options', options, optionNames);
-    const { uid, gid, track = true, protectAhead = true, handshakeTimeoutMs = 5000, budget, signal } = options;
-    if (budget !== undefined && !(budget instanceof SetAsideBudget)) throw wrongType('budget', 'a SetAsideBudget', budget);
-    const server = new ImageServer(checkPath('socketPath', socketPath), (guest) => new ServedGuest(guest, toImage, drained));
+    const {
+      uid,
+      gid,
+      track = true,
+      protectAhead = true,
+      handshakeTimeoutMs = 5000,
+      budget,
+      signal,
+    } = options;
+    if (budget !== undefined && !(budget instanceof SetAsideBudget))
+      throw wrongType('budget', 'a SetAsideBudget', budget);
+    const server = new ImageServer(
+      checkPath('socketPath', socketPath),
+      (guest) => new ServedGuest(guest, toImage, drained),
+    );
     const nativeOptions = {
       ...checkFill(options, trail),
       budget: budget?.handle,

@@ -26,11 +26,7 @@ export class MemoryView implements AsyncDisposable {
   readonly #ending = deferred();
 
   /** @internal */
-  constructor(
-    { buffer, guest }: NativeView,
-    { offset, length }: ByteRange,
-    copy?: FlatCopy,
-  ) {
+  constructor({ buffer, guest }: NativeView, { offset, length }: ByteRange, copy?: FlatCopy) {
     this.mode = guest ? 'lazy' : 'mapped';
     this.bytes = new Uint8Array(buffer, offset, length);
     this.closed = this.#ending.promise;
@@ -61,7 +57,11 @@ function neverFrozen(): never {
   throw new TypeError('A view cannot be frozen.');
 }
 
-function failWith(guest: ServedGuest<never>, buffer: WeakRef<ArrayBuffer>, reject: (error: unknown) => void): void {
+function failWith(
+  guest: ServedGuest<never>,
+  buffer: WeakRef<ArrayBuffer>,
+  reject: (error: unknown) => void,
+): void {
   guest.closed.catch((error) => {
     const reachable = buffer.deref();
     if (reachable) native().detach(reachable);

@@ -18,7 +18,11 @@ export interface AttachOptions extends VmIdentity, WaitOptions {
 
 const whyNotLive = 'It is attached, so its memory is not served by this process.';
 
-export async function attach(supervisor: Supervisor, options: AttachOptions, signal: AbortSignal): Promise<Run> {
+export async function attach(
+  supervisor: Supervisor,
+  options: AttachOptions,
+  signal: AbortSignal,
+): Promise<Run> {
   const { apiSocket } = checkOptions('options', options, ['apiSocket', 'name', 'metadata', 'signal']);
   const { context } = supervisor;
   const vmm = await AttachedProcess.connect(checkText('apiSocket', apiSocket), context, signal);
@@ -46,7 +50,11 @@ export async function attach(supervisor: Supervisor, options: AttachOptions, sig
       spec,
       disks,
       // Its owner may take snapshots too, each of which empties the dirty log. Only a Full one is sure to be whole.
-      tracker: new DumpingTracker(vmm, spec, context, { whyNotLive, base: config.fileBytes, hasDirtyLog: false }),
+      tracker: new DumpingTracker(vmm, spec, context, {
+        whyNotLive,
+        base: config.fileBytes,
+        hasDirtyLog: false,
+      }),
       memory: 'booted',
       state: state === 'Paused' ? 'paused' : 'running',
       parent: null,
@@ -66,7 +74,12 @@ async function wasSwapped(vmm: AttachedProcess, drive: DriveSpec): Promise<boole
 }
 
 /** A read-only file is shared by its real path, unless that leads elsewhere, as it does from inside a jail. */
-async function diskOf(vmm: AttachedProcess, drive: DriveSpec, scratchDir: string, signal: AbortSignal): Promise<Disk> {
+async function diskOf(
+  vmm: AttachedProcess,
+  drive: DriveSpec,
+  scratchDir: string,
+  signal: AbortSignal,
+): Promise<Disk> {
   const path = vmm.resolve(drive.recordedAs ?? fileNameOf(drive));
   const theirs = await stat(path);
   if (!theirs.isFile()) {

@@ -11,9 +11,9 @@ import {
 import { rethrow, VmforkError } from '../base/errors.js';
 import { type WaitOptions, withTimeout } from '../base/waiting.js';
 import { checkDriveId, copiedDisk, Disks, type DriveSpec, diskInPlace, fileNameOf } from '../disks/index.js';
-import type { DriveKind } from '../firecracker/config.js';
 import { isAtLeast } from '../firecracker/binary.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
+import type { DriveKind } from '../firecracker/config.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
 import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../network/index.js';
 import type { Metadata } from '../store/index.js';
@@ -74,19 +74,34 @@ const optionNames = [
 const bootedReason = 'It was booted without `ready`, so its memory is not served through userfaultfd.';
 
 /** Boots a VM. Its console already holds what the guest printed. */
-export async function boot(supervisor: Supervisor, options: BootOptions, console: VmConsole, signal: AbortSignal): Promise<Run> {
+export async function boot(
+  supervisor: Supervisor,
+  options: BootOptions,
+  console: VmConsole,
+  signal: AbortSignal,
+): Promise<Run> {
   const startedAt = performance.now();
   const spec = describe(options);
   await checkFiles(options, supervisor.context.binary.version);
   using reservation = supervisor.admission.reserve(1, spec.memoryMiB * 2 ** 20);
-  const { whyNotLive } = options.ready === undefined ? { whyNotLive: bootedReason } : await supervisor.abilities(signal);
+  const { whyNotLive } =
+    options.ready === undefined ? { whyNotLive: bootedReason } : await supervisor.abilities(signal);
 
   await using disks = await openDisks(supervisor, spec, options.drives ?? [], signal);
-  const first = await startGuest(supervisor, options, { spec, disks, console, whyNotLive, startedAt, signal });
+  const first = await startGuest(supervisor, options, {
+    spec,
+    disks,
+    console,
+    whyNotLive,
+    startedAt,
+    signal,
+  });
   if (whyNotLive) return first;
   // A booted Firecracker has no userfaultfd, so the VM goes on in another that is loaded with one.
   try {
-    await using snapshot = (await capture(first, supervisor, { signal, staysPaused: true, withoutDisks: true })).snapshot;
+    await using snapshot = (
+      await capture(first, supervisor, { signal, staysPaused: true, withoutDisks: true })
+    ).snapshot;
     await snapshot.state.memory.waitUntilDrained({ signal });
     await using restorer = await Restorer.open(supervisor, snapshot.state, { signal });
     if (first.isOver) throw await (first.vmm as FirecrackerProcess).explainExit();
@@ -157,7 +172,12 @@ async function checkKernel(path: string, version: string): Promise<void> {
   throw new VmforkError('INVALID_FILE', message, { path });
 }
 
-function openDisks({ context }: Supervisor, spec: VmSpec, drives: readonly DriveOptions[], signal: AbortSignal): Promise<Disks> {
+function openDisks(
+  { context }: Supervisor,
+  spec: VmSpec,
+  drives: readonly DriveOptions[],
+  signal: AbortSignal,
+): Promise<Disks> {
   return Disks.gather(
     spec.drives.map((drive, index) => {
       const { path, copy } = drives[index] as DriveOptions;
@@ -215,7 +235,11 @@ function startGuest(supervisor: Supervisor, options: BootOptions, booting: Booti
         vmm: process,
         spec,
         disks,
-        tracker: new DumpingTracker(process, spec, supervisor.context, { whyNotLive, base, hasDirtyLog: true }),
+        tracker: new DumpingTracker(process, spec, supervisor.context, {
+          whyNotLive,
+          base,
+          hasDirtyLog: true,
+        }),
         memory: 'booted',
         state: 'running',
         parent: null,

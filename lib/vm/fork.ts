@@ -67,7 +67,9 @@ export class Siblings<Child extends { close(): Promise<void> }> implements ForkF
 
   close(): Promise<void> {
     const rest = this.children.filter((child) => !this.#taken.has(child));
-    this.#closed ??= Promise.all([this.snapshot.close(), ...rest.map((child) => child.close())]).then(() => undefined);
+    this.#closed ??= Promise.all([this.snapshot.close(), ...rest.map((child) => child.close())]).then(
+      () => undefined,
+    );
     return this.#closed;
   }
 

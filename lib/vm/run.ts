@@ -152,7 +152,9 @@ export class Run implements RunFields {
   resume(): Promise<void> {
     return this.#change(async () => {
       const { api } = this.vmm;
-      await api.resume().catch((error) => (hasCode(error, 'FIRECRACKER_API') ? api.resume() : Promise.reject(error)));
+      await api
+        .resume()
+        .catch((error) => (hasCode(error, 'FIRECRACKER_API') ? api.resume() : Promise.reject(error)));
       this.#enter('running');
     });
   }
@@ -212,7 +214,8 @@ export class Run implements RunFields {
       // Only a refusal shows that Firecracker is there to be asked now.
       this.#isUnsure = true;
       const wasRefused = error instanceof VmforkError && error.request !== undefined;
-      if (wasRefused && this.#state !== 'parked') await this.refresh().catch(reporting("asking for a VM's state"));
+      if (wasRefused && this.#state !== 'parked')
+        await this.refresh().catch(reporting("asking for a VM's state"));
       throw error;
     }
   }
@@ -241,7 +244,12 @@ export class Run implements RunFields {
       killedFor ??
       (await this.#whyUnserved()) ??
       (intent ? undefined : await diagnose?.().catch(reporting("looking for the cause of a VM's end")));
-    await attemptAll('freeing a VM', [this.vmm.kill(), this.tracker.close(), this.disks.close(), source?.close()]);
+    await attemptAll('freeing a VM', [
+      this.vmm.kill(),
+      this.tracker.close(),
+      this.disks.close(),
+      source?.close(),
+    ]);
     if (!this.isAttached) native().holdProcess(-1);
     if (intent) return { reason: intent === 'detached' ? intent : 'killed', ...status };
     return error ? { reason: 'failed', ...status, error } : { reason: 'exited', ...status };

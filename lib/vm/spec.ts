@@ -2,8 +2,8 @@ import { isAbsolute } from 'node:path';
 import { checkBoolean, checkChoice, checkInteger, checkText } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
 import { checkDriveId, type DriveSpec, fileNameOf } from '../disks/index.js';
-import type { VmConfig } from '../firecracker/config.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
+import type { VmConfig } from '../firecracker/config.js';
 import { checkNetworkOptions, type NetworkOptions } from '../network/index.js';
 import type { Json, Metadata } from '../store/index.js';
 

@@ -115,7 +115,10 @@ export class Supervisor {
     await attemptAll('ending a VM', [this.pool.close(), ...ours.map((run) => run.end('killed'))]);
     // An attached VM in the middle of a capture must be resumed before it is left.
     await calls;
-    await attemptAll('ending a VM', [...this.#runs].map((run) => run.end(run.isAttached ? 'detached' : 'killed')));
+    await attemptAll(
+      'ending a VM',
+      [...this.#runs].map((run) => run.end(run.isAttached ? 'detached' : 'killed')),
+    );
     const { networks, cgroups, runDir } = this.context;
     await attemptAll('closing the host', [networks.close(), cgroups.close(), runDir.close()]);
   }

@@ -6,12 +6,25 @@ import { linkSignals } from '../base/scope.js';
 import { abortable, deferred, ended, Semaphore, type WaitOptions } from '../base/waiting.js';
 import type { GuestStats, MemoryMode } from '../memory/index.js';
 import { noFaults } from '../memory/stats.js';
-import { checkCompatible, type KeepOptions, type Metadata, type Snapshot, type SnapshotReference, toKeepRequest } from '../store/index.js';
+import {
+  checkCompatible,
+  type KeepOptions,
+  type Metadata,
+  type Snapshot,
+  type SnapshotReference,
+  toKeepRequest,
+} from '../store/index.js';
 import type { Reservation } from './admission.js';
 import { type Capture, type CaptureOptions, type CapturePlan, capture } from './capture/capture.js';
 import { VmConsole } from './console.js';
 import { Siblings } from './fork.js';
-import { checkFanOut, checkLaunchOptions, checkStrategy, type ForkOptions, type VmIdentity } from './options.js';
+import {
+  checkFanOut,
+  checkLaunchOptions,
+  checkStrategy,
+  type ForkOptions,
+  type VmIdentity,
+} from './options.js';
 import { type FanOut, startAll, startEach } from './restore/fan-out.js';
 import { openRestorer } from './restore/imported.js';
 import { chooseMemory, type LaunchOptions } from './restore/restorer.js';
@@ -124,11 +137,17 @@ export class Vm implements AsyncDisposable {
   }
 
   /** @internal The fork closes the snapshot, and so does a failure. */
-  static async startAll(home: VmHome, plan: Omit<FanOut<Vm>, 'adopt'>, call: { reservation: Reservation; calledAt: number }): Promise<Fork> {
+  static async startAll(
+    home: VmHome,
+    plan: Omit<FanOut<Vm>, 'adopt'>,
+    call: { reservation: Reservation; calledAt: number },
+  ): Promise<Fork> {
     const { supervisor } = home;
     const adopt = Vm.adopt.bind(Vm, home);
     try {
-      const { facts, children } = await supervisor.calls.finish(() => startAll(supervisor, { ...plan, adopt }, call));
+      const { facts, children } = await supervisor.calls.finish(() =>
+        startAll(supervisor, { ...plan, adopt }, call),
+      );
       const fork = new Fork(facts, children);
       home.emit('fork', fork);
       return fork;
@@ -223,7 +242,9 @@ export class Vm implements AsyncDisposable {
     const calledAt = performance.now();
     const identities = checkFanOut(options, 'strategy');
     using reservation = this.#supervisor.admission.reserve(identities.length, this.memoryMiB * 2 ** 20);
-    const from = await this.#captureInTurn(options, (run, signal) => this.#checkChildren(run, { ...options, signal }));
+    const from = await this.#captureInTurn(options, (run, signal) =>
+      this.#checkChildren(run, { ...options, signal }),
+    );
     const plan = { from, parent: { id: this.id, run: this.#run }, identities, options };
     return await Vm.startAll(this.#home, plan, { reservation, calledAt });
   }
@@ -232,10 +253,18 @@ export class Vm implements AsyncDisposable {
   async *forkSettled(options: ForkOptions = {}): AsyncGenerator<ChildResult, void> {
     const identities = checkFanOut(options, 'strategy');
     this.#supervisor.admission.recheck();
-    const from = await this.#captureInTurn(options, (run, signal) => this.#checkChildren(run, { ...options, signal }));
+    const from = await this.#captureInTurn(options, (run, signal) =>
+      this.#checkChildren(run, { ...options, signal }),
+    );
     await using _snapshot = from.snapshot;
     const adopt = Vm.adopt.bind(Vm, this.#home);
-    yield* startEach(this.#supervisor, { from, parent: { id: this.id, run: this.#run }, identities, options, adopt });
+    yield* startEach(this.#supervisor, {
+      from,
+      parent: { id: this.id, run: this.#run },
+      identities,
+      options,
+      adopt,
+    });
   }
 
   /** Goes on from a snapshot, in a new process. If that cannot start, the VM is left as it was. */
@@ -353,12 +382,16 @@ export class Vm implements AsyncDisposable {
     try {
       await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
     } catch (error) {
-      if (!wasPaused && !run.isOver) await run.resume().catch(reporting('resuming a VM after a failed suspension'));
+      if (!wasPaused && !run.isOver)
+        await run.resume().catch(reporting('resuming a VM after a failed suspension'));
       throw error;
     }
     if (run.isOver || run.intent) {
       // A VM that has ended for good must not wake.
-      await store.discardSuspended(this.id).catch(unless('NOT_FOUND')).catch(reporting('discarding the suspension of a VM that has ended'));
+      await store
+        .discardSuspended(this.id)
+        .catch(unless('NOT_FOUND'))
+        .catch(reporting('discarding the suspension of a VM that has ended'));
       throw await this.#stateError();
     }
     this.observer.leaving?.('suspended');
@@ -403,7 +436,10 @@ export class Vm implements AsyncDisposable {
   }
 
   /** Firecracker cannot be interrupted, so after an abort the capture winds down without its caller. */
-  #captureInTurn(options: CaptureOptions, check?: (run: Run, signal: AbortSignal) => Promise<void>): Promise<Capture> {
+  #captureInTurn(
+    options: CaptureOptions,
+    check?: (run: Run, signal: AbortSignal) => Promise<void>,
+  ): Promise<Capture> {
     const capturing = this.#withRun(options, async (run, signal) => {
       await check?.(run, signal);
       return this.#capture(run, { strategy: options.strategy, signal });
@@ -419,12 +455,20 @@ export class Vm implements AsyncDisposable {
     try {
       const result = await this.#interrupting(() => capture(run, this.#supervisor, plan));
       const { snapshot, strategy, timings } = result;
-      this.#supervisor.store.record({ id: snapshot.id, kind: 'snapshot', parent: run.id, timings: { ...timings }, details: { strategy } });
+      this.#supervisor.store.record({
+        id: snapshot.id,
+        kind: 'snapshot',
+        parent: run.id,
+        timings: { ...timings },
+        details: { strategy },
+      });
       this.#home.emit('checkpoint', this, snapshot);
       return result;
     } catch (error) {
       // Its files and handles go with its process, and their absence is not the cause.
-      throw run.isOver && hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'CLOSED') ? await this.#stateError() : error;
+      throw run.isOver && hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'CLOSED')
+        ? await this.#stateError()
+        : error;
     }
   }
 
@@ -437,11 +481,17 @@ export class Vm implements AsyncDisposable {
     }
   }
 
-  #withRun<Value>({ signal }: WaitOptions, work: (run: Run, signal: AbortSignal) => Promise<Value>): Promise<Value> {
+  #withRun<Value>(
+    { signal }: WaitOptions,
+    work: (run: Run, signal: AbortSignal) => Promise<Value>,
+  ): Promise<Value> {
     return this.#inTurn(signal, async (stop) => work(await this.#liveRun(), stop));
   }
 
-  #inTurn<Value>(signal: AbortSignal | undefined, work: (signal: AbortSignal) => Promise<Value>): Promise<Value> {
+  #inTurn<Value>(
+    signal: AbortSignal | undefined,
+    work: (signal: AbortSignal) => Promise<Value>,
+  ): Promise<Value> {
     return this.#supervisor.calls.run(signal, (stop) => this.#turns.run(() => work(stop), stop));
   }
 

@@ -45,16 +45,17 @@ export interface CapturePlan extends CaptureOptions {
 const maxVmstateBytes = 10_000_000;
 /** A read of the latest capture may have to look through all of them. */
 const maxUndrained = 16;
-const discardsReason = 'The VM has a balloon or memory hotplug, which could discard pages before they are saved.';
+const discardsReason =
+  'The VM has a balloon or memory hotplug, which could discard pages before they are saved.';
 
 /** Captures memory, disks and vmstate at one instant. Whatever happens, the VM is left as it was. */
 export async function capture(run: Run, supervisor: Supervisor, plan: CapturePlan): Promise<Capture> {
-  const wasRunning = run.state === 'running';
+  const before = run.state;
   try {
     return await captureOnce(run, supervisor, plan);
   } catch (error) {
     // The pause resumes the VM after its own failures, but not after those that follow it.
-    if (plan.staysPaused && wasRunning && run.state === 'paused') {
+    if (plan.staysPaused && before === 'running' && run.state === 'paused') {
       await run.resume().catch(reporting('resuming a VM after a failed capture'));
     }
     throw error;
@@ -96,7 +97,13 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     captureMs: performance.now() - start,
   };
   reportTiming({ name: 'capture', id, timings });
-  return { snapshot: store.snapshotOf(state), strategy, fallback, timings, disks: clones.describe(result.disks) };
+  return {
+    snapshot: store.snapshotOf(state),
+    strategy,
+    fallback,
+    timings,
+    disks: clones.describe(result.disks),
+  };
 }
 
 /** A VM that is captured faster than it drains waits here, while it runs, and no other VM waits with it. */
@@ -107,13 +114,19 @@ async function waitForRoom(run: Run, { drains }: Supervisor, signal: AbortSignal
   }
 }
 
-function chooseStrategy({ tracker, spec }: Run, wanted: Strategy | 'auto'): Pick<Capture, 'strategy' | 'fallback'> {
+function chooseStrategy(
+  { tracker, spec }: Run,
+  wanted: Strategy | 'auto',
+): Pick<Capture, 'strategy' | 'fallback'> {
   const whyNotLive = tracker.whyNotLive ?? (spec.discards ? discardsReason : undefined);
   if (wanted === 'copy' || whyNotLive === undefined) {
     return { strategy: wanted === 'copy' ? 'copy' : 'live', fallback: undefined };
   }
   if (wanted === 'auto') return { strategy: 'copy', fallback: whyNotLive };
-  throw new VmforkError('LIVE_UNAVAILABLE', `This VM cannot fork live. ${whyNotLive} Use strategy 'auto' or 'copy'.`);
+  throw new VmforkError(
+    'LIVE_UNAVAILABLE',
+    `This VM cannot fork live. ${whyNotLive} Use strategy 'auto' or 'copy'.`,
+  );
 }
 
 /** It is a few kilobytes on tmpfs, and comes from a process that a guest may have taken over. */

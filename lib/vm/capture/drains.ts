@@ -53,5 +53,8 @@ export class Drains {
 
 /** Hurries a drain, and resolves once all who watch it have seen it end. Its failure is theirs. */
 export async function finish(drain: Drain, signal: AbortSignal): Promise<void> {
-  await abortable(ended(drain.hurry(signal)).then(() => ended(drain.ended)), signal);
+  await abortable(
+    ended(drain.hurry(signal)).then(() => ended(drain.ended)),
+    signal,
+  );
 }

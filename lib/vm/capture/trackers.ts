@@ -86,7 +86,11 @@ export class DumpingTracker implements Tracker {
     const base = this.#base;
     using file = this.#vmm.newFile(newId('memory'), onDisk);
     this.#needsFull = true;
-    const result = await pause({ dump: file, type: isFull ? 'Full' : 'Diff', memoryMiB: Math.ceil(base.size / 2 ** 20) });
+    const result = await pause({
+      dump: file,
+      type: isFull ? 'Full' : 'Diff',
+      memoryMiB: Math.ceil(base.size / 2 ** 20),
+    });
     await using dump = await MemoryImage.open([file.ours]);
     const dumpBytes = statSync(file.ours).blocks * 512;
     // A Diff means nothing without the image below it, which may have failed in the meantime.

@@ -51,14 +51,21 @@ export async function startAll<Child extends Closable>(
   const totalMs = performance.now() - calledAt;
   const timings = { prepareMs: 0, pauseMs: 0, captureMs: 0, ...plan.from.timings, firstChildMs, totalMs };
   const { memory } = restorer.choice;
-  const fallback = [...new Set([plan.from.fallback, restorer.choice.fallback])].filter(Boolean).join(' ') || undefined;
+  const fallback =
+    [...new Set([plan.from.fallback, restorer.choice.fallback])].filter(Boolean).join(' ') || undefined;
   if (plan.parent) supervisor.store.amend(snapshot.id, { timings });
   reportTiming({ name: 'fork', id: snapshot.id, timings });
-  return { facts: { parent: plan.parent?.id, snapshot, strategy, memory, fallback, timings, disks }, children };
+  return {
+    facts: { parent: plan.parent?.id, snapshot, strategy, memory, fallback, timings, disks },
+    children,
+  };
 }
 
 /** Gives each child as it starts or fails. Those that were given belong to the caller. */
-export async function* startEach<Child extends Closable>(supervisor: Supervisor, plan: FanOut<Child>): AsyncGenerator<Outcome<Child>, void> {
+export async function* startEach<Child extends Closable>(
+  supervisor: Supervisor,
+  plan: FanOut<Child>,
+): AsyncGenerator<Outcome<Child>, void> {
   await using restorer = await openRestorer(supervisor, plan.from.snapshot.state, plan.options);
   yield* startChildren(supervisor, restorer, plan);
 }
@@ -76,13 +83,21 @@ function startChildren<Child extends Closable>(
   const startOne = async (identity: VmIdentity, signal: AbortSignal, shield?: CpuShield): Promise<Child> => {
     const run = await restorer.start(signal, { parked, shield, reservation });
     const child = adopt(run, identity);
-    if (parked) await supervisor.calls.run(signal, (stop) => abortable(allLoaded().then(() => run.resume()), stop)).catch(async (error) => {
-      // A listener for `start` may have killed it.
-      if (run.intent && !supervisor.calls.isClosed) return;
-      const exit = await run.end('killed');
-      await child.close();
-      throw exit.error ?? error;
-    });
+    if (parked)
+      await supervisor.calls
+        .run(signal, (stop) =>
+          abortable(
+            allLoaded().then(() => run.resume()),
+            stop,
+          ),
+        )
+        .catch(async (error) => {
+          // A listener for `start` may have killed it.
+          if (run.intent && !supervisor.calls.isClosed) return;
+          const exit = await run.end('killed');
+          await child.close();
+          throw exit.error ?? error;
+        });
     return child;
   };
   return asTheyFinish<Outcome<Child>>(

@@ -10,9 +10,14 @@ import { type LaunchOptions, Restorer } from './restorer.js';
 type Options = LaunchOptions & { signal: AbortSignal };
 
 /** Opens a restorer for any state, also one of Firecracker's own files. */
-export function openRestorer(supervisor: Supervisor, state: SavedState, options: LaunchOptions): Promise<Restorer> {
+export function openRestorer(
+  supervisor: Supervisor,
+  state: SavedState,
+  options: LaunchOptions,
+): Promise<Restorer> {
   return supervisor.calls.run(options.signal, async (signal) => {
-    await using described = state.machine === null ? await describeImported(supervisor, state, { ...options, signal }) : undefined;
+    await using described =
+      state.machine === null ? await describeImported(supervisor, state, { ...options, signal }) : undefined;
     return await Restorer.open(supervisor, described ?? state, { ...options, signal });
   });
 }
@@ -44,12 +49,22 @@ async function describeImported(
   await using clones = new DiskClones(disks.writable, scratchDir);
   await clones.cloneNow(options.signal);
   const { id, vmstate, origin, memory } = state;
-  return new SavedState({ id, vmstate, origin, memory, machine: toJson(spec), files: { ...files, ...clones.files }, linked });
+  return new SavedState({
+    id,
+    vmstate,
+    origin,
+    memory,
+    machine: toJson(spec),
+    files: { ...files, ...clones.files },
+    linked,
+  });
 }
 
 /** Firecracker exits after a load that fails, sometimes before it has replied. A kill says nothing of the files. */
 function isRefusal(error: unknown): boolean {
-  return hasCode(error, 'FIRECRACKER_API', 'FIRECRACKER_EXITED') && (error as VmforkError).signal !== 'SIGKILL';
+  return (
+    hasCode(error, 'FIRECRACKER_API', 'FIRECRACKER_EXITED') && (error as VmforkError).signal !== 'SIGKILL'
+  );
 }
 
 function explainRefusal(cause: unknown): never {
@@ -65,8 +80,7 @@ async function inspect(supervisor: Supervisor, state: SavedState, options: Optio
       { outside: Object.fromEntries(Object.entries(state.linked).map(([name, { path }]) => [name, path])) },
       options.signal,
       async (process) => {
-        for (const [name, file] of Object.entries(state.files))
-          process.env.share(name, file.path, 'read');
+        for (const [name, file] of Object.entries(state.files)) process.env.share(name, file.path, 'read');
         const moves = movesVsock && process.api.canMoveVsock;
         await restorer.load(process, { state: 'paused', vsockPath: moves ? vsockName : undefined });
         const config = await process.api.config();
@@ -76,7 +90,5 @@ async function inspect(supervisor: Supervisor, state: SavedState, options: Optio
       },
     );
   // Its own vsock path may be in use, but asking to move a device that is not there fails the load.
-  return await attempt(true).catch((error) =>
-    isRefusal(error) ? attempt(false) : Promise.reject(error),
-  );
+  return await attempt(true).catch((error) => (isRefusal(error) ? attempt(false) : Promise.reject(error)));
 }

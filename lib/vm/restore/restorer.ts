@@ -51,7 +51,13 @@ export class Restorer implements AsyncDisposable {
   readonly #fill: FillOptions;
   readonly #flatFile: SharedFile | undefined;
 
-  private constructor(supervisor: Supervisor, state: SavedState, choice: MemoryChoice, fill: FillOptions, flatFile?: SharedFile) {
+  private constructor(
+    supervisor: Supervisor,
+    state: SavedState,
+    choice: MemoryChoice,
+    fill: FillOptions,
+    flatFile?: SharedFile,
+  ) {
     this.choice = choice;
     this.#supervisor = supervisor;
     this.#state = state.clone();
@@ -63,7 +69,8 @@ export class Restorer implements AsyncDisposable {
     checkCompatible(state.origin, supervisor.origin);
     const { fillBytes, replay, signal } = options;
     const choice = await chooseMemory(supervisor, options);
-    await using flatFile = choice.memory === 'mapped' ? await supervisor.store.flatFile(state, { signal }) : undefined;
+    await using flatFile =
+      choice.memory === 'mapped' ? await supervisor.store.flatFile(state, { signal }) : undefined;
     return new Restorer(supervisor, state, choice, { fillBytes, replay }, flatFile);
   }
 
@@ -81,7 +88,10 @@ export class Restorer implements AsyncDisposable {
     );
   }
 
-  async load(process: FirecrackerProcess, config: Pick<LoadConfig, 'state' | 'vsockPath'>): Promise<MemoryGuest | undefined> {
+  async load(
+    process: FirecrackerProcess,
+    config: Pick<LoadConfig, 'state' | 'vsockPath'>,
+  ): Promise<MemoryGuest | undefined> {
     const canFreeze = this.choice.whyNotLive === undefined;
     const vmstate = process.env.newFile('vmstate', false, this.#state.vmstate).theirs;
     const load = { ...config, vmstate, trackDirtyPages: !canFreeze };
@@ -107,7 +117,8 @@ export class Restorer implements AsyncDisposable {
     const [supervisor, source] = [this.#supervisor, this.#state];
     const { scratchDir } = supervisor.store;
     const spec = fromJson(source.machine);
-    await using disks = boot?.disks.clone() ?? (await Disks.fromSnapshot(spec.drives, source, scratchDir, signal));
+    await using disks =
+      boot?.disks.clone() ?? (await Disks.fromSnapshot(spec.drives, source, scratchDir, signal));
     const diskMs = performance.now() - startedAt;
     return await supervisor.withProcess(supervisor.processSpecOf(spec, disks), signal, async (process) => {
       shield?.keepOut(process);
@@ -139,7 +150,11 @@ export class Restorer implements AsyncDisposable {
   }
 
   /** A vmstate that somebody else made names their files. They are swapped for ours before the guest runs. */
-  async #restore(process: FirecrackerProcess, spec: VmSpec, state: 'running' | 'parked'): Promise<MemoryGuest | undefined> {
+  async #restore(
+    process: FirecrackerProcess,
+    spec: VmSpec,
+    state: 'running' | 'parked',
+  ): Promise<MemoryGuest | undefined> {
     const { api } = process;
     const foreign = spec.drives.filter(({ kind, recordedAs }) => kind === 'block' && recordedAs);
     const movesVsock = spec.vsock?.includes('/') ?? false;
@@ -173,7 +188,10 @@ export class Restorer implements AsyncDisposable {
   }
 }
 
-export async function chooseMemory(supervisor: Supervisor, { memory: wanted = 'auto', signal }: LaunchOptions): Promise<MemoryChoice> {
+export async function chooseMemory(
+  supervisor: Supervisor,
+  { memory: wanted = 'auto', signal }: LaunchOptions,
+): Promise<MemoryChoice> {
   if (wanted === 'mapped') return { memory: wanted, fallback: undefined, whyNotLive: mappedReason };
   const { whyNotLazy, whyNotLive } = await supervisor.abilities(signal);
   if (!whyNotLazy) return { memory: 'lazy', fallback: undefined, whyNotLive };
