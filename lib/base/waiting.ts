@@ -11,7 +11,7 @@ export interface Deferred<Value> {
   reject(reason: unknown): void;
 }
 
-export function ignore(): void {}
+function ignore(): void {}
 
 /** Runs the user's listeners. What they throw must not stop our work halfway, so it is thrown from elsewhere. */
 export function isolated(notify: () => void): void {
@@ -70,12 +70,6 @@ export function withTimeout<Value>(
     const timer = setTimeout(() => reject(new VmforkError('TIMEOUT', describe(), { timeoutMs })), timeoutMs);
     promise.then(resolve, reject).finally(() => clearTimeout(timer));
   });
-}
-
-/** Keeps a promise in a set until it settles. */
-export function tracked<Value>(set: Set<Promise<unknown>>, promise: Promise<Value>): Promise<Value> {
-  set.add(promise);
-  return promise.finally(() => set.delete(promise));
 }
 
 /** Like Promise.all, but after a failure it waits for the rest and undoes those that succeeded. */

@@ -5,7 +5,6 @@ import { homedir } from 'node:os';
 import { isAbsolute, join, posix } from 'node:path';
 import type { Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
-import { extract } from 'tar-stream';
 import { checkOptions, checkText, outOfRange, wrongType } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import { hasCode, toVmforkError, unless, VmforkError } from '../base/errors.js';
@@ -236,7 +235,7 @@ async function unpack(
     return new VmforkError('INVALID_FILE', message, { cause });
   };
   const wanted = new Map(programs.map((name) => [`release-${suffix}/${name}-${suffix}`, name]));
-  const entries = extract();
+  const entries = (await import('tar-stream')).extract();
   const packed = createReadStream(archive, { signal });
   const plain = packed.pipe(createGunzip());
   for (const stream of [packed, plain] as Readable[]) stream.on('error', (error) => entries.destroy(error));

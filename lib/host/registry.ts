@@ -1,4 +1,5 @@
-import { checkText } from '../base/arguments.js';
+import { checkOptions, checkText } from '../base/arguments.js';
+import type { WaitOptions } from '../base/waiting.js';
 import type { Store, SuspendedVm } from '../store/index.js';
 import type { Vm } from '../vm/vm.js';
 
@@ -23,14 +24,15 @@ export class Vms {
   }
 
   /** Every suspended VM in the store, also those of other processes. */
-  suspended(): Promise<SuspendedVm[]> {
-    return this.#store.listSuspended();
+  async suspended(options: WaitOptions = {}): Promise<SuspendedVm[]> {
+    return this.#store.listSuspended(checkOptions('options', options, ['signal']));
   }
 
   /** Deletes a suspended VM without waking it. */
-  async discard(idOrName: string): Promise<void> {
+  async discard(idOrName: string, options: WaitOptions = {}): Promise<void> {
+    checkOptions('options', options, ['signal']);
     const known = this.get(idOrName);
-    await (known?.state === 'suspended' ? known.kill() : this.#store.discardSuspended(idOrName));
+    await (known?.state === 'suspended' ? known.kill(options) : this.#store.discardSuspended(idOrName, options));
   }
 
   /** @internal */

@@ -38,7 +38,7 @@ export interface OpenImageOptions extends WaitOptions {
 }
 
 export interface MapOptions extends FillOptions, WaitOptions {
-  /** Default: `mapped`, which no later damage to the image's files can reach. */
+  /** Default: `mapped`, which no later damage to the image's files can reach, or `lazy` with its options. */
   mode?: MemoryMode | 'auto';
   offset?: number;
   length?: number;
@@ -190,7 +190,7 @@ export class MemoryImage implements AsyncDisposable {
   /** A private, copy-on-write copy of the image, or of a part of it, in this process. */
   async map(options: MapOptions = {}): Promise<MemoryView> {
     checkOptions('options', options, ['mode', 'offset', 'length', 'fillBytes', 'replay', 'signal']);
-    const { mode = 'auto', offset = 0, signal } = options;
+    const { mode = 'auto', offset = 0, fillBytes, replay, signal } = options;
     const { length = this.size - checkInteger('offset', offset, 0, this.size - 1) } = options;
     checkChoice('mode', mode, ['auto', 'lazy', 'mapped']);
     this.#checkRange(offset, length, 1);
@@ -199,7 +199,7 @@ export class MemoryImage implements AsyncDisposable {
     const pages = Math.ceil((offset + length) / pageBytes) - first;
     const part = { offset: offset % pageBytes, length };
     await this.waitUntilDrained({ signal });
-    if (mode === 'lazy') {
+    if (mode === 'lazy' || (mode === 'auto' && (fillBytes ?? replay) !== undefined)) {
       // A thread that touches a damaged page cannot be stopped, as a guest can.
       await cancellable(signal, (cancellation) =>
         native().checkImage(this.#open, first, pages, cancellation),

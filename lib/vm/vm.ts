@@ -322,7 +322,7 @@ export class Vm implements AsyncDisposable {
     const { force = false, signal } = checkOptions('options', options, ['force', 'signal']);
     if (checkBoolean('force', force) && this.#phase === 'alive') await this.#run.end('killed');
     await this.#turns.run(
-      () => (this.#phase === 'suspended' ? this.#discard() : this.#end('killed', signal)),
+      () => (this.#phase === 'suspended' ? this.#discard(signal) : this.#end('killed', signal)),
       signal,
     );
   }
@@ -401,9 +401,9 @@ export class Vm implements AsyncDisposable {
     this.#home.emit('suspend', this);
   }
 
-  async #discard(): Promise<void> {
+  async #discard(signal: AbortSignal | undefined): Promise<void> {
     try {
-      await this.#supervisor.store.discardSuspended(this.id);
+      await this.#supervisor.store.discardSuspended(this.id, { signal });
     } catch (error) {
       // Another host has woken or discarded it.
       if (hasCode(error, 'NOT_FOUND')) this.#finish({ reason: 'detached' });

@@ -24,5 +24,5 @@ test.each(['auto', 'lazy', 'mapped'] as const)('one flipped byte fails map() in 
 
   await using sound = await image.map({ mode, length: 64 * page });
   expectBytes(sound.bytes, modelOf(pages, whole).subarray(0, 64 * page));
-  expect(sound.mode).toBe(mode === 'auto' ? 'lazy' : mode);
+  expect(sound.mode).toBe(mode === 'auto' ? 'mapped' : mode);
 });

@@ -94,7 +94,7 @@ describe.each(['lazy', 'mapped'] as const)('a %s view', (mode) => {
 });
 
 describe('a lazy view', () => {
-  test('is the default, fills only on demand, and counts that', async () => {
+  test('fills only on demand, and counts that', async () => {
     await using view = await (await sample()).map({ fillBytes: page, replay: false });
     expect(view.stats()).toMatchObject({ mode: 'lazy', faults: 0, filledBytes: 0 });
     expect(view.stats().latency).toEqual({ p50Us: 0, p99Us: 0, maxUs: 0, histogram: [] });
@@ -118,21 +118,26 @@ describe('a lazy view', () => {
     },
   );
 
-  test('does not wait for a drain, as a mapped one does', async () => {
+  test.each(['lazy', 'mapped'] as const)('in mode %s waits for the drain, and obeys its signal', async (mode) => {
     const hold = await heldDrains();
     const image = closing(
       (await open(memoryFile(pages, base))).overlay(await open(memoryFile(pages, ...changes))),
     );
-    expectBytes(closing(await image.map({ mode: 'lazy' })).bytes, model);
-    await expectCode(image.map({ mode: 'mapped', signal: AbortSignal.timeout(20) }), 'ABORTED');
+    await expectCode(image.map({ mode, signal: AbortSignal.timeout(20) }), 'ABORTED');
     hold.release();
-    expectBytes(closing(await image.map({ mode: 'mapped' })).bytes, model);
+    expectBytes(closing(await image.map({ mode })).bytes, model);
   });
 
-  test('that meets a damaged page does not hang: it is detached, and says why', async () => {
+  test('is the default only with an option of its own', async () => {
+    const image = await open(memoryFile(pages, base));
+    const modes = [{}, { replay: false }, { fillBytes: page }].map(async (options) => closing(await image.map(options)).mode);
+    expect(await Promise.all(modes)).toEqual(['mapped', 'lazy', 'lazy']);
+  });
+
+  test('whose file is damaged later does not hang: it is detached, and says why', async () => {
     const path = await layerOf(await open(memoryFile(pages, base)));
-    flipByte(path, 300 * page);
     const view = await (await open(path)).map({ mode: 'lazy' });
+    flipByte(path, 300 * page);
     Atomics.load(view.bytes, 300 * page);
     await expectCode(view.closed, 'LAYER_DAMAGED');
     expect(view.bytes.length).toBe(0);
@@ -141,8 +146,8 @@ describe('a lazy view', () => {
 
   test('that is closed straight after a damaged page still says so', async () => {
     const path = await layerOf(await open(memoryFile(pages, base)));
-    flipByte(path, 0);
     const view = await (await open(path)).map({ mode: 'lazy' });
+    flipByte(path, 0);
     Atomics.load(view.bytes, 0);
     await view.close();
     await expectCode(view.closed, 'LAYER_DAMAGED');

@@ -185,7 +185,7 @@ onEachBench((binary) => {
     const { vm } = await hostWithVm(binary, { drives: [{ path }] });
     await writeDisk(vm, 2);
     rmSync(path);
-    await expectFailure(vm.fork(), 'FILE_NOT_FOUND', /disk-1/);
+    await expectFailure(vm.fork(), 'DRIVE_CHANGED', /disk-1/);
     copyFileSync(diskOf(3), path);
     await expectFailure(vm.fork(), 'DRIVE_CHANGED', /disk-1/);
     expect(await diskSums([vm])).toEqual(sums(2));

@@ -247,7 +247,7 @@ onEachBench((binary) => {
   });
 });
 
-test('100 children start through a narrow turnstile, and all end with their fork', async () => {
+test('100 children start three at a time, and all end with their fork', async () => {
   const { vm } = await hostWithVm(simulator, { memoryMiB: 4 }, { concurrency: 3 });
   const fork = await vm.fork({ count: 100 });
   const sums = await Promise.all(fork.children.map((child) => probe(child).checksum({ mib: 1 })));

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { unless } from '../../base/errors.js';
 import { MemoryImage } from '../../memory/index.js';
 import { diskFile, layerFile } from '../layout.js';
+import { usingReserve } from './reserve.js';
 import type { Scratch } from './scratch.js';
 import { SharedFile } from './shared-file.js';
 import { linkOrClone, Staging } from './staging.js';
@@ -35,7 +36,7 @@ export class Blobs {
 
   async openDisk(id: string): Promise<SharedFile> {
     await using file = new SharedFile(this.scratch.newPath('disk'), id);
-    await linkOrClone(this.pathOf(diskFile(id)), file.path);
+    await usingReserve(this.dir, () => linkOrClone(this.pathOf(diskFile(id)), file.path));
     return file.clone();
   }
 

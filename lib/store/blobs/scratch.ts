@@ -1,11 +1,11 @@
 import { lstat, readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { reporting } from '../../base/diagnostics.js';
-import { hasCode, unless } from '../../base/errors.js';
+import { unless } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
 import { Lease } from '../../base/lease.js';
 import { allocatedBytes, type Garbage } from '../file-system.js';
-import { releaseReserve } from './reserve.js';
+import { usingReserve } from './reserve.js';
 
 /** This process's directory in the store. Its lease tells the others that the process lives. */
 export class Scratch {
@@ -25,11 +25,7 @@ export class Scratch {
   static async open(storeDir: string): Promise<Scratch> {
     const parent = join(storeDir, 'scratch');
     await Lease.sweep(parent).catch(reporting('removing what dead processes left'));
-    const lease = await Lease.create(parent).catch((error: unknown) => {
-      if (!hasCode(error, 'DISK_FULL')) throw error;
-      releaseReserve(storeDir);
-      return Lease.create(parent);
-    });
+    const lease = await usingReserve(storeDir, () => Lease.create(parent));
     return new Scratch(parent, lease);
   }
 

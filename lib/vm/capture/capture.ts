@@ -106,7 +106,7 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
   };
 }
 
-/** A VM that is captured faster than it drains waits here, while it runs, and no other VM waits with it. */
+/** A VM that is captured faster than it drains waits here, while it runs. Dumps share one budget. */
 async function waitForRoom(run: Run, { drains }: Supervisor, signal: AbortSignal): Promise<void> {
   if (run.tracker.whyNotLive !== undefined) return drains.waitForDumps(signal);
   for (const drain of run.drains) {

@@ -5,6 +5,8 @@
 #include <string>
 #include <system_error>
 
+#include "os/error.hpp"
+
 namespace vmfork::simulator {
 
 // A request that is answered with 400. Its text becomes the fault_message.
@@ -23,6 +25,10 @@ template <typename Work>
 auto inContext(const std::string& context, Work work) {
   try {
     return work();
+  } catch (const std::system_error& error) {
+    throw Refusal(context + ": " + osError(error.code().value()));
+  } catch (const Error& error) {
+    throw Refusal(context + ": " + error.syscall() + ": " + osError(error.errorNumber()));
   } catch (const std::exception& error) {
     throw Refusal(context + ": " + error.what());
   }

@@ -62,12 +62,7 @@ export class Connection {
   write<Result>(work: () => Result, { durable = false } = {}): Result {
     this.exec(`PRAGMA synchronous = ${durable ? 'FULL' : 'NORMAL'}`);
     const result = this.#transaction('BEGIN IMMEDIATE', work);
-    try {
-      if ((statSync(this.walPath, { throwIfNoEntry: false })?.size ?? 0) > maxWalBytes) this.#checkpoint();
-    } catch (error) {
-      // The commit stands, and the next write tries again.
-      if (!isLocked(error)) report("checkpointing the store's records", diagnose(error, this.dir));
-    }
+    if ((statSync(this.walPath, { throwIfNoEntry: false })?.size ?? 0) > maxWalBytes) this.#tryCheckpoint();
     return result;
   }
 
@@ -80,6 +75,8 @@ export class Connection {
         } catch (error) {
           if (attempt === attemptsOnReserve || !hasCode(diagnose(error, this.dir), 'DISK_FULL')) throw error;
           releaseReserve(this.dir);
+          // The next write then starts the WAL again, in blocks that it already has.
+          if (attempt > 0) this.#tryCheckpoint();
         }
       }
     } finally {
@@ -97,6 +94,15 @@ export class Connection {
     const sqlite = new Sqlite(join(this.dir, databaseFile), { timeout: lockAttemptMs });
     sqlite.exec(`PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = ${maxWalBytes}`);
     return sqlite;
+  }
+
+  #tryCheckpoint(): void {
+    try {
+      this.#checkpoint();
+    } catch (error) {
+      // Every commit stands, and a later write tries again.
+      if (!isLocked(error)) report("checkpointing the store's records", diagnose(error, this.dir));
+    }
   }
 
   /**
