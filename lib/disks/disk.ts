@@ -5,7 +5,7 @@ import { rethrow, VmforkError } from '../base/errors.js';
 import { identityOf } from '../base/file-identity.js';
 import { newId } from '../base/ids.js';
 import { native } from '../base/native.js';
-import { SharedFile } from '../store/index.js';
+import { linkOrClone, SharedFile } from '../store/index.js';
 import type { DriveSpec } from './drive.js';
 
 /** A drive's file on the host. */
@@ -37,6 +37,18 @@ export async function copiedDisk(
   await using file = new SharedFile(path);
   const disk = sharedDisk(drive, file);
   return drive.readOnly ? disk : { ...disk, shared: undefined };
+}
+
+/** A read-only file that never changes, which all snapshots that know it by `id` store once. */
+export async function linkedDisk(
+  drive: DriveSpec,
+  from: string,
+  id: string,
+  scratchDir: string,
+): Promise<Disk> {
+  await using file = new SharedFile(newDiskPath(scratchDir), id);
+  await linkOrClone(from, file.path).catch(rethrow);
+  return sharedDisk(drive, file);
 }
 
 export function sharedDisk(drive: DriveSpec, file: SharedFile): Disk {

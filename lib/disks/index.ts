@@ -1,4 +1,4 @@
 export { type DiskClone, DiskClones } from './clones.js';
-export { copiedDisk, type Disk, diskInPlace } from './disk.js';
+export { copiedDisk, type Disk, diskInPlace, linkedDisk } from './disk.js';
 export { Disks } from './disks.js';
 export { checkDriveId, type DriveSpec, fileNameOf } from './drive.js';

@@ -32,7 +32,9 @@ export class Vms {
   async discard(idOrName: string, options: WaitOptions = {}): Promise<void> {
     checkOptions('options', options, ['signal']);
     const known = this.get(idOrName);
-    await (known?.state === 'suspended' ? known.kill(options) : this.#store.discardSuspended(idOrName, options));
+    await (known?.state === 'suspended'
+      ? known.kill(options)
+      : this.#store.discardSuspended(idOrName, options));
   }
 
   /** @internal */

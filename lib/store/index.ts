@@ -1,8 +1,10 @@
+export { needsFile, removeEntry } from './blobs/image-cache.js';
 export { SharedFile } from './blobs/shared-file.js';
+export { linkOrClone } from './blobs/staging.js';
 export type { Comparison, LineageFilter, MetadataFilter } from './catalog/filter.js';
 export type { Amendment, Ending, NewRecord } from './catalog/history.js';
 export type { LineageRecord, SnapshotInfo, SuspendedVm } from './catalog/records.js';
-export { defaultStoreDir } from './layout.js';
+export { defaultStoreDir, imageCacheDir } from './layout.js';
 export { type DepthOptions, Lineage, type LineageReference, type LineageTree } from './lineage.js';
 export { checkLinkedDrive, describeLinkedDrive, type LinkedDrive } from './linked-drives.js';
 export type { Manifest } from './manifest.js';

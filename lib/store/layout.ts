@@ -8,7 +8,8 @@ import { privateDirectory, privateFile, readSmallFile, syncPath, temporaryDirect
 export const storeFormat = 1;
 
 const formatFile = 'format';
-const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat', 'scratch'];
+export const imageCacheDir = 'image-layers';
+const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat', 'scratch', imageCacheDir];
 
 /** A kept file's path inside the store, which is also its key in the database. */
 export const layerFile = (id: string): string => `layers/${id}`;

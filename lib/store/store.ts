@@ -1,4 +1,4 @@
-import { resolve } from 'node:path';
+import { join, resolve } from 'node:path';
 import { checkBoolean, checkInteger, checkOptions, checkText } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import { toVmforkError } from '../base/errors.js';
@@ -6,6 +6,7 @@ import { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { Blobs } from './blobs/blobs.js';
 import { FlatFiles } from './blobs/flat-files.js';
+import { collectUnused } from './blobs/image-cache.js';
 import { refillReserve } from './blobs/reserve.js';
 import { Scratch } from './blobs/scratch.js';
 import type { SharedFile } from './blobs/shared-file.js';
@@ -14,7 +15,7 @@ import { type Amendment, type NewRecord, toAmendEntry, toRecordEntry } from './c
 import type { SuspendedVm } from './catalog/records.js';
 import { Compactor } from './compactor.js';
 import { type Garbage, writingIn } from './file-system.js';
-import { defaultStoreDir, prepareDirectory } from './layout.js';
+import { defaultStoreDir, imageCacheDir, prepareDirectory } from './layout.js';
 import { Lineage } from './lineage.js';
 import { checkLinkedDrives } from './linked-drives.js';
 import { OpenStates } from './open-states.js';
@@ -190,6 +191,7 @@ export class Store implements AsyncDisposable {
       const cached = await this.#flatFiles.collect(await this.#catalog.stateIds(signal), dryRun);
       removed.push(...(await this.#catalog.removeOrphans(dryRun, signal)), ...cached);
       const wokenBytes = await this.#suspensions.removeWoken({ dryRun }, signal);
+      removed.push(...(await collectUnused(join(this.dir, imageCacheDir), this.scratchDir, dryRun)));
       const compacted = dryRun ? 0 : await this.#compactor.compactNow(signal);
       return { removed, freedBytes: wokenBytes + sum(removed.map(({ bytes }) => bytes)), compacted };
     });

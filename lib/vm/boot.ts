@@ -10,7 +10,15 @@ import {
 } from '../base/arguments.js';
 import { rethrow, VmforkError } from '../base/errors.js';
 import { type WaitOptions, withTimeout } from '../base/waiting.js';
-import { checkDriveId, copiedDisk, Disks, type DriveSpec, diskInPlace, fileNameOf } from '../disks/index.js';
+import {
+  checkDriveId,
+  copiedDisk,
+  Disks,
+  type DriveSpec,
+  diskInPlace,
+  fileNameOf,
+  linkedDisk,
+} from '../disks/index.js';
 import { isAtLeast } from '../firecracker/binary.js';
 import { checkLimits, type Limits } from '../firecracker/cgroups.js';
 import type { DriveKind } from '../firecracker/config.js';
@@ -38,6 +46,8 @@ export interface DriveOptions {
   kind?: DriveKind;
   /** Uses a private copy, so that the file is never written and may go away. A jail implies it for writing. */
   copy?: boolean;
+  /** @internal For a read-only file that never changes: 32 hex digits that name its bytes in the store. */
+  sharedAs?: string;
 }
 
 export interface BootOptions extends VmIdentity, WaitOptions {
@@ -137,7 +147,7 @@ function describe(options: BootOptions): VmSpec {
 }
 
 function describeDrive(drive: DriveOptions, index: number): DriveSpec {
-  checkOptions('A drive', drive, ['path', 'id', 'readOnly', 'root', 'kind', 'copy']);
+  checkOptions('A drive', drive, ['path', 'id', 'readOnly', 'root', 'kind', 'copy', 'sharedAs']);
   checkText("A drive's path", drive.path);
   for (const name of ['root', 'copy'] as const) checkBoolean(name, drive[name] ?? false);
   return {
@@ -180,7 +190,8 @@ function openDisks(
 ): Promise<Disks> {
   return Disks.gather(
     spec.drives.map((drive, index) => {
-      const { path, copy } = drives[index] as DriveOptions;
+      const { path, copy, sharedAs } = drives[index] as DriveOptions;
+      if (sharedAs) return linkedDisk(drive, resolve(path), sharedAs, context.scratchDir);
       const needsCopy = copy || (context.jailer && !drive.readOnly);
       return needsCopy
         ? copiedDisk(drive, resolve(path), context.scratchDir, signal)

@@ -83,8 +83,8 @@ PausePlan planOf(const Napi::Object& object) {
 }
 
 Napi::Value pause(const Arguments& arguments, Runtime& runtime) {
-  auto work = [&runtime, api = unwrap<ApiConnection>(arguments[0]), plan = planOf(arguments[1].As<Napi::Object>()),
-               cancelled = unwrap<Cancelled>(arguments[2])] {
+  auto work = [&runtime, api = unwrap<ApiConnection>(arguments[0]),
+               plan = planOf(arguments[1].As<Napi::Object>()), cancelled = unwrap<Cancelled>(arguments[2])] {
     return Delivery([result = runPause(runtime.engine, *api, plan, *cancelled)](Napi::Env env) mutable {
       Napi::Object object = Napi::Object::New(env);
       if (result.refusal) {

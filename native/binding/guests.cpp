@@ -12,7 +12,7 @@ GuestOptions guestOptionsOf(const Napi::Object& object) {
           .tracksWrites = flagOf(object.Get("track")),
           .protectsAhead = flagOf(object.Get("protectAhead")),
           .trail = trail.IsUndefined() ? nullptr : unwrap<FaultTrail>(trail),
- .budget = budget.IsUndefined() ? nullptr : unwrap<SetAsideBudget>(budget)};
+          .budget = budget.IsUndefined() ? nullptr : unwrap<SetAsideBudget>(budget)};
 }
 
 Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {

@@ -169,9 +169,11 @@ Napi::Value layers(const Arguments& arguments, Runtime&) {
 Napi::Value chooseMerge(const Arguments& arguments, Runtime&) {
   const auto sizes = listOf(arguments[0], [](const Napi::Value& value) {
     const auto layer = value.As<Napi::Object>();
-    return LayerSizes{integerOf(layer.Get("storedBytes")) / kPageBytes, integerOf(layer.Get("visibleBytes")) / kPageBytes};
+    return LayerSizes{integerOf(layer.Get("storedBytes")) / kPageBytes,
+                      integerOf(layer.Get("visibleBytes")) / kPageBytes};
   });
-  return arrayOf(arguments.Env(), worthMerging(sizes), [&](size_t index) { return number(arguments.Env(), index); });
+  return arrayOf(arguments.Env(), worthMerging(sizes),
+                 [&](size_t index) { return number(arguments.Env(), index); });
 }
 
 Napi::Value compact(const Arguments& arguments, Runtime& runtime) {

@@ -110,7 +110,8 @@ void Runtime::setErrorHandlers(Napi::Function factory, Napi::Function listener) 
 
 void Runtime::report(const char* during, const Error& error) {
   post([this, during, error](Napi::Env env) {
-    if (!errorListener_.IsEmpty()) errorListener_.Call({Napi::String::New(env, during), toJavaScript(env, error)});
+    if (!errorListener_.IsEmpty())
+      errorListener_.Call({Napi::String::New(env, during), toJavaScript(env, error)});
   });
 }
 

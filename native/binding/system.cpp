@@ -95,7 +95,8 @@ Napi::Value lock(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value cloneFile(const Arguments& arguments, Runtime& runtime) {
-  auto work = [from = textOf(arguments[0]), to = textOf(arguments[1]), cancelled = unwrap<Cancelled>(arguments[2])] {
+  auto work = [from = textOf(arguments[0]), to = textOf(arguments[1]),
+               cancelled = unwrap<Cancelled>(arguments[2])] {
     const File source = File::openForReading(from);
     const File target = File::create(to);
     try {

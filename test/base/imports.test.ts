@@ -18,7 +18,10 @@ function check(files: Record<string, string>) {
 }
 
 test('imports that point down pass', () => {
-  const files = { 'lib/vm/a.ts': "import { a } from '../base/a.js';", 'native/pages/a.hpp': '#include "os/a.hpp"' };
+  const files = {
+    'lib/vm/a.ts': "import { a } from '../base/a.js';",
+    'native/pages/a.hpp': '#include "os/a.hpp"',
+  };
   expect(check(files)).toMatchObject({ status: 0, stderr: '' });
 });
 
@@ -31,7 +34,10 @@ test.each([
     { 'lib/vm/a.ts': "import type { B } from './b.js';", 'lib/vm/b.ts': "export { a } from './a.js';" },
     'lib has a circle: vm/a.ts → vm/b.ts → vm/a.ts',
   ],
-  [{ 'native/os/a.hpp': '#include "os/b.hpp"', 'native/os/b.hpp': '#include "os/a.hpp"' }, 'native has a circle'],
+  [
+    { 'native/os/a.hpp': '#include "os/b.hpp"', 'native/os/b.hpp': '#include "os/a.hpp"' },
+    'native has a circle',
+  ],
 ])('%o is refused', (files, complaint) => {
   expect(check(files)).toMatchObject({ status: 1, stderr: expect.stringContaining(complaint) });
 });

@@ -118,19 +118,24 @@ describe('a lazy view', () => {
     },
   );
 
-  test.each(['lazy', 'mapped'] as const)('in mode %s waits for the drain, and obeys its signal', async (mode) => {
-    const hold = await heldDrains();
-    const image = closing(
-      (await open(memoryFile(pages, base))).overlay(await open(memoryFile(pages, ...changes))),
-    );
-    await expectCode(image.map({ mode, signal: AbortSignal.timeout(20) }), 'ABORTED');
-    hold.release();
-    expectBytes(closing(await image.map({ mode })).bytes, model);
-  });
+  test.each(['lazy', 'mapped'] as const)(
+    'in mode %s waits for the drain, and obeys its signal',
+    async (mode) => {
+      const hold = await heldDrains();
+      const image = closing(
+        (await open(memoryFile(pages, base))).overlay(await open(memoryFile(pages, ...changes))),
+      );
+      await expectCode(image.map({ mode, signal: AbortSignal.timeout(20) }), 'ABORTED');
+      hold.release();
+      expectBytes(closing(await image.map({ mode })).bytes, model);
+    },
+  );
 
   test('is the default only with an option of its own', async () => {
     const image = await open(memoryFile(pages, base));
-    const modes = [{}, { replay: false }, { fillBytes: page }].map(async (options) => closing(await image.map(options)).mode);
+    const modes = [{}, { replay: false }, { fillBytes: page }].map(
+      async (options) => closing(await image.map(options)).mode,
+    );
     expect(await Promise.all(modes)).toEqual(['mapped', 'lazy', 'lazy']);
   });
 

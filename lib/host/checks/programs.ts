@@ -2,7 +2,6 @@
 import type { VmforkError } from '../../base/errors.js';
 import { findOnPath, type Tool } from '../../base/run-tool.js';
 import { findFirecracker, isAtLeast, oldestSandboxVersion } from '../../firecracker/binary.js';
-import { imageTools } from '../../images/tools.js';
 import { checkNetworkSupport } from '../../network/index.js';
 import { networkTools } from '../../network/tools.js';
 import { asRoot, install, type Machine, Problem } from './machine.js';
@@ -32,7 +31,9 @@ export async function checkNetwork(machine: Machine): Promise<string> {
   return 'Privileges, tools, forwarding and the firewall allow it.';
 }
 
-export function checkImageTools(machine: Machine): Promise<string> {
+export async function checkImageTools(machine: Machine): Promise<string> {
+  // Loaded late, since it brings the tar library with it.
+  const { imageTools } = await import('../../images/tools.js');
   return checkTools(machine, imageTools);
 }
 
