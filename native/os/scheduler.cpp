@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "os/idle-priority.hpp"
-
 namespace vmfork {
 namespace {
 
@@ -84,7 +82,7 @@ void Scheduler::stepEach() {
   std::unique_lock lock(mutex_);
   for (size_t left = waiting_.size(); left > 0 && !waiting_.empty(); --left) {
     if (waiting_.front().dueAt()) {
-      step(waiting_.begin(), lock, [] {});
+      step(waiting_.begin(), lock);
     } else {
       waiting_.splice(waiting_.end(), waiting_, waiting_.begin());
     }
@@ -95,16 +93,13 @@ void Scheduler::stepEach() {
 
 void Scheduler::work() {
   nameThread("vmfork-drain");
-  IdlePriority priority(timers_);
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     auto soonest = Clock::time_point::max();
     if (const auto chosen = choose(soonest); chosen != waiting_.end()) {
-      step(chosen, lock,
-           [&, isHurried = chosen->isHurried()] { isHurried ? priority.leave() : priority.review(); });
+      step(chosen, lock);
       continue;
     }
-    priority.leave();
     if (soonest == Clock::time_point::max()) {
       changed_.wait(lock);
     } else {
@@ -131,7 +126,7 @@ Scheduler::Entries::iterator Scheduler::choose(Clock::time_point& soonest) {
   return first;
 }
 
-void Scheduler::step(Entries::iterator chosen, std::unique_lock<std::mutex>& lock, const Task& before) {
+void Scheduler::step(Entries::iterator chosen, std::unique_lock<std::mutex>& lock) {
   Entries taken;
   taken.splice(taken.end(), waiting_, chosen);
   Entry& entry = taken.front();
@@ -140,7 +135,6 @@ void Scheduler::step(Entries::iterator chosen, std::unique_lock<std::mutex>& loc
   ++turns_;
   lock.unlock();
 
-  before();
   const Job::Next next = entry.job->step();
   if (next != Job::Next::RetrySoon) ++entry.group->steps_;
   if (next == Job::Next::Done) entry.job.reset();

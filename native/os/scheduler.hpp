@@ -23,8 +23,8 @@ class Job {
 // Jobs that share one priority, and never run at the same time.
 class JobGroup {
  public:
-  // Leaves the CPUs to others for a while, within limits, unless the group is hurried. Idle priority is not
-  // enough: the kernel moves no waiting thread to a CPU that runs anything.
+  // Leaves the CPUs to others for a while, within limits, unless the group is hurried. Idle priority would
+  // not do: the kernel moves no waiting thread to a CPU that runs anything.
   void standBack(Clock::duration duration);
   // Not counting those that must be tried again.
   uint64_t steps() const { return steps_; }
@@ -49,12 +49,12 @@ class Scheduler {
   // What it stands for lasts as long as it does.
   using Token = std::shared_ptr<void>;
 
-  Scheduler(Timers& timers, const Reporter& reporter) : report(reporter), timers_(timers) {}
+  explicit Scheduler(const Reporter& reporter) : report(reporter) {}
   ~Scheduler() { stop(); }
 
   // The job takes no step while the group `after`, which may be null, has any that is unfinished.
   void add(std::unique_ptr<Job> job, JobGroupPtr group, JobGroupPtr after);
-  // For when somebody waits: these groups go first, at normal priority, and do not stand back.
+  // For when somebody waits: these groups go first, and do not stand back.
   Token hurry(std::vector<JobGroupPtr> groups);
   void stop();
 
@@ -80,9 +80,8 @@ class Scheduler {
 
   void work();
   Entries::iterator choose(Clock::time_point& soonest);
-  void step(Entries::iterator chosen, std::unique_lock<std::mutex>& lock, const Task& before);
+  void step(Entries::iterator chosen, std::unique_lock<std::mutex>& lock);
 
-  Timers& timers_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Entries waiting_;  // in the order of their turns

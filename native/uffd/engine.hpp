@@ -12,10 +12,7 @@ namespace vmfork {
 // The threads and tables that all guests of one JavaScript environment share. Work of different lengths has
 // different pools, so that nothing short waits behind something long. docs/architecture.md lists them.
 struct Engine {
-  explicit Engine(Reporter reporter = [](const char*, const Error&) {}) : report(std::move(reporter)) {
-    // Starts its thread. A drain that did so would pass on its idle priority for good.
-    janitor.post([] {});
-  }
+  explicit Engine(Reporter reporter = [](const char*, const Error&) {}) : report(std::move(reporter)) {}
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() { stop(); }
@@ -58,7 +55,7 @@ struct Engine {
   ProcessTable processes;
   LayerCache layers;
   Timers timers;
-  Scheduler scheduler{timers, report};
+  Scheduler scheduler{report};
   CpuShields shields{timers};
   // These two wait for Firecracker, which may hang, so each VM can have a thread.
   TaskPool pauses{"vmfork-pause", 4096, Slice::Short};

@@ -36,9 +36,8 @@ class Stack : public testing::Test {
   Bytes memory = zeroPages(kPages);
   PageMapPtr map = std::make_shared<PageMap>(kPages);
   Cancelled cancelled = false;
-  Timers timers;
   Reports reports;
-  Scheduler scheduler{timers, reports.reporter};
+  Scheduler scheduler{reports.reporter};
 };
 
 TEST_F(Stack, EveryMapKeepsItsBytesAsLayersAreAdded) {

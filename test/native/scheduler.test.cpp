@@ -1,5 +1,3 @@
-#include <sched.h>
-
 #include <future>
 
 #include "support/layers.hpp"
@@ -74,8 +72,7 @@ class Scheduling : public testing::Test {
   std::mutex mutex;
   std::string letters;
   Reports reports;
-  Timers timers;
-  Scheduler scheduler{timers, reports.reporter};
+  Scheduler scheduler{reports.reporter};
 };
 
 TEST_F(Scheduling, JobsRunSideBySideOnEveryCpu) {
@@ -217,17 +214,6 @@ TEST_F(Scheduling, NoJobIsForgottenAndNoGroupRunsTwiceAtOnce) {
     EXPECT_TRUE(eventually([&] { return unfinished == 0; })) << "round " << round;
   }
   scheduler.stop();
-}
-
-TEST(Janitor, DoesNotTakeOnThePriorityOfADrain) {
-  std::promise<int> policy;
-  Engine engine;
-  const auto dispose = [&] {
-    engine.dispose({&policy, [&](void*) { policy.set_value(::sched_getscheduler(0)); }});
-    return Next::Done;
-  };
-  engine.scheduler.add(std::make_unique<ScriptedJob>(dispose), newGroup(), nullptr);
-  EXPECT_EQ(policy.get_future().get() & ~SCHED_RESET_ON_FORK, ::sched_getscheduler(0));
 }
 
 }  // namespace
