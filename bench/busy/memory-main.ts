@@ -1,9 +1,7 @@
-// A new process that forks guests for a while, and watches its own memory.
-import { readFileSync } from 'node:fs';
+// A new process that forks guests for a while.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Fork, Host, type HostOptions, type Vm } from 'vmfork';
 import { mib, probeOf } from '../guest.js';
-import { beside } from './loops.js';
 import { answer } from './second-process.js';
 
 export interface MemoryPlan {
@@ -15,14 +13,9 @@ export interface MemoryPlan {
   rewrittenMiB: number;
 }
 
-export type MemoryUse = Record<'peakMiB' | 'closedMiB' | 'setAsideMiB' | 'budgetMiB', number>;
+export type BudgetUse = Record<'setAsideMiB' | 'budgetMiB', number>;
 
 const forkEveryMs = 300;
-
-function ownMiB(): number {
-  const fields = readFileSync('/proc/self/status', 'utf8').matchAll(/^Rss(?:Anon|Shmem):\s+(\d+)/gm);
-  return [...fields].reduce((sum, [, kib]) => sum + Number(kib) / 1024, 0);
-}
 
 /** It holds only the latest fork, whose child must show one instant. */
 async function keepForking(parent: Vm, { forks, rewrittenMiB }: MemoryPlan): Promise<void> {
@@ -41,7 +34,7 @@ async function keepForking(parent: Vm, { forks, rewrittenMiB }: MemoryPlan): Pro
   }
 }
 
-async function forkAll(plan: MemoryPlan): Promise<Pick<MemoryUse, 'setAsideMiB' | 'budgetMiB'>> {
+async function forkAll(plan: MemoryPlan): Promise<BudgetUse> {
   await using host = await Host.open(plan.host);
   const { children } = await host.restore(plan.snapshot, { count: plan.guests });
   await Promise.all(children.map((guest) => keepForking(guest, plan)));
@@ -49,15 +42,10 @@ async function forkAll(plan: MemoryPlan): Promise<Pick<MemoryUse, 'setAsideMiB' 
   return { setAsideMiB: drains.peakSetAsideBytes / mib, budgetMiB: drains.budgetBytes / mib };
 }
 
-answer(async (plan: MemoryPlan): Promise<MemoryUse> => {
-  let peakMiB = 0;
-  const watch = async (): Promise<void> => {
-    peakMiB = Math.max(peakMiB, ownMiB());
-    await sleep(5);
-  };
-  const counted = await beside([watch], () => forkAll(plan));
+answer(async (plan: MemoryPlan): Promise<BudgetUse> => {
+  const use = await forkAll(plan);
   globalThis.gc?.();
   await sleep(150);
-  return { peakMiB, closedMiB: ownMiB(), ...counted };
+  return use;
 });
 process.on('disconnect', () => process.exit());

@@ -1,9 +1,19 @@
+import { readFileSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { bootVm, probeOf } from '../guest.js';
 import { type Lab, openHost } from '../lab.js';
 import { atMost, type SuiteResult } from '../results.js';
 import { summariseEach } from '../sampling.js';
-import type { MemoryPlan, MemoryUse } from './memory-main.js';
+import { beside } from './loops.js';
+import type { BudgetUse, MemoryPlan } from './memory-main.js';
 import { SecondProcess } from './second-process.js';
+
+type MemoryUse = BudgetUse & Record<'peakMiB' | 'closedMiB', number>;
+
+function memoryMiBOf(pid: number): number {
+  const fields = readFileSync(`/proc/${pid}/status`, 'utf8').matchAll(/^Rss(?:Anon|Shmem):\s+(\d+)/gm);
+  return [...fields].reduce((sum, [, kib]) => sum + Number(kib) / 1024, 0);
+}
 
 /** Node's own memory while guests rewrite theirs, against the same forks of idle guests. */
 export async function memoryUnderWrites(lab: Lab): Promise<SuiteResult> {
@@ -18,9 +28,17 @@ export async function memoryUnderWrites(lab: Lab): Promise<SuiteResult> {
   }
   // What earlier suites left in this process would hide a growth of 10%.
   const measure = async (rewriting: boolean): Promise<MemoryUse> => {
-    await using fresh = new SecondProcess<MemoryPlan, MemoryUse>('./memory-main.js');
+    await using fresh = new SecondProcess<MemoryPlan, BudgetUse>('./memory-main.js');
     const host = { firecracker: lab.firecracker, dir: opened.host.dir };
-    return await fresh.ask({ host, snapshot, guests, forks, rewrittenMiB: rewriting ? rewrittenMiB : 0 });
+    const plan = { host, snapshot, guests, forks, rewrittenMiB: rewriting ? rewrittenMiB : 0 };
+    let peakMiB = 0;
+    // From outside, since the garbage of watching would grow the heap that is watched.
+    const watch = async (): Promise<void> => {
+      peakMiB = Math.max(peakMiB, memoryMiBOf(fresh.pid));
+      await sleep(5);
+    };
+    const use = await beside([watch], () => fresh.ask(plan));
+    return { peakMiB, closedMiB: memoryMiBOf(fresh.pid), ...use };
   };
   const [idle, busy] = [await measure(false), await measure(true)];
   const rows = [

@@ -11,6 +11,10 @@ export class SecondProcess<Request extends object, Reply> implements AsyncDispos
     this.#exited = once(this.#child, 'exit');
   }
 
+  get pid(): number {
+    return this.#child.pid as number;
+  }
+
   async ask(request: Request): Promise<Reply> {
     this.#child.send(request);
     const died = this.#exited.then(([code, signal]) => {
