@@ -115,8 +115,10 @@ export interface Addon {
     report: (during: string, error: Error) => void,
   ): void;
   holdProcess(change: 1 | -1): void;
-  /** Frees the object on another thread. */
-  release(handle: Handle): Promise<void>;
+  /** Frees the objects on another thread. */
+  release(...handles: Handle[]): Promise<void>;
+  /** Gives the C heap's free pages back to the kernel. */
+  trimHeap(): Promise<void>;
   drop(handle: Handle): void;
 
   openImage(paths: readonly string[], layersOnly: boolean): Promise<Image>;

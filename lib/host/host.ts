@@ -263,7 +263,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
 
   /** Finishes pending `keep` calls and kills the VMs. Suspended and attached ones are left alone. */
   close(): Promise<void> {
-    this.#closed ??= this.#supervisor.close().finally(() => this.#supervisor.store.close());
+    this.#closed ??= this.#supervisor
+      .close()
+      .finally(() => this.#supervisor.store.close())
+      .then(() => native().trimHeap());
     return this.#closed;
   }
 

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include "binding/exports.hpp"
 
 namespace vmfork::binding {
@@ -29,8 +31,21 @@ Napi::Value holdProcess(const Arguments& arguments, Runtime& runtime) {
 }
 
 Napi::Value release(const Arguments& arguments, Runtime& runtime) {
+  std::vector<std::shared_ptr<const void>> objects;
+  objects.reserve(arguments.Length());
+  for (size_t i = 0; i < arguments.Length(); ++i) objects.push_back(std::move(handleOf(arguments[i]).object));
   return runtime.run(arguments.Env(), runtime.engine.janitor,
-                     [object = std::move(handleOf(arguments[0]).object)] { return Delivery(); });
+                     [objects = std::move(objects)] { return Delivery(); });
+}
+
+// glibc keeps what each thread has freed in that thread's arena, until it is asked for it.
+Napi::Value trimHeap(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.janitor, [] {
+#ifdef __GLIBC__
+    ::malloc_trim(0);
+#endif
+    return Delivery();
+  });
 }
 
 // For objects that cost nothing to free.
@@ -49,6 +64,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object object) {
   exports.add("setErrorHandlers", setErrorHandlers);
   exports.add("holdProcess", holdProcess);
   exports.add("release", release);
+  exports.add("trimHeap", trimHeap);
   exports.add("drop", drop);
   exportImages(exports);
   exportGuests(exports);

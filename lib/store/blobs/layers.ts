@@ -1,4 +1,5 @@
-import { attemptAll } from '../../base/diagnostics.js';
+import { reporting } from '../../base/diagnostics.js';
+import { native } from '../../base/native.js';
 import { MemoryImage, type MemoryLayer } from '../../memory/index.js';
 import type { StackedLayer } from '../manifest.js';
 
@@ -8,10 +9,9 @@ export type Layers = readonly MemoryLayer[] & AsyncDisposable;
 export async function layersOf(image: MemoryImage, signal?: AbortSignal): Promise<Layers> {
   const layers = await image.layers({ signal });
   const close = (): Promise<void> =>
-    attemptAll(
-      'closing a layer',
-      layers.map((layer) => layer.close()),
-    );
+    native()
+      .release(...layers.map(({ handle }) => handle))
+      .catch(reporting('closing layers'));
   return Object.assign(layers, { [Symbol.asyncDispose]: close });
 }
 
