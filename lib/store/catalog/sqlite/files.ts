@@ -55,7 +55,7 @@ export function adoptFiles(
   staging: string,
   change: Change,
 ): string[] {
-  const rows = new Set(filesNamed(db, names).map(({ name }) => name));
+  const rows = numbersByName(db, names);
   const lacking = [...new Set(names)].filter((name) => !rows.has(name) || !hasBlob(db.dir, name));
   const missing = lacking.filter((name) => !isStaged(staging, name));
   if (missing.length > 0) return missing;
@@ -69,6 +69,14 @@ export function adoptFiles(
 
 export function filesNamed(db: Connection, names: readonly string[]): FileRow[] {
   return db.all('SELECT * FROM files WHERE name IN (SELECT value FROM json_each(?))', JSON.stringify(names));
+}
+
+/** Of those that have a row. They come as one value, since the driver is slow to hand over many rows. */
+export function numbersByName(db: Connection, names: readonly string[]): Map<string, number> {
+  const sql = `SELECT json_group_array(json_array(name, number)) FROM files
+    WHERE name IN (SELECT value FROM json_each(?))`;
+  const [pairs] = db.column<string>(sql, JSON.stringify(names));
+  return new Map(JSON.parse(pairs as string));
 }
 
 export function filesNumbered(db: Connection, numbers: readonly number[]): FileRow[] {
@@ -106,6 +114,6 @@ export function removeUnlisted(db: Connection, names: readonly string[]): void {
 }
 
 function unlisted(db: Connection, names: readonly string[]): string[] {
-  const listed = new Set(filesNamed(db, names).map(({ name }) => name));
+  const listed = numbersByName(db, names);
   return [...new Set(names)].filter((name) => !listed.has(name));
 }

@@ -3,14 +3,21 @@ import { layerFile } from '../../layout.js';
 import { worthMerging } from '../../merge-policy.js';
 import type { Holder, MergeCandidate, Restacking, Stack } from '../records.js';
 import type { Connection } from './connection.js';
-import { adoptFiles, changeFiles, countUses, type FileRow, type FilesChanged, filesNamed } from './files.js';
+import {
+  adoptFiles,
+  changeFiles,
+  countUses,
+  type FileRow,
+  type FilesChanged,
+  filesNamed,
+  numbersByName,
+} from './files.js';
 import {
   countHolders,
   type EncodedStack,
   encodeStack,
   fileNumbersIn,
   idsByNumber,
-  numbersByName,
   pageBytes,
 } from './states.js';
 

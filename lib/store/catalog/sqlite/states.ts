@@ -6,7 +6,7 @@ import { sum } from '../../values.js';
 import type { Sizes, StateEntry, Totals } from '../records.js';
 import type { Connection } from './connection.js';
 import { damagedStore } from './failures.js';
-import { adoptFiles, type Change, countUses, type FileRow, filesNamed, filesNumbered } from './files.js';
+import { adoptFiles, type Change, countUses, type FileRow, filesNumbered, numbersByName } from './files.js';
 
 export interface FileColumns {
   layers: string;
@@ -60,10 +60,6 @@ export function addState(db: Connection, state: StoredManifest, staging: string,
 
 export function hasState(db: Connection, id: string): boolean {
   return db.first('SELECT 1 FROM states WHERE id = ?', id) !== undefined;
-}
-
-export function numbersByName(db: Connection, names: readonly string[]): Map<string, number> {
-  return new Map(filesNamed(db, names).map(({ name, number }) => [name, number]));
 }
 
 export function encodeStack(layers: readonly StackedLayer[], numbers: ReadonlyMap<string, number>): string {
@@ -143,7 +139,7 @@ export function sizesOf(db: Connection, row: FileColumns & { vmstateBytes: numbe
 
 /** Which of these files the store has. */
 export function storedFiles(db: Connection, names: readonly string[]): string[] {
-  return filesNamed(db, names).map(({ name }) => name);
+  return [...numbersByName(db, names).keys()];
 }
 
 export function storedStateIds(db: Connection): string[] {
