@@ -241,9 +241,10 @@ onEachBench((binary) => {
     await probe(child).touch({ offsetMiB: 8, mib: 1, pages: 1 });
     const before = child.stats();
     await probe(child).touch({ mib: 1, stride: 16 });
-    const filledPages = (child.stats().filledBytes - before.filledBytes) / page;
-    expect(filledPages).toBeGreaterThanOrEqual(16);
-    expect(filledPages).toBeLessThan(32);
+    const filledPages = () => (child.stats().filledBytes - before.filledBytes) / page;
+    // A fill wakes the guest before it is counted.
+    await eventually(() => expect(filledPages()).toBeGreaterThanOrEqual(16));
+    expect(filledPages()).toBeLessThan(32);
   });
 });
 
