@@ -1,4 +1,5 @@
 // No restore waits for a query or a lock, every wait obeys its signal, and a dead worker is replaced.
+import { setMaxListeners } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Worker } from 'node:worker_threads';
 import { expect, onTestFinished, test, vi } from 'vitest';
@@ -24,6 +25,7 @@ test('a restore, a wake and a keep overtake queries of 200,000 records, which ca
   );
   const filter = { orderBy: 'n', descending: true, limit: 1 };
   const controller = new AbortController();
+  setMaxListeners(0, controller.signal);
   const queries = Array.from({ length: 50 }, () =>
     store.lineage.find(filter, { signal: controller.signal }).catch((error) => error.code),
   );
