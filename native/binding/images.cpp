@@ -128,7 +128,7 @@ Napi::Value flatCopy(const Arguments& arguments, Runtime& runtime) {
                      });
 }
 
-Napi::Value check(const Arguments& arguments, Runtime& runtime) {
+Napi::Value checkImage(const Arguments& arguments, Runtime& runtime) {
   auto work = [map = unwrap<Image>(arguments[0])->requireMap(), pages = pagesOf(arguments),
                cancelled = unwrap<Cancelled>(arguments[3])] {
     checkPages(*map, pages, *cancelled);
@@ -216,7 +216,7 @@ void exportImages(Exports& exports) {
   exports.add("cancel", cancel);
   exports.add("flattenImage", flatten);
   exports.add("flatCopy", flatCopy);
-  exports.add("checkImage", check);
+  exports.add("checkImage", checkImage);
   exports.add("diffImages", diff);
   exports.add("overlayImage", overlay);
   exports.add("imageLayers", layers);
