@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kMaxReplyBytes = size_t{1} << 20;
 // How soon a wait notices that the engine is stopping.
-constexpr std::chrono::milliseconds kLookPeriod(100);
+constexpr std::chrono::milliseconds kCancelCheckPeriod(100);
 
 [[noreturn]] void refuse() {
   throw Error("FIRECRACKER_API",
@@ -96,7 +96,7 @@ std::vector<ApiReply> ApiConnection::collectReplies(Clock::time_point deadline) 
     pollfd ready{
         .fd = fd(), .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), .revents = 0};
     // A reply that is there counts even after the deadline: it may be this thread that was held up.
-    if (::poll(&ready, 1, static_cast<int>(std::clamp(left, {}, kLookPeriod).count())) > 0) {
+    if (::poll(&ready, 1, static_cast<int>(std::clamp(left, {}, kCancelCheckPeriod).count())) > 0) {
       receive();
     } else if (isStopping_) {
       throw aborted();

@@ -80,6 +80,7 @@ TEST_F(Fetching, AFaultIsParkedUntilItsPageComesAndHoldsUpNobodyElse) {
   // More than there are fault threads.
   std::vector<std::unique_ptr<Machine>> machines;
   std::vector<std::future<Bytes>> reads;
+  reads.reserve(17);
   for (int count = 0; count < 17; ++count) {
     reads.push_back(startReading(machines.emplace_back(start(remote, original))->process.vcpus[1], {7, 1}));
   }
