@@ -185,8 +185,6 @@ export interface Addon {
   /** Does not keep the process alive. */
   childExited(child: Handle<'child'>): Promise<{ code?: number; signal?: number }>;
   signalChild(child: Handle<'child'>, signal: number): void;
-  /** Lets the threads that it has now go ahead of busy vCPUs. */
-  shortenSlices(child: Handle<'child'>): void;
   /** Dropping it gives every process its CPUs back. */
   raiseShield(parent: Handle<'child'>, isStrict: boolean): Handle<'shield'>;
   keepOut(shield: Handle<'shield'>, child: Handle<'child'>): void;

@@ -68,7 +68,6 @@ export class FirecrackerProcess implements Vmm {
     try {
       const connection = await process.#connect(signal);
       process.#api = new FirecrackerApi(connection, context.binary.version, () => process.explainExit());
-      if (!process.hasExited) native().shortenSlices(child.handle);
       return process;
     } catch (error) {
       await process.kill();

@@ -50,11 +50,6 @@ Napi::Value signalChild(const Arguments& arguments, Runtime&) {
   return {};
 }
 
-Napi::Value shortenSlices(const Arguments& arguments, Runtime&) {
-  for (const pid_t thread : unwrap<Child>(arguments[0])->process()->threads()) setSlice(thread, Slice::Short);
-  return {};
-}
-
 Napi::Value raiseShield(const Arguments& arguments, Runtime& runtime) {
   return wrap(arguments.Env(),
               runtime.engine.shields.around(unwrap<Child>(arguments[0])->process(), flagOf(arguments[1])));
@@ -123,7 +118,6 @@ void exportSystem(Exports& exports) {
   exports.add("spawn", spawn);
   exports.add("childExited", childExited);
   exports.add("signalChild", signalChild);
-  exports.add("shortenSlices", shortenSlices);
   exports.add("raiseShield", raiseShield);
   exports.add("keepOut", keepOut);
   exports.add("whenReadable", whenReadable);

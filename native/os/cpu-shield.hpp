@@ -68,7 +68,7 @@ class CpuShields {
   void lowerAll();
 
   Timers& timers_;
-  TaskPool beaters_{"vmfork-beat", 4, Slice::Short};
+  TaskPool beaters_{"vmfork-beat", 4};
   std::vector<std::weak_ptr<CpuShield>> shields_;
 };
 

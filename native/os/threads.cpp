@@ -2,12 +2,9 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <system_error>
 #include <utility>
 
@@ -17,23 +14,6 @@ namespace {
 constexpr auto kIdleLife = std::chrono::seconds(10);
 
 }  // namespace
-
-void setSlice(pid_t thread, Slice slice) {
-  // Zero is the kernel's default.
-  const uint64_t nanoseconds = slice == Slice::Short ? 100'000 : 0;
-  if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
-  // The first version of struct sched_attr, which glibc does not declare.
-  struct {
-    uint32_t size, policy;
-    uint64_t flags;
-    int32_t nice;
-    uint32_t priority;
-    uint64_t sliceNanoseconds, deadline, period;
-  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, nanoseconds, 0, 0};
-  // The flag resets the slice in the threads and processes that this one starts.
-  attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
-  ::syscall(SYS_sched_setattr, thread, &attributes, 0);
-}
 
 Clock::duration timeOn(clockid_t clock) {
   timespec time{};
@@ -81,7 +61,6 @@ void TaskPool::stop() {
 
 void TaskPool::work() {
   nameThread(name_);
-  setSlice(0, slice_);
   while (const Task task = next()) task();
 }
 
@@ -126,7 +105,6 @@ void Timers::stop() {
 
 void Timers::work() {
   nameThread("vmfork-timer");
-  setSlice(0, Slice::Short);
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     if (tasks_.empty()) {

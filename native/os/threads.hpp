@@ -26,17 +26,11 @@ using Cancelled = std::atomic<bool>;
 unsigned cpuCount();
 void nameThread(const char* name);
 
-// From Linux 6.12, a thread with short turns gets them ahead of busy vCPUs. Its share stays the same.
-enum class Slice { Ordinary, Short };
-// Zero is the calling thread.
-void setSlice(pid_t thread, Slice slice);
-
 // Runs tasks on threads that start when they are needed. All but one end again when they are not. Tasks must
 // not throw.
 class TaskPool {
  public:
-  TaskPool(const char* name, size_t maxThreads, Slice slice)
-      : name_(name), maxThreads_(maxThreads), slice_(slice) {}
+  TaskPool(const char* name, size_t maxThreads) : name_(name), maxThreads_(maxThreads) {}
   ~TaskPool() { stop(); }
 
   void post(Task task);
@@ -49,7 +43,6 @@ class TaskPool {
 
   const char* name_;
   const size_t maxThreads_;
-  const Slice slice_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<Task> tasks_;

@@ -58,14 +58,14 @@ struct Engine {
   Scheduler scheduler{report};
   CpuShields shields{timers};
   // These two wait for Firecracker, which may hang, so each VM can have a thread.
-  TaskPool pauses{"vmfork-pause", 4096, Slice::Short};
-  TaskPool requests{"vmfork-request", 4096, Slice::Short};
-  TaskPool starts{"vmfork-start", 8, Slice::Short};
-  TaskPool general{"vmfork-general", 8, Slice::Short};
-  TaskPool copies{"vmfork-copy", 8, Slice::Ordinary};
-  TaskPool bulk{"vmfork-bulk", 8, Slice::Ordinary};  // these read or write a whole image
-  TaskPool protector{"vmfork-protect", cpuCount(), Slice::Short};
-  TaskPool janitor{"vmfork-janitor", 1, Slice::Short};
+  TaskPool pauses{"vmfork-pause", 4096};
+  TaskPool requests{"vmfork-request", 4096};
+  TaskPool starts{"vmfork-start", 8};
+  TaskPool general{"vmfork-general", 8};
+  TaskPool copies{"vmfork-copy", 8};
+  TaskPool bulk{"vmfork-bulk", 8};  // these read or write a whole image
+  TaskPool protector{"vmfork-protect", cpuCount()};
+  TaskPool janitor{"vmfork-janitor", 1};
   // More than the cores of a small host, since a thread may be waiting for a disk.
   Poller poller{std::clamp(cpuCount(), 4U, 16U)};
 
