@@ -83,7 +83,7 @@ std::string region(uint64_t address, uint64_t size, uint64_t offset, const std::
          R"(,"offset":)" + std::to_string(offset) + more + "}";
 }
 
-constexpr uint32_t kImagePages = 48;
+constexpr uint32_t kServedPages = 48;
 constexpr uint64_t kLow = 0x7F00'0000'0000;
 constexpr uint64_t kHigh = 0x7E00'0000'0000;
 
@@ -93,7 +93,7 @@ std::string twoRegions() {
 }
 
 TEST(HandshakeText, MapsAddressesToPagesAcrossRegions) {
-  const Layout layout = parseLayout(twoRegions(), kImagePages).value();
+  const Layout layout = parseLayout(twoRegions(), kServedPages).value();
   EXPECT_EQ(layout.pageAt(kLow), 0U);
   EXPECT_EQ(layout.pageAt(kLow + bytesIn(32) - 1), 31U);
   EXPECT_EQ(layout.pageAt(kHigh), 32U);
@@ -106,12 +106,12 @@ TEST(HandshakeText, MapsAddressesToPagesAcrossRegions) {
 TEST(HandshakeText, WaitsAtEveryCut) {
   const std::string text = twoRegions();
   for (size_t length = 0; length < text.size(); ++length) {
-    EXPECT_FALSE(parseLayout(text.substr(0, length), kImagePages)) << length;
+    EXPECT_FALSE(parseLayout(text.substr(0, length), kServedPages)) << length;
   }
 }
 
 TEST(HandshakeText, NamesWhatIsWrong) {
-  const uint64_t all = bytesIn(kImagePages);
+  const uint64_t all = bytesIn(kServedPages);
   const std::pair<std::string, std::string> cases[] = {
       {"nonsense", "HANDSHAKE_FAILED"},
       {R"({"size":4096})", "HANDSHAKE_FAILED"},
@@ -127,7 +127,7 @@ TEST(HandshakeText, NamesWhatIsWrong) {
       {"", "INVALID_FILE"},
   };
   for (const auto& entry : cases) {
-    EXPECT_EQ(codeOf([&] { parseLayout("[" + entry.first + "]", kImagePages); }), entry.second)
+    EXPECT_EQ(codeOf([&] { parseLayout("[" + entry.first + "]", kServedPages); }), entry.second)
         << entry.first;
   }
 }
@@ -138,7 +138,7 @@ TEST(HandshakeText, FuzzedTextIsRefusedOrCoversTheImageExactly) {
   for (int round = 0; round < 5000; ++round) {
     const std::string text = random.mutate(twoRegions(), kJsonLetters);
     std::optional<Layout> layout;
-    codeOf([&] { layout = parseLayout(text, kImagePages); });
+    codeOf([&] { layout = parseLayout(text, kServedPages); });
     if (!layout) continue;
     ++accepted;
     PageNumber next = 0;
@@ -147,7 +147,7 @@ TEST(HandshakeText, FuzzedTextIsRefusedOrCoversTheImageExactly) {
       ASSERT_EQ(part.start % kPageBytes, 0U) << text;
       next = part.pages.end();
     }
-    ASSERT_EQ(next, kImagePages) << text;
+    ASSERT_EQ(next, kServedPages) << text;
   }
   EXPECT_GT(accepted, 0);
 }
