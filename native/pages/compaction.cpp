@@ -45,7 +45,7 @@ void LayerMerge::start(const PageMapPtr& map) {
   std::sort(layers_.begin(), layers_.end());
   uint32_t pages = 0;
   for (const PageMap::Use& use : map->layers()) pages += isMerged({use.layer.get()}) ? use.visiblePages : 0;
-  buffer_.resize(bytesIn(PageMap::kLeafPages));
+  buffer_ = std::make_unique<Mapping>(bytesIn(PageMap::kLeafPages));
   writer_ = std::make_unique<LayerWriter>(File::createUnnamed(directory_), map->pages(), pages);
 }
 
@@ -60,7 +60,7 @@ LayerPtr LayerMerge::copySome(const PageMapPtr& map) {
   while (nextPage_ < map_->pages() && map_->isLeafEmpty(nextPage_)) nextPage_ += PageMap::kLeafPages;
   if (nextPage_ >= map_->pages()) return writer_->finish();
 
-  const PageBuffer buffer{buffer_.data(), nextPage_};
+  const PageBuffer buffer{buffer_->data(), nextPage_};
   const auto copy = [&](PageRange run) {
     map_->read(run, buffer);
     for (PageNumber page = run.first; page < run.end(); ++page) {

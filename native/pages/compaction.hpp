@@ -1,5 +1,6 @@
 #pragma once
 
+#include "os/mapping.hpp"
 #include "pages/layer-writer.hpp"
 #include "pages/page-map.hpp"
 
@@ -34,7 +35,7 @@ class LayerMerge {
   std::string directory_;
   PageMapPtr map_;
   std::unique_ptr<LayerWriter> writer_;
-  std::vector<std::byte> buffer_;
+  std::unique_ptr<Mapping> buffer_;  // the heap would keep it for good
   PageNumber nextPage_ = 0;
 };
 

@@ -76,7 +76,7 @@ void PendingLayer::start() {
   for (BlockNumber block = 0; block < saved_.size(); ++block) {
     if (const PageMask mask = source_->pagesIn(block); mask != 0) pages += std::popcount(mask);
   }
-  buffer_.resize(kBatchBlocks * kBlockBytes);
+  buffer_ = std::make_unique<Mapping>(kBatchBlocks * kBlockBytes);
   writer_ = std::make_unique<LayerWriter>(target_.open(), imagePages_, pages);
 }
 
@@ -87,7 +87,7 @@ LayerPtr PendingLayer::drainSome(const PageMap& below) {
   for (; block < saved_.size() && batch.size() < kBatchBlocks; ++block) {
     const PageMask pages = source_->pagesIn(block);
     if (pages != 0)
-      batch.push_back({block, pages, {&buffer_[batch.size() * kBlockBytes], firstPageOf(block)}});
+      batch.push_back({block, pages, {buffer_->data() + batch.size() * kBlockBytes, firstPageOf(block)}});
   }
   source_->readAll(batch);
   for (const BlockRequest& request : batch) save(request, below);

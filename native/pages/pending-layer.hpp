@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "os/mapping.hpp"
 #include "pages/layer-writer.hpp"
 #include "pages/page-map.hpp"
 #include "pages/page-source.hpp"
@@ -61,7 +62,7 @@ class PendingLayer {
   const std::shared_ptr<PageSource> source_;
   const uint32_t imagePages_;
   LayerTarget target_;
-  std::vector<std::byte> buffer_;
+  std::unique_ptr<Mapping> buffer_;  // the heap would keep it for good
   // Readers look at these two only for blocks before savedBefore_.
   std::unique_ptr<LayerWriter> writer_;
   std::vector<SavedBlock> saved_;
