@@ -76,6 +76,8 @@ await assert.rejects(store.snapshots.import(files), full);
 await assert.rejects(store.snapshots.import({ archive: join(roomy, 'large.tgz'), name: 'copy' }), full);
 await assert.rejects(store.flatFile(unkept.state), full);
 await assert.rejects(store.snapshots.export('large', join(small, 'out')), fullAt(small));
+// This archive is so small that a few blocks which came free meanwhile would hold it.
+fillDisk();
 await assert.rejects(store.snapshots.export('large', join(small, 'out.tgz')), fullAt(small));
 assert.deepEqual(await names(), ['safe', 'large']);
 assert.deepEqual([keptFiles(dir), readdirSync(store.scratchDir)], before);
