@@ -62,6 +62,14 @@ endif()
 add_executable(vmfork-launch native/launcher/main.cpp)
 target_link_options(vmfork-launch PRIVATE -static)
 
+# The disk server without its main function, which the native tests link too.
+read_sources(disk_sources native/disks/sources.txt)
+list(REMOVE_ITEM disk_sources ${core_sources} ${PROJECT_SOURCE_DIR}/native/disks/main.cpp)
+add_library(vmfork-disk-core STATIC ${disk_sources})
+target_link_libraries(vmfork-disk-core PUBLIC vmfork-core)
+add_executable(vmfork-disks native/disks/main.cpp)
+target_link_libraries(vmfork-disks PRIVATE vmfork-disk-core)
+
 add_subdirectory(native/testing/probe)
 add_subdirectory(native/testing/simulator)
 add_subdirectory(native/agent)

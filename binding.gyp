@@ -29,6 +29,12 @@
       # It runs before every VM, and loading shared libraries would double what that costs.
       "ldflags!": ["-rdynamic"],
       "ldflags": ["-static"]
+    },
+    {
+      "target_name": "vmfork-disks",
+      "type": "executable",
+      "sources": ["<!@(cat native/disks/sources.txt)"],
+      "ldflags!": ["-rdynamic"]
     }
   ]
 }

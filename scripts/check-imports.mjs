@@ -27,7 +27,7 @@ const trees = [
     layers: [
       ['os', 'json'],
       ['pages', 'agent', 'launcher'],
-      ['uffd', 'testing'],
+      ['uffd', 'disks', 'testing'],
       ['firecracker'],
       ['binding'],
     ],

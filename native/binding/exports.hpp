@@ -20,6 +20,7 @@ class Exports {
 };
 
 void exportImages(Exports& exports);
+void exportDisks(Exports& exports);
 void exportGuests(Exports& exports);
 void exportFirecracker(Exports& exports);
 void exportSystem(Exports& exports);

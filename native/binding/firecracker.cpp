@@ -73,6 +73,10 @@ PausePlan planOf(const Napi::Object& object) {
   plan.snapshotTimeout = durationOf(object.Get("snapshotTimeoutMs"));
   plan.staysPaused = flagOf(object.Get("staysPaused"));
   plan.disks = listOf(object.Get("disks"), diskOf);
+  plan.seals = listOf(object.Get("seals"), [](const Napi::Value& value) {
+    const auto seal = value.As<Napi::Object>();
+    return PausePlan::Seal{unwrap<File>(seal.Get("flags")), integerOf(seal.Get("offset"))};
+  });
   if (const Napi::Value value = object.Get("freeze"); value.IsObject()) {
     const auto freeze = value.As<Napi::Object>();
     plan.guest = unwrap<Guest>(freeze.Get("guest"));

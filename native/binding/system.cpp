@@ -19,13 +19,15 @@ Napi::Value spawn(const Arguments& arguments, Runtime& runtime) {
       arguments.Env(), runtime.engine.starts, [&runtime, command = listOf(arguments[0], textOf)] {
         const auto child = std::make_shared<Child>(runtime.engine.processes, command);
         const std::array pipes{takePipe(child->input), takePipe(child->output), takePipe(child->errors)};
-        return Delivery([child, pipes](Napi::Env env) {
+        const auto channel = child->channel ? takePipe(child->channel) : nullptr;
+        return Delivery([child, pipes, channel](Napi::Env env) {
           Napi::Object object = Napi::Object::New(env);
           object.Set("handle", wrap(env, child));
           object.Set("pid", child->process()->pid());
           object.Set("input", wrap(env, pipes[0]));
           object.Set("output", wrap(env, pipes[1]));
           object.Set("errors", wrap(env, pipes[2]));
+          if (channel) object.Set("channel", wrap(env, channel));
           return object;
         });
       });

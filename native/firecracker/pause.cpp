@@ -83,6 +83,7 @@ class Pause {
   // Saving the vmstate writes to guest memory, so the freeze comes after it.
   void capture() {
     throwIfCancelled();
+    for (const auto& [flags, offset] : plan_.seals) flags->writeAt(offset, std::array{std::byte{1}});
     for (const OpenDisk& disk : disks_) {
       const Clock::time_point start = Clock::now();
       const std::optional<uint64_t> copiedBytes = disk.source.cloneInto(disk.target, cancelled_);

@@ -11,6 +11,11 @@ struct PausePlan {
     std::string from;
     std::string to;  // a new file
   };
+  // A byte that has the disk server seal a drive before its next write.
+  struct Seal {
+    std::shared_ptr<const File> flags;
+    uint64_t offset = 0;
+  };
 
   // Encoded requests. A VM that was paused already has no `resume`.
   std::string pause;
@@ -24,6 +29,7 @@ struct PausePlan {
   bool staysPaused = false;
 
   std::vector<Disk> disks;
+  std::vector<Seal> seals;
   // Null if the snapshot holds the memory.
   std::shared_ptr<Guest> guest;
   std::string layerDirectory;
@@ -49,7 +55,7 @@ struct PauseResult {
   Clock::duration pauseTime{};
 };
 
-// Pauses, saves the vmstate, clones the disks, freezes the memory and resumes. A failure leaves no file.
+// Pauses, saves the vmstate, seals or clones the disks, freezes the memory and resumes. A failure leaves no file.
 // Cancelling takes effect between requests, since Firecracker cannot resume in the middle of one.
 PauseResult runPause(Engine& engine, ApiConnection& api, const PausePlan& plan, const Cancelled& cancelled);
 

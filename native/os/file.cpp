@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
+#include <climits>
 #include <cstdlib>
 #include <vector>
 
@@ -26,6 +27,17 @@ File File::openForReading(const std::string& path) {
     throw Error("INVALID_FILE", path + " is not a regular file. Name a memory file or a layer.");
   }
   return file;
+}
+
+File File::openForWriting(const std::string& path) {
+  return {check(::open(path.c_str(), O_RDWR | O_CLOEXEC | O_NONBLOCK), "open", path.c_str()), path};
+}
+
+File File::adopt(Descriptor fd) {
+  std::string name(PATH_MAX, '\0');
+  const std::string self = "/proc/self/fd/" + std::to_string(fd.get());
+  name.resize(check(::readlink(self.c_str(), name.data(), name.size()), "readlink", self.c_str()));
+  return {fd.release(), std::move(name)};
 }
 
 File File::create(const std::string& path) {
@@ -95,6 +107,10 @@ void File::resize(uint64_t size) const {
 
 void File::sync() const {
   check(::fsync(fd()), "fsync", name_.c_str());
+}
+
+void File::discard(uint64_t offset, uint64_t length) const {
+  ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(length));
 }
 
 void File::forEachExtent(const std::function<void(uint64_t, uint64_t)>& visit) const {

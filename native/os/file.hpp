@@ -20,6 +20,9 @@ namespace vmfork {
 class File {
  public:
   static File openForReading(const std::string& path);
+  static File openForWriting(const std::string& path);
+  // For a descriptor that another process has sent.
+  static File adopt(Descriptor fd);
   // Refuses a path that exists.
   static File create(const std::string& path);
   // A file with no name: the kernel frees it with its last descriptor, also after a crash.
@@ -36,6 +39,8 @@ class File {
   void writeAt(uint64_t offset, std::span<const iovec> pieces) const;
   void resize(uint64_t size) const;
   void sync() const;
+  // Gives the blocks back, where the file system can. The bytes are undefined afterwards.
+  void discard(uint64_t offset, uint64_t length) const;
 
   // Calls back with the start and exclusive end of each stretch that is not a hole.
   void forEachExtent(const std::function<void(uint64_t, uint64_t)>& visit) const;

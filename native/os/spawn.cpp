@@ -49,17 +49,18 @@ pid_t spawn(const std::vector<std::string>& command, const ChildDescriptors& des
   return pid;
 }
 
-void openGate(const Descriptor& gate) {
+void openGate(Descriptor& gate) {
   check(::send(gate.get(), "", 1, MSG_NOSIGNAL), "send", "the launcher's gate");
   launcher::Report report;
   const auto receive = [&] { return ::recv(gate.get(), &report, sizeof report, 0); };
-  if (retryInterrupted(receive) == sizeof report) throw systemError("launch", report.subject, report.error);
+  const ssize_t bytes = retryInterrupted(receive);
+  if (bytes == sizeof report) throw systemError("launch", report.subject, report.error);
+  if (bytes <= 0) gate.reset();
 }
 
 }  // namespace
 
 Child::Child(ProcessTable& processes, const std::vector<std::string>& command) {
-  Descriptor gate;
   {
     ChildDescriptors theirs;
     openPipe(theirs[STDIN_FILENO], input);
@@ -67,13 +68,13 @@ Child::Child(ProcessTable& processes, const std::vector<std::string>& command) {
     openPipe(errors, theirs[STDERR_FILENO]);
     int ends[2];
     check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "socketpair");
-    gate.reset(ends[0]);
+    channel.reset(ends[0]);
     theirs[launcher::kGateFd].reset(ends[1]);
     pid_ = spawn(command, theirs);
   }
   try {
     process_ = processes.get(pid_);
-    openGate(gate);
+    openGate(channel);
   } catch (...) {
     killAndReap();
     throw;

@@ -17,7 +17,7 @@ struct ExitStatus {
 // A child of ours. One that is dropped before it was reaped is killed and reaped then.
 class Child {
  public:
-  // `command` starts with the launcher, which waits until the child is tied to our life.
+  // `command` starts with the launcher or the disk server, which wait until the child is tied to our life.
   Child(ProcessTable& processes, const std::vector<std::string>& command);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
@@ -30,6 +30,8 @@ class Child {
   Descriptor input;
   Descriptor output;
   Descriptor errors;
+  // The gate's socket, if the child answered on it instead of becoming another program.
+  Descriptor channel;
 
  private:
   void killAndReap();

@@ -8,7 +8,7 @@
 
 namespace vmfork {
 
-// Pages and blocks are numbered by their position in Firecracker's memory file.
+// Pages and blocks are numbered by their position in Firecracker's memory file, or on a disk.
 using PageNumber = uint32_t;
 using BlockNumber = uint32_t;
 // One bit for each page of a block.
@@ -18,10 +18,14 @@ constexpr size_t kPageBytes = 4096;
 constexpr uint32_t kBlockPages = 16;
 constexpr size_t kBlockBytes = kBlockPages * kPageBytes;
 constexpr PageMask kWholeBlock = 0xFFFF;
-constexpr uint64_t kMaxImageBytes = uint64_t{1} << 40;
+constexpr uint64_t kMaxImageBytes = uint64_t{1} << 42;
 
 constexpr size_t bytesIn(uint64_t pages) {
   return pages * kPageBytes;
+}
+// An image has at least one page, and a disk may end inside its last.
+constexpr uint32_t pagesFor(uint64_t bytes) {
+  return std::max<uint64_t>(1, (bytes + kPageBytes - 1) / kPageBytes);
 }
 constexpr BlockNumber blockOf(PageNumber page) {
   return page / kBlockPages;

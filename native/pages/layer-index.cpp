@@ -8,7 +8,9 @@
 namespace vmfork {
 namespace {
 
-constexpr uint32_t kFormatVersion = 1;
+// In the first format, slots are in the order of their pages. The second lists the first slot of each run.
+constexpr uint32_t kOrderedFormat = 1;
+constexpr uint32_t kListedFormat = 2;
 constexpr std::string_view kMagic = "vmforkPGS";
 constexpr uint32_t kZerosFlag = 0x8000'0000;
 
@@ -44,7 +46,7 @@ Footer readFooter(const File& file, uint64_t fileBytes) {
                                     " bytes) is neither a Firecracker memory file nor a whole vmfork layer. "
                                     "Check that it is the right file and was copied completely.");
   }
-  if (footer.version != kFormatVersion) {
+  if (footer.version != kOrderedFormat && footer.version != kListedFormat) {
     throw Error("UNSUPPORTED_VERSION", file.name() + " is a layer of format " +
                                            std::to_string(footer.version) + ". Upgrade vmfork to read it.");
   }
@@ -54,6 +56,8 @@ Footer readFooter(const File& file, uint64_t fileBytes) {
 std::vector<LayerRun> decodeRuns(const File& file, const Footer& footer, const std::byte* encoded) {
   std::vector<LayerRun> runs;
   runs.reserve(footer.runCount);
+  const bool isListed = footer.version == kListedFormat;
+  const std::byte* listedSlots = encoded + footer.runCount * sizeof(StoredRun);
   uint64_t nextPage = 0;
   Slot nextSlot = 0;
   for (uint32_t i = 0; i < footer.runCount; ++i) {
@@ -64,11 +68,24 @@ std::vector<LayerRun> decodeRuns(const File& file, const Footer& footer, const s
     nextPage = uint64_t{stored.firstPage} + count;
     if (nextPage > footer.imagePages) refuse(file, "a run lies outside the image");
     const bool zeros = (stored.countAndFlag & kZerosFlag) != 0;
+    if (isListed) std::memcpy(&nextSlot, listedSlots + i * sizeof(Slot), sizeof(Slot));
     runs.push_back({{stored.firstPage, count}, zeros ? kZeroSlot : nextSlot});
-    if (!zeros) nextSlot += count;
+    if (zeros) continue;
+    if (uint64_t{nextSlot} + count > footer.slotCount) refuse(file, "its runs do not match its pages");
+    nextSlot += count;
   }
-  if (nextSlot != footer.slotCount) refuse(file, "its runs do not match its pages");
+  if (!isListed && nextSlot != footer.slotCount) refuse(file, "its runs do not match its pages");
   return runs;
+}
+
+bool hasOrderedSlots(const LayerIndex& index) {
+  size_t nextSlot = 0;
+  for (const LayerRun& run : index.runs) {
+    if (run.isZeros()) continue;
+    if (run.firstSlot != nextSlot) return false;
+    nextSlot += run.pages.count;
+  }
+  return nextSlot == index.checksums.size();
 }
 
 // A directory that we may not write to cannot be probed, which leaves the file's own evidence.
@@ -84,6 +101,14 @@ bool mayTrustExtents(const File& file, uint64_t dataBytes) {
 
 }  // namespace
 
+void extendRuns(std::vector<LayerRun>& runs, PageNumber page, Slot slot) {
+  if (!runs.empty() && runs.back().pages.end() == page && runs.back().slotOf(page) == slot) {
+    ++runs.back().pages.count;
+  } else {
+    runs.push_back({{page, 1}, slot});
+  }
+}
+
 std::vector<std::byte> encodeIndex(const LayerIndex& index) {
   std::vector<std::byte> bytes;
   const auto append = [&](std::span<const std::byte> more) {
@@ -93,6 +118,10 @@ std::vector<std::byte> encodeIndex(const LayerIndex& index) {
     const StoredRun stored{run.pages.first, run.pages.count | (run.isZeros() ? kZerosFlag : 0)};
     append(std::as_bytes(std::span(&stored, 1)));
   }
+  const bool isListed = !hasOrderedSlots(index);
+  if (isListed) {
+    for (const LayerRun& run : index.runs) append(std::as_bytes(std::span(&run.firstSlot, 1)));
+  }
   append(std::as_bytes(std::span(index.checksums)));
 
   Footer footer{.id = index.id,
@@ -100,7 +129,7 @@ std::vector<std::byte> encodeIndex(const LayerIndex& index) {
                 .runCount = static_cast<uint32_t>(index.runs.size()),
                 .slotCount = static_cast<uint32_t>(index.checksums.size()),
                 .checksum = 0,
-                .version = kFormatVersion,
+                .version = isListed ? kListedFormat : kOrderedFormat,
                 .magic = {}};
   kMagic.copy(footer.magic.data(), kMagic.size());
   const auto footerBytes = std::as_bytes(std::span(&footer, 1));
@@ -112,7 +141,8 @@ std::vector<std::byte> encodeIndex(const LayerIndex& index) {
 
 LayerIndex readIndex(const File& file, uint64_t fileBytes) {
   const Footer footer = readFooter(file, fileBytes);
-  const uint64_t runBytes = uint64_t{footer.runCount} * sizeof(StoredRun);
+  const uint64_t bytesPerRun = sizeof(StoredRun) + (footer.version == kListedFormat ? sizeof(Slot) : 0);
+  const uint64_t runBytes = footer.runCount * bytesPerRun;
   const uint64_t checksumBytes = uint64_t{footer.slotCount} * sizeof(uint32_t);
   const uint64_t indexBytes = runBytes + checksumBytes + sizeof footer;
   if (footer.imagePages == 0 || bytesIn(footer.imagePages) > kMaxImageBytes ||
@@ -135,7 +165,7 @@ LayerIndex scanExtents(const File& file, bool isDiff) {
   const auto fileBytes = static_cast<uint64_t>(file.status().st_size);
   if (fileBytes == 0 || fileBytes > kMaxImageBytes) {
     throw Error("INVALID_FILE", file.name() + " has " + std::to_string(fileBytes) +
-                                    " bytes, but a memory file has from 4 KiB to 1 TiB. Check the path.");
+                                    " bytes, but a memory file has from 4 KiB to 4 TiB. Check the path.");
   }
   LayerIndex index{.imagePages = static_cast<uint32_t>(fileBytes / kPageBytes), .runs = {}, .checksums = {}};
   uint64_t dataBytes = 0;

@@ -37,6 +37,9 @@ inline bool isOwnLayerSize(uint64_t fileBytes) {
   return fileBytes % kPageBytes != 0;
 }
 
+// Adds a page behind the others, to the last run if it continues that.
+void extendRuns(std::vector<LayerRun>& runs, PageNumber page, Slot slot);
+
 // The bytes that follow a layer's pages.
 std::vector<std::byte> encodeIndex(const LayerIndex& index);
 LayerIndex readIndex(const File& file, uint64_t fileBytes);

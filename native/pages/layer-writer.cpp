@@ -6,21 +6,19 @@
 
 namespace vmfork {
 
+LayerPtr finishLayer(std::shared_ptr<const File> file, LayerIndex index) {
+  check(retryInterrupted([&] { return ::getrandom(index.id.data(), index.id.size(), 0); }), "getrandom");
+  file->writeAt(bytesIn(index.checksums.size()), encodeIndex(index));
+  return std::make_shared<const Layer>(std::move(file), std::move(index));
+}
+
 LayerWriter::LayerWriter(File file, uint32_t imagePages, uint32_t maxSlots)
     : file_(std::make_shared<const File>(std::move(file))), imagePages_(imagePages), checksums_(maxSlots) {}
 
 void LayerWriter::addPage(PageNumber page, const std::byte* bytes, uint32_t checksum) {
   checksums_.at(nextSlot_) = checksum;
-  extendRuns(page, nextSlot_++);
+  extendRuns(runs_, page, nextSlot_++);
   appendPiece(unwritten_, bytes, kPageBytes);
-}
-
-void LayerWriter::extendRuns(PageNumber page, Slot slot) {
-  if (!runs_.empty() && runs_.back().pages.end() == page && runs_.back().slotOf(page) == slot) {
-    ++runs_.back().pages.count;
-  } else {
-    runs_.push_back({{page, 1}, slot});
-  }
 }
 
 void LayerWriter::flush() {
@@ -31,10 +29,7 @@ void LayerWriter::flush() {
 
 LayerPtr LayerWriter::finish() {
   flush();
-  LayerIndex index{{}, imagePages_, std::move(runs_), {checksums_.begin(), checksums_.begin() + nextSlot_}};
-  check(retryInterrupted([&] { return ::getrandom(index.id.data(), index.id.size(), 0); }), "getrandom");
-  file_->writeAt(bytesIn(nextSlot_), encodeIndex(index));
-  return std::make_shared<const Layer>(file_, std::move(index));
+  return finishLayer(file_, {{}, imagePages_, std::move(runs_), {checksums_.begin(), checksums_.begin() + nextSlot_}});
 }
 
 }  // namespace vmfork

@@ -6,6 +6,9 @@
 
 namespace vmfork {
 
+// Makes a layer of a file that holds its pages, by giving the index a new id and appending it.
+LayerPtr finishLayer(std::shared_ptr<const File> file, LayerIndex index);
+
 // Writes one layer, in ascending page order, on one thread.
 class LayerWriter {
  public:
@@ -13,7 +16,7 @@ class LayerWriter {
   LayerWriter(File file, uint32_t imagePages, uint32_t maxSlots);
 
   Slot nextSlot() const { return nextSlot_; }
-  void addZeros(PageNumber page) { extendRuns(page, kZeroSlot); }
+  void addZeros(PageNumber page) { extendRuns(runs_, page, kZeroSlot); }
   // `bytes` must stay as they are until the next flush.
   void addPage(PageNumber page, const std::byte* bytes, uint32_t checksum);
   void flush();
@@ -25,8 +28,6 @@ class LayerWriter {
   }
 
  private:
-  void extendRuns(PageNumber page, Slot slot);
-
   const std::shared_ptr<const File> file_;
   const uint32_t imagePages_;
   std::vector<uint32_t> checksums_;  // never resized, for the sake of those readers

@@ -79,19 +79,28 @@ std::vector<PageRange> Layer::findDamage() const {
 
 LayerPtr LayerCache::open(const std::string& path, Accept accept) {
   if (struct stat status{}; ::stat(path.c_str(), &status) == 0) {
-    const std::lock_guard lock(mutex_);
-    if (const auto found = layers_.find(keyOf(status)); found != layers_.end()) {
-      if (LayerPtr layer = found->second.lock()) return layer;
-    }
+    if (LayerPtr layer = find(status)) return layer;
   }
-  const auto file = std::make_shared<const File>(File::openForReading(path));
-  const auto size = static_cast<uint64_t>(file->status().st_size);
-  if (accept != Accept::OwnLayer && !isOwnLayerSize(size)) {
+  auto file = std::make_shared<const File>(File::openForReading(path));
+  if (accept != Accept::OwnLayer && !isOwnLayerSize(file->status().st_size)) {
     return std::make_shared<const Layer>(file, scanExtents(*file, accept == Accept::AnyDiff));
   }
-  auto layer = std::make_shared<const Layer>(file, readIndex(*file, size));
+  return open(std::move(file));
+}
+
+LayerPtr LayerCache::open(std::shared_ptr<const File> file) {
+  const struct stat status = file->status();
+  if (LayerPtr layer = find(status)) return layer;
+  LayerIndex index = readIndex(*file, status.st_size);
+  auto layer = std::make_shared<const Layer>(std::move(file), std::move(index));
   remember(layer);
   return layer;
+}
+
+LayerPtr LayerCache::find(const struct stat& status) {
+  const std::lock_guard lock(mutex_);
+  const auto found = layers_.find(keyOf(status));
+  return found == layers_.end() ? nullptr : found->second.lock();
 }
 
 void LayerCache::remember(const LayerPtr& layer) {

@@ -51,12 +51,15 @@ class LayerCache {
   enum class Accept { OwnLayer, AnyBase, AnyDiff };
 
   LayerPtr open(const std::string& path, Accept accept);
+  // For a layer of ours that another process has sent.
+  LayerPtr open(std::shared_ptr<const File> file);
   void remember(const LayerPtr& layer);
 
  private:
   // The size and time are in the key so that a file that was damaged or repaired is read afresh.
   using Key = std::tuple<dev_t, ino_t, off_t, time_t, long>;
   static Key keyOf(const struct stat& status);
+  LayerPtr find(const struct stat& status);
 
   std::mutex mutex_;
   std::map<Key, std::weak_ptr<const Layer>> layers_;

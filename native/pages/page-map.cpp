@@ -25,11 +25,10 @@ void PageMap::push(const LayerPtr& layer, const PageMap& base) {
   for (const LayerRun& run : layer->index().runs) {
     added.visiblePages += run.pages.count;
     for (PageNumber page = run.pages.first; page < run.pages.end();) {
-      std::shared_ptr<Leaf>& leaf = leaves_[page / kLeafPages];
-      if (sharesLeaf(base, page)) leaf = leaf ? std::make_shared<Leaf>(*leaf) : std::make_shared<Leaf>();
+      Leaf& leaf = ownLeaf(page, base);
       const PageNumber end = std::min(run.pages.end(), (page / kLeafPages + 1) * kLeafPages);
       for (; page < end; ++page) {
-        Entry& entry = (*leaf)[page % kLeafPages];
+        Entry& entry = leaf[page % kLeafPages];
         if (entry.key != 0) {
           if (hidden == nullptr || hidden->key != entry.key) hidden = &uses_[indexOfUse(entry.key)];
           --hidden->visiblePages;
@@ -41,8 +40,18 @@ void PageMap::push(const LayerPtr& layer, const PageMap& base) {
   uses_.push_back(std::move(added));
 }
 
+PageMap::Leaf& PageMap::ownLeaf(PageNumber page, const PageMap& base) {
+  std::shared_ptr<Branch>& branch = branches_[page / kBranchPages];
+  if (branch == base.branches_[page / kBranchPages]) {
+    branch = branch ? std::make_shared<Branch>(*branch) : std::make_shared<Branch>();
+  }
+  std::shared_ptr<Leaf>& leaf = (*branch)[page / kLeafPages % kBranchLeaves];
+  if (leaf.get() == base.leafOf(page)) leaf = leaf ? std::make_shared<Leaf>(*leaf) : std::make_shared<Leaf>();
+  return *leaf;
+}
+
 PageMap::Entry PageMap::entryOf(PageNumber page) const {
-  const Leaf* leaf = leaves_[page / kLeafPages].get();
+  const Leaf* leaf = leafOf(page);
   return leaf == nullptr ? Entry{} : (*leaf)[page % kLeafPages];
 }
 

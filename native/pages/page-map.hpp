@@ -19,7 +19,7 @@ struct PagePlace {
 };
 
 // A stack of layers merged into one immutable table, so that a lookup costs the same at any depth.
-// Maps that derive from one another share the leaves that they have in common.
+// Maps that derive from one another share the branches and leaves that they have in common.
 class PageMap {
  public:
   struct Use {
@@ -31,7 +31,7 @@ class PageMap {
   static constexpr uint32_t kLeafPages = 256;
 
   // All zeros.
-  explicit PageMap(uint32_t pages) : pages_(pages), leaves_((pages + kLeafPages - 1) / kLeafPages) {}
+  explicit PageMap(uint32_t pages) : pages_(pages), branches_((pages + kBranchPages - 1) / kBranchPages) {}
 
   // This map with more layers on top, oldest first. Layers that end up wholly hidden are dropped.
   std::shared_ptr<const PageMap> with(std::span<const LayerPtr> layers) const;
@@ -44,10 +44,8 @@ class PageMap {
   void read(PageRange range, PageBuffer out) const;
 
   // Whether the leaf around `page` is in no layer, or is the very leaf of another map.
-  bool isLeafEmpty(PageNumber page) const { return !leaves_[page / kLeafPages]; }
-  bool sharesLeaf(const PageMap& other, PageNumber page) const {
-    return leaves_[page / kLeafPages] == other.leaves_[page / kLeafPages];
-  }
+  bool isLeafEmpty(PageNumber page) const { return leafOf(page) == nullptr; }
+  bool sharesLeaf(const PageMap& other, PageNumber page) const { return leafOf(page) == other.leafOf(page); }
 
  private:
   struct Entry {
@@ -55,13 +53,22 @@ class PageMap {
     Slot slot = kZeroSlot;
   };
   using Leaf = std::array<Entry, kLeafPages>;
+  // With leaves alone, each map of a large and empty disk would cost megabytes.
+  static constexpr uint32_t kBranchLeaves = 256;
+  static constexpr uint32_t kBranchPages = kBranchLeaves * kLeafPages;
+  using Branch = std::array<std::shared_ptr<Leaf>, kBranchLeaves>;
 
+  const Leaf* leafOf(PageNumber page) const {
+    const Branch* branch = branches_[page / kBranchPages].get();
+    return branch == nullptr ? nullptr : (*branch)[page / kLeafPages % kBranchLeaves].get();
+  }
+  Leaf& ownLeaf(PageNumber page, const PageMap& base);
   Entry entryOf(PageNumber page) const;
   size_t indexOfUse(uint32_t key) const;
   void push(const LayerPtr& layer, const PageMap& base);
 
   uint32_t pages_;
-  std::vector<std::shared_ptr<Leaf>> leaves_;
+  std::vector<std::shared_ptr<Branch>> branches_;
   std::vector<Use> uses_;  // ascending by key
   uint32_t lastKey_ = 0;
 };

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "disks/mirror.hpp"
+#include "disks/seal-flags.hpp"
+#include "disks/stack.hpp"
+
+namespace vmfork::disks {
+
+// One VM's writable disk: a stack under a private top, which is made at the first write. Any thread may use it.
+class Drive {
+ public:
+  struct Options {
+    uint64_t size = 0;
+    StackPtr below;
+    std::string directory;  // for its tops
+    std::optional<File> mirror;
+  };
+
+  Drive(Options options, SealFlags& flags);
+
+  uint64_t size() const { return size_; }
+  uint32_t flagOffset() const { return flag_.offset(); }
+
+  // Gives the bytes, which are somewhere in `buffer`. There are fewer at the end of the disk.
+  std::span<const std::byte> read(uint64_t offset, size_t length, std::vector<std::byte>& buffer);
+  void write(uint64_t offset, std::span<const std::byte> bytes);
+  // The first offset from this one that may hold data, or that surely holds none. It is the size if none does.
+  uint64_t seek(uint64_t offset, bool wantsData);
+
+  // The disk as it was when its flag was set, or as it is now if it was not. Null if that is the last one again.
+  StackPtr take();
+  // Whether the last seal had every write. A mirror goes on when its top has no room.
+  bool wasWhole();
+  // Turns into zeros those of the pages that were not written since `since` was taken, if that was the last.
+  void discard(const StackPtr& since, std::span<const PageRange> ranges);
+  // If its mirror is ahead, it starts afresh over `below`, into which the caller then copies the file.
+  bool restartIfBehind(StackPtr below);
+
+ private:
+  void readPages(PageRange range, PageBuffer out) const;
+  void record(uint64_t offset, std::span<const std::byte> bytes);
+  void sealIfFlagged();
+  void seal();
+  Top& top();
+
+  const uint64_t size_;
+  const std::string directory_;
+  SealFlags::Flag flag_;
+  std::mutex mutex_;
+  std::optional<Mirror> mirror_;
+  StackPtr below_;
+  StackPtr taken_;  // the same as below_, except between a seal and its take
+  std::shared_ptr<Top> top_;
+  bool isSealed_ = false;
+  bool wasWhole_ = true;  // at the last seal
+};
+
+}  // namespace vmfork::disks
