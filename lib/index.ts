@@ -2,7 +2,7 @@ export type { ErrorMessage, TimingMessage } from './base/diagnostics.js';
 export { type ErrorFacts, VmforkError, type VmforkErrorCode } from './base/errors.js';
 export type { BudgetUsage } from './base/native-types.js';
 export type { WaitOptions } from './base/waiting.js';
-export type { DiskClone } from './disks/index.js';
+export type { DiskClone, DiskMode } from './disks/index.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
 export type { DriveKind } from './firecracker/config.js';

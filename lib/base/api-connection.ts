@@ -20,7 +20,7 @@ export interface SendOptions {
 }
 
 export interface PausePlan
-  extends Pick<NativePausePlan, 'refusalWords' | 'staysPaused' | 'disks' | 'freeze'> {
+  extends Pick<NativePausePlan, 'refusalWords' | 'staysPaused' | 'disks' | 'seals' | 'freeze'> {
   pause: ApiRequest;
   snapshot: ApiRequest;
   /** A VM that is paused already has none. */

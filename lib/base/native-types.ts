@@ -68,6 +68,8 @@ export interface NativeChild {
   input: Handle<'pipe'>;
   output: Handle<'pipe'>;
   errors: Handle<'pipe'>;
+  /** The disk server's socket. */
+  channel?: Handle<'pipe'>;
 }
 
 export interface NativeReply {
@@ -85,6 +87,7 @@ export interface NativePausePlan {
   snapshotTimeoutMs: number;
   staysPaused: boolean;
   disks: readonly { from: string; to: string }[];
+  seals: readonly { flags: Handle<'file'>; offset: number }[];
   freeze: { guest: Handle<'guest'>; dir: string; waitsForDrain: boolean } | undefined;
 }
 
@@ -150,6 +153,20 @@ export interface Addon {
   compactImage(image: Image, layers: readonly Handle<'layer'>[], dir: string): Promise<void>;
   saveLayer(layer: Handle<'layer'>, path: string, durable: boolean): Promise<void>;
   findDamage(layer: Handle<'layer'>): Promise<Float64Array>;
+
+  openFile(path: string, isWritable: boolean): Promise<Handle<'file'>>;
+  /** An image with the file's bytes, in which those that differ from `below` form one new layer. */
+  overlayFile(below: Image, file: Handle<'file'>, dir: string): Promise<Image>;
+  stackLayer(below: Image, layer: Handle<'file'>): Promise<Image>;
+  /** Merges the unnamed layers that are worth it. */
+  tidyImage(image: Image, dir: string): Promise<void>;
+  checksumFile(path: string, cancellation: Cancellation): Promise<number>;
+  /** These two never wait. They give false if the socket is full, and nothing if it is empty. */
+  sendMessage(socket: Handle<'pipe'>, text: string, files: readonly Handle<'file' | 'layer'>[]): boolean;
+  /** The text is empty once the other end has closed. */
+  receiveMessage(socket: Handle<'pipe'>): { text: string; file?: Handle<'file'> } | undefined;
+  /** Shows a file of one process's mount namespace in another's. */
+  bindAcross(owner: number, source: string, receiver: number, target: string): Promise<void>;
 
   newTrail(): Handle<'trail'>;
   newBudget(bytes: number): Handle<'budget'>;

@@ -62,7 +62,8 @@ function load(): Addon {
   }
 }
 
-function makeError(code: string, message: string, syscall: string, errno: number): Error {
+/** The error for a failure in native code. `errno` is 0 unless a system call failed. */
+export function makeError(code: string, message: string, syscall: string, errno: number): Error {
   if (errno === 0) return new VmforkError(code as VmforkErrorCode, message);
   const facts = { syscall, errno: -errno };
   if (code !== 'SYSTEM_ERROR') return new VmforkError(code as VmforkErrorCode, message, facts);

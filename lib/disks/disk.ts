@@ -5,8 +5,31 @@ import { rethrow, VmforkError } from '../base/errors.js';
 import { identityOf } from '../base/file-identity.js';
 import { newId } from '../base/ids.js';
 import { native } from '../base/native.js';
-import { linkOrClone, SharedFile } from '../store/index.js';
+import type { NativePausePlan } from '../base/native-types.js';
+import type { FirecrackerProcess } from '../firecracker/process.js';
+import { type DiskImage, linkOrClone, SharedFile } from '../store/index.js';
 import type { DriveSpec } from './drive.js';
+
+/** One capture of one drive. It has either a `seal` or a `clone`, which the pause carries out. */
+export interface DiskCapture {
+  seal?: NativePausePlan['seals'][number];
+  clone?: NativePausePlan['disks'][number];
+  /** A new handle, for after the pause. */
+  image(): Promise<DiskImage>;
+  close(): Promise<void>;
+}
+
+/** A drive that a guest writes to. */
+export interface Writable {
+  /** The file that Firecracker opens. */
+  readonly path: string;
+  /** Resolves if its VM cannot go on. */
+  readonly failed?: Promise<Error>;
+  showTo(process: FirecrackerProcess, name: string): Promise<void>;
+  /** One at a time. */
+  prepare(signal: AbortSignal): Promise<DiskCapture>;
+  close(): Promise<void>;
+}
 
 /** A drive's file on the host. */
 export interface Disk {
@@ -14,6 +37,7 @@ export interface Disk {
   path: string;
   /** Set for a read-only file that the store owns. One without it is the user's. */
   shared?: SharedFile;
+  writable?: Writable;
   /** Which file the user's path led to when Firecracker opened it. */
   identity?: string;
   /** For an attached VM, whose owner can give the drive another file. */
@@ -25,7 +49,7 @@ export function newDiskPath(scratchDir: string): string {
   return join(scratchDir, newId('disk'));
 }
 
-/** A private copy, which later snapshots carry with them. */
+/** A copy of a read-only file, which later snapshots carry with them. */
 export async function copiedDisk(
   drive: DriveSpec,
   from: string,
@@ -35,8 +59,7 @@ export async function copiedDisk(
   const path = newDiskPath(scratchDir);
   await cloneFile(from, path, signal);
   await using file = new SharedFile(path);
-  const disk = sharedDisk(drive, file);
-  return drive.readOnly ? disk : { ...disk, shared: undefined };
+  return sharedDisk(drive, file);
 }
 
 /** A read-only file that never changes, which all snapshots that know it by `id` store once. */

@@ -2,7 +2,7 @@ import { attemptAll } from '../base/diagnostics.js';
 import { rethrow, VmforkError } from '../base/errors.js';
 import { Reference } from '../base/reference.js';
 import { allOrUndo } from '../base/waiting.js';
-import type { ProcessEnv } from '../firecracker/process-env.js';
+import type { FirecrackerProcess } from '../firecracker/process.js';
 import {
   checkLinkedDrive,
   describeLinkedDrive,
@@ -10,8 +10,9 @@ import {
   type SavedState,
   type SharedFile,
 } from '../store/index.js';
-import { checkNotReplaced, copiedDisk, type Disk, diskInPlace, sharedDisk } from './disk.js';
+import { checkNotReplaced, type Disk, diskInPlace, sharedDisk } from './disk.js';
 import { type DriveSpec, fileNameOf, namesOf } from './drive.js';
+import type { DiskProvider } from './provider.js';
 
 /** A handle of the files behind one VM's drives. No two VMs ever write to the same one. */
 export class Disks implements AsyncDisposable {
@@ -33,18 +34,20 @@ export class Disks implements AsyncDisposable {
     return new Disks(Reference.to<readonly Disk[]>('VM', list, free));
   }
 
-  /** A child shares read-only files, and gets its own clone of each writable one. */
+  /** A child shares read-only files, and gets a disk of its own for each writable drive. */
   static fromSnapshot(
     drives: readonly DriveSpec[],
-    { files, linked }: SavedState,
-    scratchDir: string,
+    state: SavedState,
+    provider: DiskProvider,
     signal: AbortSignal,
   ): Promise<Disks> {
     return Disks.gather(
       drives.map(async (drive): Promise<Disk> => {
-        const [file, link] = [files[fileNameOf(drive)], linked[fileNameOf(drive)]];
-        if (file && drive.readOnly) return sharedDisk(drive, file);
-        if (file) return copiedDisk(drive, file.path, scratchDir, signal);
+        const name = fileNameOf(drive);
+        const image = drive.readOnly ? undefined : state.diskImage(name, provider.scratchDir);
+        if (image) return provider.fromImage(drive, image, signal);
+        const [file, link] = [state.files[name], state.linked[name]];
+        if (file) return sharedDisk(drive, file);
         if (!link) {
           throw new VmforkError(
             'INVALID_FILE',
@@ -52,15 +55,16 @@ export class Disks implements AsyncDisposable {
           );
         }
         await checkLinkedDrive(link);
-        if (!drive.readOnly) return copiedDisk(drive, link.path, scratchDir, signal);
+        if (!drive.readOnly) return provider.fromFile(drive, link.path, signal);
         const disk = await diskInPlace(drive, link.path);
         return { ...disk, identity: link.identity ?? disk.identity };
       }),
     );
   }
 
-  get writable(): Disk[] {
-    return this.list.filter(({ drive }) => !drive.readOnly);
+  /** Resolves if the VM cannot go on, as when the disk server has ended or a layer is damaged. */
+  get failed(): Promise<Error> {
+    return Promise.race(this.list.flatMap(({ writable }) => writable?.failed ?? []));
   }
 
   /** The user's read-only files, which a jail must know of beforehand. */
@@ -71,11 +75,12 @@ export class Disks implements AsyncDisposable {
   }
 
   /** Shows a process all the others. */
-  shareWith(env: ProcessEnv): void {
-    for (const { drive, path, shared } of this.list) {
-      if (drive.readOnly && !shared) continue;
+  async showTo(process: FirecrackerProcess): Promise<void> {
+    const { env } = process;
+    for (const { drive, path, shared, writable } of this.list) {
       for (const name of namesOf(drive, env.owner !== undefined)) {
-        env.share(name, path, drive.readOnly ? 'read' : 'write');
+        if (writable) await writable.showTo(process, name);
+        else if (shared) env.share(name, path, 'read');
       }
     }
   }

@@ -1,4 +1,8 @@
-export { type DiskClone, DiskClones } from './clones.js';
-export { copiedDisk, type Disk, diskInPlace, linkedDisk } from './disk.js';
+export { DiskCaptures, type DiskClone } from './captures.js';
+export { ClonedDrive } from './cloned.js';
+export { copiedDisk, type Disk, diskInPlace, linkedDisk, sharedDisk } from './disk.js';
 export { Disks } from './disks.js';
 export { checkDriveId, type DriveSpec, fileNameOf } from './drive.js';
+export { checkDiskMode, type DiskMode, DiskProvider } from './provider.js';
+export { ServedDrive } from './served.js';
+export { DiskServer } from './server.js';

@@ -7,7 +7,7 @@ import {
   type SendOptions,
 } from '../base/api-connection.js';
 import { hasCode, VmforkError } from '../base/errors.js';
-import type { NativePauseResult } from '../base/native-types.js';
+import type { NativePausePlan, NativePauseResult } from '../base/native-types.js';
 import { type MemoryGuest, MemoryImage } from '../memory/index.js';
 import { checkVmstateReply, vmstateRequest, vmstateSavedWords } from '../memory/vmstate.js';
 import { isAtLeast } from './binary.js';
@@ -29,12 +29,10 @@ export type MemoryRequest =
   | { freeze: MemoryGuest; dir: string; waitsForDrain: boolean }
   | { dump: SharedPath; type: 'Full' | 'Diff'; memoryMiB: number };
 
-export interface CaptureRequest {
+export interface CaptureRequest extends Partial<Pick<NativePausePlan, 'disks' | 'seals'>> {
   vmstate: SharedPath;
   /** Without it, the vmstate is saved alone. */
   memory?: MemoryRequest;
-  /** Files to clone. */
-  disks?: readonly { from: string; to: string }[];
   /** For a VM that is about to end. It is still resumed if the capture fails. */
   staysPaused?: boolean;
 }
@@ -110,7 +108,7 @@ export class FirecrackerApi {
 
   /** Pauses, saves and resumes, with no JavaScript between. A failure leaves the VM as it was, if it can. */
   async capture(request: CaptureRequest, isRunning: boolean, signal?: AbortSignal): Promise<PauseResult> {
-    const { vmstate, memory, disks = [], staysPaused = false } = request;
+    const { vmstate, memory, disks = [], seals = [], staysPaused = false } = request;
     const dump = memory && 'dump' in memory ? memory : undefined;
     const freeze = memory && 'freeze' in memory ? memory : undefined;
     const plan = {
@@ -127,6 +125,7 @@ export class FirecrackerApi {
       extraMs: (dump?.memoryMiB ?? 0) * dumpMsPerMiB,
       staysPaused,
       disks,
+      seals,
       freeze: freeze && { guest: freeze.freeze.handle, dir: freeze.dir, waitsForDrain: freeze.waitsForDrain },
     };
     const { refusal: refused, image, ...rest } = await this.#explaining(this.#connection.pause(plan, signal));

@@ -122,6 +122,18 @@ export class ProcessEnv {
     }
   }
 
+  /** Makes an empty file in the jail, and gives its path as Firecracker sees it. */
+  newMountPoint(name: string): string {
+    const path = join(this.dir, name);
+    try {
+      mkdirSync(dirname(path), { recursive: true });
+      closeSync(openSync(path, 'wx'));
+    } catch (error) {
+      throw fullAt(this.dir, error);
+    }
+    return join('/', name);
+  }
+
   newFile(name: string, onDisk: boolean, bytes?: Uint8Array): SharedPath {
     const jail = this.#jail;
     // A jail's mount of a directory that was removed cannot be renewed.

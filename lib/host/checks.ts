@@ -4,7 +4,7 @@ import { checkOptions, checkText } from '../base/arguments.js';
 import { native } from '../base/native.js';
 import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { defaultStoreDir } from '../store/index.js';
-import { checkReflinks, inDirectoryNear } from './checks/directories.js';
+import { checkFuse, checkReflinks, inDirectoryNear } from './checks/directories.js';
 import {
   checkKvm,
   checkLiveFork,
@@ -34,6 +34,7 @@ export type HostCheckName =
   | 'write-protect'
   | 'live-fork'
   | 'vm-creation'
+  | 'fuse'
   | 'reflinks'
   | 'limits'
   | 'cgroups'
@@ -125,8 +126,13 @@ function listChecks(machine: Machine, dir: string, firecracker: string | undefin
     { name: 'live-fork', lost: lostLive, run: () => checkLiveFork(machine, trial) },
     { name: 'vm-creation', lost: 'Every VM takes longer to start.', run: () => checkVmCreation(machine) },
     {
+      name: 'fuse',
+      lost: "A fork reflinks or copies each writable disk, inside the parent's pause.",
+      run: () => inDirectoryNear(tmpdir(), (scratch) => checkFuse(machine, scratch)),
+    },
+    {
       name: 'reflinks',
-      lost: "A fork copies the used part of each writable disk, inside the parent's pause.",
+      lost: "Without FUSE, and for a writable pmem drive, a fork copies the used part of the disk inside the parent's pause.",
       fix: 'export VMFORK_DIR=/path/on/xfs-or-btrfs',
       run: () => inDirectoryNear(dir, checkReflinks),
     },

@@ -6,6 +6,7 @@ import { checkInteger, checkOptions, checkText } from '../base/arguments.js';
 import { closedError, rethrow } from '../base/errors.js';
 import { native } from '../base/native.js';
 import { isolated, throwIfAborted, type WaitOptions } from '../base/waiting.js';
+import { checkDiskMode, type DiskMode } from '../disks/index.js';
 import { type FirecrackerBinary, findFirecracker } from '../firecracker/binary.js';
 import { Cgroups } from '../firecracker/cgroups.js';
 import { checkShielding } from '../firecracker/cpu-shield.js';
@@ -62,6 +63,8 @@ export interface HostOptions extends WaitOptions {
   shieldParents?: boolean | 'strict';
   /** Runs every VM under Firecracker's jailer. It needs root. */
   jailer?: boolean | JailerOptions;
+  /** How writable drives are forked. Default: `auto`, which serves them where FUSE is to be had. */
+  disks?: DiskMode | 'auto';
   /** The budget for cached flat memory files. Default: 8 GiB. */
   cacheBytes?: number;
   /**
@@ -92,6 +95,7 @@ const optionNames = [
   'concurrency',
   'shieldParents',
   'jailer',
+  'disks',
   'cacheBytes',
   'minFreeMiB',
   'setAsideMiB',
@@ -142,6 +146,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
       concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
       shieldParents: checkShielding(options.shieldParents ?? true),
+      disks: checkDiskMode(options.disks ?? 'auto'),
       setAsideMiB: checkInteger(
         'setAsideMiB',
         options.setAsideMiB ?? Math.min(512, eighthMiB),

@@ -57,7 +57,7 @@ interface Shared {
   trail?: Handle<'trail'>;
 }
 
-const maxImageBytes = 2 ** 40;
+export const maxImageBytes = 2 ** 42;
 /** Each piece is copied on JavaScript's thread. */
 const readPieceBytes = 2 ** 20;
 
@@ -73,7 +73,7 @@ export class MemoryImage implements AsyncDisposable {
   private constructor(source: Handle<'image'> | Reference<Shared>) {
     if (typeof source !== 'object') throw new TypeError('Use MemoryImage.open() or zeros(), not new.');
     this.#reference = source instanceof Reference ? source : share(source);
-    this.size = native().imageSize(this.#open);
+    this.size = native().imageSize(this.handle);
     this.drain = this.#reference.value.drain;
   }
 
@@ -104,6 +104,11 @@ export class MemoryImage implements AsyncDisposable {
     return new MemoryImage(handle);
   }
 
+  /** @internal */
+  get handle(): Handle<'image'> {
+    return this.#reference.value.handle;
+  }
+
   /**
    * Resolves when the image no longer depends on the guest that it came from: it is in files, lower layers
    * included, or nobody needs it any more. The drain uses spare CPU time; `waitUntilDrained` hurries it.
@@ -130,7 +135,7 @@ export class MemoryImage implements AsyncDisposable {
     do {
       throwIfAborted(signal);
       const piece = await native().readImage(
-        this.#open,
+        this.handle,
         offset + done,
         Math.min(readPieceBytes, length - done),
       );
@@ -144,7 +149,7 @@ export class MemoryImage implements AsyncDisposable {
     const target = checkPath('path', path);
     await this.waitUntilDrained(options);
     await cancellable(options.signal, (cancellation) =>
-      native().flattenImage(this.#open, target, cancellation),
+      native().flattenImage(this.handle, target, cancellation),
     );
   }
 
@@ -154,7 +159,7 @@ export class MemoryImage implements AsyncDisposable {
     await Promise.all([this.waitUntilDrained(options), other.waitUntilDrained(options)]);
     return toRanges(
       await cancellable(options.signal, (cancellation) =>
-        native().diffImages(this.#open, other.#open, cancellation),
+        native().diffImages(this.handle, other.handle, cancellation),
       ),
     );
   }
@@ -164,14 +169,14 @@ export class MemoryImage implements AsyncDisposable {
     const { everyPage = false } = checkOptions('options', options, ['path', 'dir', 'everyPage']);
     this.#checkPeer('top', top);
     checkBoolean('everyPage', everyPage);
-    return new MemoryImage(native().overlayImage(this.#open, top.#open, everyPage, checkTarget(options)));
+    return new MemoryImage(native().overlayImage(this.handle, top.handle, everyPage, checkTarget(options)));
   }
 
   /** The layers that still show, oldest first. Close each. */
   async layers(options: WaitOptions = {}): Promise<MemoryLayer[]> {
     await this.waitUntilDrained(options);
     return native()
-      .imageLayers(this.#open)
+      .imageLayers(this.handle)
       .map((layer) => new MemoryLayer(layer));
   }
 
@@ -184,7 +189,7 @@ export class MemoryImage implements AsyncDisposable {
     }
     await abortable(this.drained, signal);
     const handles = layers.map(({ handle }) => handle);
-    await abortable(native().compactImage(this.#open, handles, dir), signal);
+    await abortable(native().compactImage(this.handle, handles, dir), signal);
   }
 
   /** A private, copy-on-write copy of the image, or of a part of it, in this process. */
@@ -202,9 +207,9 @@ export class MemoryImage implements AsyncDisposable {
     if (mode === 'lazy' || (mode === 'auto' && (fillBytes ?? replay) !== undefined)) {
       // A thread that touches a damaged page cannot be stopped, as a guest can.
       await cancellable(signal, (cancellation) =>
-        native().checkImage(this.#open, first, pages, cancellation),
+        native().checkImage(this.handle, first, pages, cancellation),
       );
-      return new MemoryView(native().mapLazily(this.#open, first, pages, fill), part);
+      return new MemoryView(native().mapLazily(this.handle, first, pages, fill), part);
     }
     await using copy = this.#flatCopy(first, pages);
     return new MemoryView(native().mapFile(await abortable(copy.value, signal), first, pages), part, copy);
@@ -212,7 +217,7 @@ export class MemoryImage implements AsyncDisposable {
 
   /** Listens on a new Unix socket: the `backend_path` for any number of Uffd loads. */
   async serve(socketPath: string, options: ServeOptions = {}): Promise<MemoryServer> {
-    const image = { handle: this.#open, drained: this.drained, trail: () => this.#trail };
+    const image = { handle: this.handle, drained: this.drained, trail: () => this.#trail };
     return ImageServer.start(image, MemoryImage.adopt, socketPath, options);
   }
 
@@ -223,10 +228,6 @@ export class MemoryImage implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
-  }
-
-  get #open(): Handle<'image'> {
-    return this.#reference.value.handle;
   }
 
   get #trail(): Handle<'trail'> {

@@ -38,7 +38,7 @@ export class Compactor {
   #rest: NodeJS.Timeout | undefined;
   #searchMs = 0;
   #merges = 0;
-  /** States whose layers were found to be tied up by others. Only gc looks at them again. */
+  /** Stacks whose layers were found to be tied up by others. Only gc looks at them again. */
   #declined: string[] = [];
 
   constructor(catalog: Catalog, blobs: Blobs, states: OpenStates) {
@@ -111,8 +111,8 @@ export class Compactor {
         layers.resolve(candidate.owned);
         const outcome = await this.#tryMerge(candidate, signal);
         if (outcome === 'merged') this.#merges++;
-        if (outcome === 'declined') this.#declined = [...this.#declined, candidate.id].slice(-maxDeclined);
-        if (outcome !== 'overtaken' || ++overtaken > maxOvertaken) skipped.push(candidate.id);
+        if (outcome === 'declined') this.#declined = [...this.#declined, candidate.key].slice(-maxDeclined);
+        if (outcome !== 'overtaken' || ++overtaken > maxOvertaken) skipped.push(candidate.key);
       } finally {
         this.#step = undefined;
         layers.resolve([]);
@@ -167,7 +167,7 @@ export class Compactor {
     await staging.stage(without(base, ancestor.layers).map(layerFile), signal);
 
     const restackings: Restacking[] = [
-      { id: ancestor.id, layers: ancestor.layers, next: describeStack(layers) },
+      { id: ancestor.id, disk: ancestor.disk, layers: ancestor.layers, next: describeStack(layers) },
     ];
     for (const descendant of descendants) {
       // Opening it leaves out the layers that are wholly hidden.
@@ -181,10 +181,11 @@ export class Compactor {
   }
 
   /** The image that is already open is preferred, so that VMs on it build on the merged layer too. */
-  async #imageOf({ id, layers, memoryBytes }: MergeCandidate): Promise<MemoryImage> {
+  async #imageOf({ id, disk, layers, bytes }: MergeCandidate): Promise<MemoryImage> {
     await using open = this.#states.tryClone(id);
-    if (open && (await hasStack(open.memory, layers))) return open.memory.clone();
-    return await this.#blobs.openLayers(layers, memoryBytes);
+    const image = disk === undefined ? open?.memory : await open?.disks[disk]?.layers();
+    if (image && (await hasStack(image, layers))) return image.clone();
+    return await this.#blobs.openLayers(layers, bytes);
   }
 
   /**
@@ -193,7 +194,7 @@ export class Compactor {
    */
   async #descendsFrom(user: Stack, ancestor: MergeCandidate): Promise<boolean> {
     const combined = [...ancestor.layers, ...without(user.layers, ancestor.layers)];
-    await using image = await this.#blobs.openLayers(combined, ancestor.memoryBytes);
+    await using image = await this.#blobs.openLayers(combined, ancestor.bytes);
     return await hasStack(image, user.layers);
   }
 }

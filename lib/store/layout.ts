@@ -5,9 +5,10 @@ import { hasCode, unless, VmforkError } from '../base/errors.js';
 import { makeDirectory } from '../base/make-directory.js';
 import { privateDirectory, privateFile, readSmallFile, syncPath, temporaryDirectory } from './file-system.js';
 
-export const storeFormat = 1;
+export const storeFormat = 2;
 
 const formatFile = 'format';
+const formatText = `vmfork store ${storeFormat}\n`;
 export const imageCacheDir = 'image-layers';
 const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat', 'scratch', imageCacheDir];
 
@@ -36,12 +37,12 @@ export async function prepareDirectory(dir: string): Promise<void> {
   const entries = await readdir(dir).catch((error: unknown) => {
     throw hasCode(error, 'ENOTDIR') ? notAStore(dir, 'it is not a directory') : error;
   });
-  if (!(await hasFormatFile(dir))) {
+  if (!(await readFormat(dir))) {
     const taken = entries.find((name) => subdirectories.includes(name));
     if (taken) throw notAStore(dir, `it holds "${taken}" but no "${formatFile}" file`);
     await writeFormatFile(dir);
-    await hasFormatFile(dir);
   }
+  if (((await readFormat(dir)) as number) < storeFormat) await raiseFormat(dir);
 
   const missing = subdirectories.filter((name) => !entries.includes(name));
   for (const name of missing) await makeDirectory(join(dir, name));
@@ -54,10 +55,10 @@ export async function prepareDirectory(dir: string): Promise<void> {
   for (const path of created) await syncPath(dirname(path));
 }
 
-async function hasFormatFile(dir: string): Promise<boolean> {
+async function readFormat(dir: string): Promise<number | undefined> {
   const path = join(dir, formatFile);
   const text = await readSmallFile(path, 4096, "a store's format file").catch(unless('ENOENT'));
-  if (!text) return false;
+  if (!text) return undefined;
   const format = Number(/^vmfork store ([1-9]\d*)\n/.exec(text.toString())?.[1]);
   if (Number.isNaN(format)) throw notAStore(dir, `its "${formatFile}" file is not vmfork's`);
   if (format > storeFormat) throw newerFormatError(dir, format);
@@ -66,14 +67,23 @@ async function hasFormatFile(dir: string): Promise<boolean> {
     const message = `The store in ${dir} belongs to user ${uid}. Run as that user, or use another directory.`;
     throw new VmforkError('PERMISSION_DENIED', message, { path: dir });
   }
-  return true;
+  return format;
+}
+
+/**
+ * It comes before the records are migrated, so that no older release starts to use them. One digit is
+ * overwritten, which cannot be torn and needs no room.
+ */
+async function raiseFormat(dir: string): Promise<void> {
+  await writeFile(join(dir, formatFile), formatText, { flag: 'r+' });
+  await syncPath(join(dir, formatFile));
 }
 
 /** It appears whole or not at all, also when several processes create one store at once. */
 async function writeFormatFile(dir: string): Promise<void> {
   await using staging = await temporaryDirectory(dir);
   const path = join(staging.path, formatFile);
-  await writeFile(path, `vmfork store ${storeFormat}\n`, { mode: privateFile });
+  await writeFile(path, formatText, { mode: privateFile });
   await syncPath(path);
   await link(path, join(dir, formatFile)).catch(unless('EEXIST'));
   await syncPath(dir);

@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import type { LinkedDrive } from './linked-drives.js';
 import type { Origin } from './origin.js';
 import type { Json } from './values.js';
@@ -18,10 +19,29 @@ export interface StackedLayer {
   readonly visibleBytes: number;
 }
 
+/** A writable drive. */
+export interface StoredStack {
+  readonly name: string;
+  readonly bytes: number;
+  readonly layers: readonly StackedLayer[];
+}
+
+/** A drive that is kept as a plain file. One from format 1 has no checksum. */
+export interface StoredFile {
+  readonly name: string;
+  readonly id: string;
+  readonly checksum: number | undefined;
+}
+
 /** A manifest with the blobs that hold its memory and disks. Compaction may swap its layers for equal ones. */
 export interface StoredManifest extends Manifest {
   readonly memoryBytes: number;
   /** The whole stack, oldest first. */
   readonly layers: readonly StackedLayer[];
-  readonly disks: readonly { name: string; id: string }[];
+  readonly stacks: readonly StoredStack[];
+  readonly disks: readonly StoredFile[];
+}
+
+export function hasSameLayers(a: StoredManifest, b: StoredManifest): boolean {
+  return isDeepStrictEqual([a.layers, a.stacks], [b.layers, b.stacks]);
 }

@@ -1,17 +1,20 @@
 import { stat } from 'node:fs/promises';
-import { isDeepStrictEqual } from 'node:util';
 import { attemptAll } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { Reference } from '../base/reference.js';
 import type { Scope } from '../base/scope.js';
 import { abortable, ended } from '../base/waiting.js';
+import type { MemoryImage } from '../memory/index.js';
 import type { Blobs } from './blobs/blobs.js';
 import { hasStack, idsOf } from './blobs/layers.js';
 import type { SharedFile } from './blobs/shared-file.js';
 import type { Catalog } from './catalog/catalog.js';
 import type { StateEntry } from './catalog/records.js';
+import { DiskImage } from './disk-image.js';
+import { imageBytesFor } from './geometry.js';
 import { writingIn } from './file-system.js';
 import { diskFile } from './layout.js';
+import { hasSameLayers, type StackedLayer } from './manifest.js';
 import { SavedState } from './saved-state.js';
 import { quoted } from './values.js';
 
@@ -131,7 +134,7 @@ export class OpenStates {
       } catch (error) {
         if (!hasCode(error, 'FILE_NOT_FOUND', 'ENOENT', 'INVALID_FILE')) writingIn(this.#blobs.dir)(error);
         const latest = await this.#catalog.readState(id);
-        if (isDeepStrictEqual(latest?.manifest.layers, entry.manifest.layers))
+        if (latest && hasSameLayers(latest.manifest, entry.manifest))
           throw damaged(id, (error as Error).message, error);
         entry = latest;
       }
@@ -141,25 +144,34 @@ export class OpenStates {
 
   async #openBlobs({ manifest, isVmstateIntact, lengths }: StateEntry): Promise<SavedState> {
     if (!isVmstateIntact) throw damaged(manifest.id, 'Its vmstate fails its checksum.');
-    const ids = idsOf(manifest.layers);
-    await using memory = await this.#blobs.openLayers(ids, manifest.memoryBytes);
-    if (memory.size !== manifest.memoryBytes || !(await hasStack(memory, ids))) {
+    const opened: AsyncDisposable[] = [];
+    const hold = <Opened extends AsyncDisposable>(each: Opened): Opened => {
+      opened.push(each);
+      return each;
+    };
+    const openStack = async (layers: readonly StackedLayer[], bytes: number): Promise<MemoryImage> => {
+      const image = hold(await this.#blobs.openLayers(idsOf(layers), bytes));
+      if (image.size === bytes && (await hasStack(image, idsOf(layers)))) return image;
       throw damaged(manifest.id, 'One of its layers was replaced by another file.');
-    }
-    const files = new Map<string, SharedFile>();
+    };
     try {
-      for (const { name, id } of manifest.disks) {
-        const file = await this.#blobs.openDisk(id);
-        files.set(name, file);
-        if ((await stat(file.path)).size !== lengths.get(diskFile(id))) {
-          throw damaged(manifest.id, `Its disk ${name} has the wrong length.`);
+      const memory = await openStack(manifest.layers, manifest.memoryBytes);
+      const disks = new Map<string, DiskImage>();
+      for (const { name, bytes, layers } of manifest.stacks)
+        disks.set(name, hold(DiskImage.ofLayers(bytes, await openStack(layers, imageBytesFor(bytes)))));
+      const files = new Map<string, SharedFile>();
+      for (const stored of manifest.disks) {
+        const file = hold(await this.#blobs.openDisk(stored));
+        files.set(stored.name, file);
+        if ((await stat(file.path)).size !== lengths.get(diskFile(stored.id))) {
+          throw damaged(manifest.id, `Its disk ${stored.name} has the wrong length.`);
         }
       }
-      return new SavedState({ ...manifest, memory, files: Object.fromEntries(files) });
+      return new SavedState({ ...manifest, memory, disks: Object.fromEntries(disks), files: Object.fromEntries(files) });
     } finally {
       await attemptAll(
-        'closing a disk',
-        Array.from(files.values(), (file) => file.close()),
+        'closing the parts of a snapshot',
+        opened.map((each) => each[Symbol.asyncDispose]()),
       );
     }
   }

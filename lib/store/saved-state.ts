@@ -2,6 +2,7 @@ import { attemptAll } from '../base/diagnostics.js';
 import { Reference } from '../base/reference.js';
 import type { MemoryImage } from '../memory/index.js';
 import type { SharedFile } from './blobs/shared-file.js';
+import { DiskImage } from './disk-image.js';
 import type { LinkedDrive } from './linked-drives.js';
 import type { Manifest } from './manifest.js';
 import type { Origin } from './origin.js';
@@ -9,15 +10,20 @@ import type { Json } from './values.js';
 
 export interface SavedStateFields extends Manifest {
   readonly memory: MemoryImage;
-  /** Disks that the store owns, by the relative name under which the vmstate opens them. */
+  /** Writable drives, by the relative name under which the vmstate opens them. */
+  readonly disks?: Readonly<Record<string, DiskImage>>;
+  /** The other drives that the store owns: read-only ones, and any that came as plain files. */
   readonly files: Readonly<Record<string, SharedFile>>;
 }
 
 interface Content extends SavedStateFields {
+  readonly disks: Readonly<Record<string, DiskImage>>;
+  /** Of those files that have been used as writable drives. */
+  readonly fileImages: Map<string, DiskImage>;
   readonly cleanups: Set<() => unknown>;
 }
 
-/** A handle of everything that a restore needs. Its memory and files are borrowed: clone one to keep it. */
+/** A handle of everything that a restore needs. Its memory, disks and files are borrowed: clone one to keep it. */
 export class SavedState implements SavedStateFields, AsyncDisposable {
   readonly id: string;
   readonly vmstate: Uint8Array;
@@ -26,9 +32,10 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
   readonly linked: Readonly<Record<string, LinkedDrive>>;
   readonly memory: MemoryImage;
   readonly files: Readonly<Record<string, SharedFile>>;
+  readonly disks: Readonly<Record<string, DiskImage>>;
   readonly #reference: Reference<Content>;
 
-  /** Clones the memory and the files. */
+  /** Clones the memory, the disks and the files. */
   constructor(source: SavedStateFields | Reference<Content>) {
     this.#reference =
       source instanceof Reference ? source : Reference.to('snapshot', contentOf(source), free);
@@ -40,6 +47,15 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
     this.linked = content.linked;
     this.memory = content.memory;
     this.files = content.files;
+    this.disks = content.disks;
+  }
+
+  /** Borrowed: a drive that the store owns, in either form, as an image. `dir` is for its layers. */
+  diskImage(name: string, dir: string): DiskImage | undefined {
+    const { fileImages } = this.#reference.value;
+    const file = this.files[name];
+    if (file && !fileImages.has(name)) fileImages.set(name, DiskImage.ofFile(file, dir));
+    return this.disks[name] ?? fileImages.get(name);
   }
 
   clone(): SavedState {
@@ -66,7 +82,7 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
   }
 }
 
-function contentOf({ id, vmstate, machine, origin, linked, memory, files }: SavedStateFields): Content {
+function contentOf({ id, vmstate, machine, origin, linked, memory, files, disks = {} }: SavedStateFields): Content {
   return {
     id,
     vmstate,
@@ -75,14 +91,16 @@ function contentOf({ id, vmstate, machine, origin, linked, memory, files }: Save
     linked,
     memory: memory.clone(),
     files: Object.fromEntries(Object.entries(files).map(([name, file]) => [name, file.clone()])),
+    disks: Object.fromEntries(Object.entries(disks).map(([name, disk]) => [name, disk.clone()])),
+    fileImages: new Map(),
     cleanups: new Set(),
   };
 }
 
-function free({ cleanups, memory, files }: Content): Promise<void> {
+function free({ cleanups, memory, files, disks, fileImages }: Content): Promise<void> {
   return attemptAll('freeing a snapshot', [
     ...Array.from(cleanups, (cleanup) => cleanup()),
     memory.close(),
-    ...Object.values(files).map((file) => file.close()),
+    ...[...Object.values(files), ...Object.values(disks), ...fileImages.values()].map((each) => each.close()),
   ]);
 }

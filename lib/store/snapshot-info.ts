@@ -21,6 +21,10 @@ export async function describeState(
 
   await using layers = await layersOf(held.memory, signal);
   const sizes = new Map(layers.map(({ id, fileBytes }) => [layerFile(id), fileBytes]));
+  for (const disk of Object.values(held.disks)) {
+    await using stack = await layersOf(await disk.layers(signal), signal);
+    for (const { id, fileBytes } of stack) sizes.set(layerFile(id), fileBytes);
+  }
   for (const { id, path } of Object.values(held.files))
     sizes.set(diskFile(id), allocatedBytes(await stat(path)));
   const stored = await catalog.storedBlobs([...sizes.keys()], signal);

@@ -1,13 +1,12 @@
 import type { Writable } from 'node:stream';
 import { checkOptions } from '../base/arguments.js';
 import { attemptAll } from '../base/diagnostics.js';
-import { VmforkError } from '../base/errors.js';
 import type { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
-import type { ByteRange } from '../memory/index.js';
 import type { Catalog } from './catalog/catalog.js';
 import { toAmendEntry } from './catalog/history.js';
 import type { SnapshotInfo } from './catalog/records.js';
+import { diffStates, type SnapshotDiff } from './diff.js';
 import { noSuchSnapshot, type OpenStates } from './open-states.js';
 import type { SavedState } from './saved-state.js';
 import { checkReference, Snapshot, type SnapshotOwner, type SnapshotReference } from './snapshot.js';
@@ -15,19 +14,14 @@ import { describeState } from './snapshot-info.js';
 import type { StateWriter } from './state-writer.js';
 import { checkDestination, type Exported, type ExportOptions, writeExport } from './transfer/export.js';
 import type { Importer, ImportOptions } from './transfer/import.js';
-import { checkName, sum } from './values.js';
+import { checkName } from './values.js';
 import type { Verification, Verifier } from './verify.js';
-
-export interface SnapshotDiff {
-  /** Whole pages of guest memory, as offsets in Firecracker's memory file. */
-  ranges: ByteRange[];
-  bytes: number;
-}
 
 /** The kept snapshots of a store. */
 export class Snapshots {
   readonly #scope: Scope;
   readonly #catalog: Catalog;
+  readonly #scratchDir: string;
   readonly #states: OpenStates;
   readonly #writer: StateWriter;
   readonly #verifier: Verifier;
@@ -38,6 +32,7 @@ export class Snapshots {
   constructor(
     scope: Scope,
     catalog: Catalog,
+    scratchDir: string,
     states: OpenStates,
     writer: StateWriter,
     verifier: Verifier,
@@ -45,6 +40,7 @@ export class Snapshots {
   ) {
     this.#scope = scope;
     this.#catalog = catalog;
+    this.#scratchDir = scratchDir;
     this.#states = states;
     this.#writer = writer;
     this.#verifier = verifier;
@@ -83,18 +79,12 @@ export class Snapshots {
     });
   }
 
-  /** The memory in which two snapshots differ. Pages that they share are not read. */
+  /** The memory and the disk blocks in which two snapshots differ. Pages that they share are not read. */
   diff(a: SnapshotReference, b: SnapshotReference, options: WaitOptions = {}): Promise<SnapshotDiff> {
     return this.#run(options, async (signal) => {
       await using first = await this.stateOf(a, signal);
       await using second = await this.stateOf(b, signal);
-      const [before, after] = [first.memory, second.memory];
-      if (before.size !== after.size) {
-        const message = `These snapshots have ${before.size} and ${after.size} bytes of memory. Compare two of one size.`;
-        throw new VmforkError('INCOMPATIBLE', message);
-      }
-      const ranges = await before.diff(after, { signal });
-      return { ranges, bytes: sum(ranges.map(({ length }) => length)) };
+      return await diffStates(first, second, this.#scratchDir, signal);
     });
   }
 

@@ -1,8 +1,9 @@
 import { wrongType } from '../base/arguments.js';
 import { report } from '../base/diagnostics.js';
-import { throwIfAborted } from '../base/waiting.js';
+import { allOrUndo, throwIfAborted } from '../base/waiting.js';
 import type { MemoryImage, MemoryLayer } from '../memory/index.js';
 import type { Blobs } from './blobs/blobs.js';
+import { checksumOf } from './blobs/file-checksums.js';
 import type { FlatFiles } from './blobs/flat-files.js';
 import { describeStack, idsOf, type Layers, layersOf, toOwnLayer } from './blobs/layers.js';
 import type { Catalog } from './catalog/catalog.js';
@@ -81,49 +82,58 @@ export class StateWriter {
     commit: Commit<Result>,
   ): Promise<Result> {
     const { id, origin, machine, vmstate, memory, files } = state;
-    const badName = Object.keys({ ...files, ...state.linked }).find((name) => !isDriveName(name));
+    const badName = Object.keys({ ...files, ...state.disks, ...state.linked }).find((name) => !isDriveName(name));
     if (badName !== undefined)
       throw wrongType("A drive's name", 'letters, digits, "_", "." and "-"', badName);
     this.#states.register(state);
 
-    await using layers = await this.#layersToKeep(state, replaced, signal);
-    const manifest: StoredManifest = {
-      id,
-      origin,
-      machine,
-      vmstate,
-      linked: await toStoredDrives(state.linked),
-      memoryBytes: memory.size,
-      layers: describeStack(layers),
-      disks: Object.entries(files).map(([name, file]) => ({ name, id: file.id })),
-    };
-    await using staging = await this.#blobs.newStaging();
-    staging.offer(layers, Object.values(files));
-    const result = await staging.commit(() => commit(manifest, staging.dir), signal);
-    await Promise.all([this.#flatFiles.share(id), this.tidyAfter(result)]);
-    return result;
+    const disks = Object.entries(state.disks);
+    const images = [memory, ...disks.map(([, disk]) => disk.layers(signal))];
+    const stacks = await allOrUndo(
+      images.map(async (image) => this.#layersToKeep(id, await image, replaced, signal)),
+      (layers) => layers[Symbol.asyncDispose](),
+    );
+    try {
+      const [layers = [], ...diskLayers] = stacks.map(describeStack);
+      const manifest: StoredManifest = {
+        id,
+        origin,
+        machine,
+        vmstate,
+        linked: await toStoredDrives(state.linked),
+        memoryBytes: memory.size,
+        layers,
+        stacks: disks.map(([name, { size }], index) => ({ name, bytes: size, layers: diskLayers[index] ?? [] })),
+        disks: await Promise.all(
+          Object.entries(files).map(async ([name, file]) => ({ name, id: file.id, checksum: await checksumOf(file, signal) })),
+        ),
+      };
+      await using staging = await this.#blobs.newStaging();
+      staging.offer(stacks.flat(), Object.values(files));
+      const result = await staging.commit(() => commit(manifest, staging.dir), signal);
+      await Promise.all([this.#flatFiles.share(id), this.tidyAfter(result)]);
+      return result;
+    } finally {
+      await Promise.all(stacks.map((layers) => layers[Symbol.asyncDispose]()));
+    }
   }
 
   /** A merge is made in the state's own image, so that the VM's later captures build on it. */
-  async #layersToKeep(
-    { id, memory }: SavedState,
-    replaced: Holder | undefined,
-    signal: Signal,
-  ): Promise<Layers> {
+  async #layersToKeep(id: string, image: MemoryImage, replaced: Holder | undefined, signal: Signal): Promise<Layers> {
     const dir = this.#blobs.scratch.dir;
-    const layers = await layersOf(memory, signal);
+    const layers = await layersOf(image, signal);
     let isFinal = false;
     try {
       if (idsOf(layers).includes('')) {
-        await using copy = await toOwnLayer(memory, dir, signal);
+        await using copy = await toOwnLayer(image, dir, signal);
         return await layersOf(copy);
       }
       const hasWaited = await this.#compactor.waitForMergeOf(idsOf(layers), signal);
       const chosen = hasWaited ? [] : await this.#chooseMerge(id, layers, replaced, signal);
       isFinal = !hasWaited && chosen.length === 0;
       if (isFinal) return layers;
-      await merge(memory, chosen, dir, signal);
-      return await layersOf(memory, signal);
+      await merge(image, chosen, dir, signal);
+      return await layersOf(image, signal);
     } finally {
       if (!isFinal) await layers[Symbol.asyncDispose]();
     }
@@ -162,9 +172,9 @@ function affordable(layers: Layers, addedBytes: number): MemoryLayer[] {
 }
 
 /** Without the merge the stack is only longer, so nothing but an abort is the caller's failure. */
-async function merge(memory: MemoryImage, layers: MemoryLayer[], dir: string, signal: Signal): Promise<void> {
+async function merge(image: MemoryImage, layers: MemoryLayer[], dir: string, signal: Signal): Promise<void> {
   if (layers.length === 0) return;
-  await memory.compact(layers, { dir, signal }).catch((error: unknown) => {
+  await image.compact(layers, { dir, signal }).catch((error: unknown) => {
     throwIfAborted(signal);
     report('merging layers for a keep', error);
   });

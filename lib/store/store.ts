@@ -5,6 +5,7 @@ import { toVmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { Blobs } from './blobs/blobs.js';
+import { checkFiles } from './blobs/file-checksums.js';
 import { FlatFiles } from './blobs/flat-files.js';
 import { collectUnused } from './blobs/image-cache.js';
 import { refillReserve } from './blobs/reserve.js';
@@ -94,7 +95,7 @@ export class Store implements AsyncDisposable {
       new Verifier(catalog, blobs, flatFiles),
       new Importer(catalog, blobs, origin),
     ];
-    this.snapshots = new Snapshots(scope, catalog, this.#states, this.#writer, verifier, importer);
+    this.snapshots = new Snapshots(scope, catalog, scratch.dir, this.#states, this.#writer, verifier, importer);
     this.lineage = new Lineage(scope, catalog, scratch, this.#states);
   }
 
@@ -136,6 +137,7 @@ export class Store implements AsyncDisposable {
     return this.#scope.run(signal, async (signal) => {
       await using state = await this.snapshots.stateOf(snapshot, signal);
       await checkLinkedDrives(state.linked);
+      await checkFiles(state.files, signal);
       return state.clone();
     });
   }

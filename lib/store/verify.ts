@@ -1,21 +1,22 @@
-import { isDeepStrictEqual } from 'node:util';
 import { hasCode } from '../base/errors.js';
 import type { ByteRange } from '../memory/index.js';
 import type { Blobs } from './blobs/blobs.js';
+import { readChecksum } from './blobs/file-checksums.js';
 import type { FlatFiles } from './blobs/flat-files.js';
 import { idsOf, layersOf } from './blobs/layers.js';
 import type { Catalog } from './catalog/catalog.js';
 import type { StateEntry } from './catalog/records.js';
+import { imageBytesFor } from './geometry.js';
 import { databaseFile, diskFile, layerFile } from './layout.js';
 import { checkLinkedDrive } from './linked-drives.js';
-import type { StoredManifest } from './manifest.js';
+import { hasSameLayers, type StoredManifest } from './manifest.js';
 import { noSuchSnapshot } from './open-states.js';
 
 export interface Damage {
   part: 'layer' | 'vmstate' | 'disk' | 'drive' | 'flat';
   path: string;
   message: string;
-  /** The guest memory that the bad pages of a layer or a flat file belong to. Empty if the whole file is affected. */
+  /** The guest memory, or the part of a disk, that the bad pages belong to. Empty if the whole file is affected. */
   ranges: ByteRange[];
 }
 
@@ -53,7 +54,7 @@ export class Verifier {
       if (damage.length === 0) return { ok: true, damage };
       // A file that is missing may only have been compacted or replaced meanwhile.
       entry = await this.#read(reference, signal);
-      if (entry.manifest.id === manifest.id && isDeepStrictEqual(entry.manifest.layers, manifest.layers))
+      if (entry.manifest.id === manifest.id && hasSameLayers(entry.manifest, manifest))
         return { ok: false, damage };
     }
   }
@@ -93,11 +94,23 @@ export class Verifier {
       const path = this.#blobs.pathOf(databaseFile);
       damage.push({ part: 'vmstate', path, message: 'The vmstate fails its checksum.', ranges: [] });
     }
-    for (const { id, name } of manifest.disks) {
+    for (const { name, bytes, layers } of manifest.stacks) {
+      for (const { id } of layers) {
+        const path = this.#blobs.pathOf(layerFile(id));
+        await inspect('disk', path, async () => {
+          const finding = await this.#inspectLayer(id, path, imageBytesFor(bytes), signal);
+          return finding && { ...finding, message: `The disk ${name} is damaged. ${finding.message}` };
+        });
+      }
+    }
+    for (const { id, name, checksum } of manifest.disks) {
       const blob = diskFile(id);
       await inspect('disk', this.#blobs.pathOf(blob), async () => {
         const [length, expected] = [await this.#blobs.lengthOf(blob), lengths.get(blob)];
-        if (length === expected) return undefined;
+        if (length === expected) {
+          const isSound = checksum === undefined || checksum === (await readChecksum(this.#blobs.pathOf(blob), signal));
+          return isSound ? undefined : { message: `The disk ${name} fails its checksum.` };
+        }
         const fault = length === undefined ? 'is missing' : `has ${length} bytes instead of ${expected}`;
         return { message: `The disk ${name} ${fault}.` };
       });
@@ -107,8 +120,8 @@ export class Verifier {
     return damage;
   }
 
-  async #inspectLayer(id: string, path: string, memoryBytes: number, signal: AbortSignal): Promise<Finding> {
-    await using image = await this.#blobs.openLayers([id], memoryBytes);
+  async #inspectLayer(id: string, path: string, imageBytes: number, signal: AbortSignal): Promise<Finding> {
+    await using image = await this.#blobs.openLayers([id], imageBytes);
     await using layers = await layersOf(image, signal);
     const [layer] = layers;
     if (layer?.id !== id) return { message: `${path} was replaced by another layer.` };

@@ -3,7 +3,7 @@ import { checkOptions, checkText } from '../base/arguments.js';
 import { unless, VmforkError } from '../base/errors.js';
 import { identityOf } from '../base/file-identity.js';
 import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
-import { copiedDisk, type Disk, Disks, type DriveSpec, fileNameOf } from '../disks/index.js';
+import { ClonedDrive, copiedDisk, type Disk, Disks, type DriveSpec, fileNameOf } from '../disks/index.js';
 import { AttachedProcess } from '../firecracker/attached.js';
 import { DumpingTracker } from './capture/trackers.js';
 import type { VmIdentity } from './options.js';
@@ -87,7 +87,10 @@ async function diskOf(
     throw new VmforkError(drive.readOnly ? 'UNSUPPORTED' : 'WRITABLE_DRIVE', message, { path });
   }
   const identity = identityOf(path);
-  if (!drive.readOnly) return { drive, path, identity };
+  if (!drive.readOnly) {
+    const writable = new ClonedDrive(path, scratchDir);
+    return { drive, path, identity, writable, free: () => writable.close() };
+  }
   const real = await realpath(path).catch(unless('ENOENT', 'EACCES', 'ENOTDIR'));
   return real && identityOf(real) === identity
     ? { drive, path: real, identity }

@@ -38,7 +38,7 @@ export interface DriveOptions {
   path: string;
   /** Letters, digits and underscores. Default: `drive0`, `drive1` and so on. */
   id?: string;
-  /** Default: false. Children share a read-only drive, and each gets its own clone of a writable one. */
+  /** Default: false. Children share a read-only drive, and each gets a writable one of its own. */
   readOnly?: boolean;
   /** Has Firecracker name it as the root on the kernel's command line. */
   root?: boolean;
@@ -183,7 +183,7 @@ async function checkKernel(path: string, version: string): Promise<void> {
 }
 
 function openDisks(
-  { context }: Supervisor,
+  { context, disks }: Supervisor,
   spec: VmSpec,
   drives: readonly DriveOptions[],
   signal: AbortSignal,
@@ -192,10 +192,12 @@ function openDisks(
     spec.drives.map((drive, index) => {
       const { path, copy, sharedAs } = drives[index] as DriveOptions;
       if (sharedAs) return linkedDisk(drive, resolve(path), sharedAs, context.scratchDir);
-      const needsCopy = copy || (context.jailer && !drive.readOnly);
-      return needsCopy
-        ? copiedDisk(drive, resolve(path), context.scratchDir, signal)
-        : diskInPlace(drive, resolve(path));
+      if (drive.readOnly) {
+        return copy ? copiedDisk(drive, resolve(path), context.scratchDir, signal) : diskInPlace(drive, resolve(path));
+      }
+      return copy || context.jailer
+        ? disks.fromFile(drive, resolve(path), signal)
+        : disks.inPlace(drive, resolve(path), signal);
     }),
   );
 }
@@ -219,7 +221,7 @@ function startGuest(supervisor: Supervisor, options: BootOptions, booting: Booti
     ...(initrd && { initrd: resolve(initrd) }),
   };
   return supervisor.withProcess({ ...wanted, outside }, signal, async (process) => {
-    disks.shareWith(process.env);
+    await disks.showTo(process);
     console.connect(process);
     const printed = ready === undefined ? undefined : console.printed(ready);
     await process.api.boot({

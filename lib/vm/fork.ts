@@ -25,7 +25,7 @@ export interface ForkFacts {
   /** Why `auto` fell back to `copy` or `mapped`, if it did. */
   readonly fallback: string | undefined;
   readonly timings: ForkTimings;
-  /** What cloning each writable drive cost inside the pause. */
+  /** What capturing each writable drive cost inside the pause. */
   readonly disks: readonly DiskClone[];
 }
 

@@ -81,6 +81,7 @@ export class Run implements RunFields {
   /** Set after a request that failed, which Firecracker may have carried out all the same. */
   #isUnsure = false;
   #isParent = false;
+  #diskFailure: Error | undefined;
 
   /** The process and the tracker end with the run. It clones the disks and the source. */
   constructor(init: RunInit) {
@@ -94,6 +95,10 @@ export class Run implements RunFields {
     this.timings = init.timings;
     this.origin = init.origin;
     this.#enter(init.state);
+    void this.disks.failed.then((error) => {
+      this.#diskFailure = error;
+      return this.vmm.kill();
+    });
     this.ended = this.#watch(init.source?.clone(), init.diagnose);
   }
 
@@ -241,6 +246,7 @@ export class Run implements RunFields {
     this.#enter('ended');
     const intent = this.#intent;
     const error =
+      this.#diskFailure ??
       killedFor ??
       (await this.#whyUnserved()) ??
       (intent ? undefined : await diagnose?.().catch(reporting("looking for the cause of a VM's end")));

@@ -2,7 +2,7 @@ import { attemptAll } from '../base/diagnostics.js';
 import { toVmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import { abortable, optional, Semaphore, throwIfAborted } from '../base/waiting.js';
-import type { Disks } from '../disks/index.js';
+import { type DiskMode, DiskProvider, type Disks } from '../disks/index.js';
 import type { Shielding } from '../firecracker/cpu-shield.js';
 import { ProcessPool } from '../firecracker/pool.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
@@ -19,6 +19,7 @@ export interface SupervisorSettings {
   concurrency: number;
   shieldParents: Shielding;
   setAsideMiB: number;
+  disks: DiskMode | 'auto';
 }
 
 /** Owns the Firecracker processes of one host: it starts them, bounds them, and ends them. */
@@ -30,6 +31,7 @@ export class Supervisor {
   readonly shieldParents: Shielding;
   readonly pool: ProcessPool;
   readonly drains: Drains;
+  readonly disks: DiskProvider;
   /** Bounds the VMs that start at once. */
   readonly starts: Semaphore;
   /** Work that makes something durable. Closing lets it finish before it ends any run. */
@@ -50,6 +52,8 @@ export class Supervisor {
     this.shieldParents = settings.shieldParents;
     this.pool = new ProcessPool(context, settings.pool, () => admission.hasSpareRoom());
     this.drains = new Drains(settings.setAsideMiB);
+    const { scratchDir, jailer, requestTimeoutMs } = context;
+    this.disks = new DiskProvider(settings.disks, { scratchDir, hasJails: jailer !== undefined, requestTimeoutMs });
     this.starts = new Semaphore(settings.concurrency);
   }
 
@@ -120,6 +124,6 @@ export class Supervisor {
       [...this.#runs].map((run) => run.end(run.isAttached ? 'detached' : 'killed')),
     );
     const { networks, cgroups, runDir } = this.context;
-    await attemptAll('closing the host', [networks.close(), cgroups.close(), runDir.close()]);
+    await attemptAll('closing the host', [this.disks.close(), networks.close(), cgroups.close(), runDir.close()]);
   }
 }

@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { unless } from '../../base/errors.js';
 import { MemoryImage } from '../../memory/index.js';
 import { diskFile, layerFile } from '../layout.js';
+import type { StoredFile } from '../manifest.js';
 import { usingReserve } from './reserve.js';
 import type { Scratch } from './scratch.js';
 import { SharedFile } from './shared-file.js';
@@ -28,14 +29,14 @@ export class Blobs {
   }
 
   /** Stacks layers, oldest first, of which some may be only staged. An image that is all zeros has none. */
-  async openLayers(ids: readonly string[], memoryBytes: number, staging?: Staging): Promise<MemoryImage> {
-    if (ids.length === 0) return MemoryImage.zeros(memoryBytes);
+  async openLayers(ids: readonly string[], imageBytes: number, staging?: Staging): Promise<MemoryImage> {
+    if (ids.length === 0) return MemoryImage.zeros(imageBytes);
     const paths = ids.map(layerFile).map((name) => staging?.pathOf(name) ?? this.pathOf(name));
     return MemoryImage.open(paths, { layersOnly: true });
   }
 
-  async openDisk(id: string): Promise<SharedFile> {
-    await using file = new SharedFile(this.scratch.newPath('disk'), id);
+  async openDisk({ id, checksum }: StoredFile): Promise<SharedFile> {
+    await using file = new SharedFile(this.scratch.newPath('disk'), id, checksum);
     await usingReserve(this.dir, () => linkOrClone(this.pathOf(diskFile(id)), file.path));
     return file.clone();
   }

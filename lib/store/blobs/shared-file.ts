@@ -9,16 +9,19 @@ export class SharedFile implements AsyncDisposable {
   readonly path: string;
   /** What the store calls these bytes once they are kept. */
   readonly id: string;
+  /** What the store has on record for them. */
+  readonly checksum: number | undefined;
   readonly #reference: Reference<string>;
 
-  constructor(source: string | Reference<string>, id: string = randomBytes(16).toString('hex')) {
+  constructor(source: string | Reference<string>, id: string = randomBytes(16).toString('hex'), checksum?: number) {
     this.#reference = typeof source === 'string' ? Reference.to('file', source, remove) : source.clone();
     this.path = this.#reference.value;
     this.id = id;
+    this.checksum = checksum;
   }
 
   clone(): SharedFile {
-    return new SharedFile(this.#reference, this.id);
+    return new SharedFile(this.#reference, this.id, this.checksum);
   }
 
   close(): Promise<void> {

@@ -88,14 +88,19 @@ export interface Suspension {
 export interface Stack {
   /** The state's id. */
   id: string;
+  /** The name of the disk, unless it is the memory. */
+  disk: string | undefined;
   layers: string[];
 }
 
 export interface MergeCandidate extends Stack {
-  memoryBytes: number;
+  /** Names it among the stacks to skip. */
+  key: string;
+  /** Of its image. */
+  bytes: number;
   /** Its layers that no older state uses. */
   owned: string[];
-  /** The other states that use any of those. */
+  /** The other stacks that use any of those. */
   users: Stack[];
 }
 

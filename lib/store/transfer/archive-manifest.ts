@@ -18,7 +18,7 @@ export const maxManifestBytes = 256 * 1024;
 /** Memory and drives travel in pieces of this size, and those that are all zeros are left out. */
 export const pieceBytes = 2 ** 20;
 
-export const maxFileBytes = 2 ** 40;
+export const maxFileBytes = 2 ** 42;
 export const maxDrives = 64;
 
 export const memoryFolder = 'memory';
@@ -43,6 +43,8 @@ const size = z.number().int().min(0).max(maxFileBytes);
 const drive = z.object({
   name: z.string().refine(isDriveName, 'Expected only letters, digits, "_", "." and "-"'),
   bytes: size,
+  /** Has an import keep it in layers. */
+  writable: z.boolean().optional(),
 });
 
 const archiveManifest = z.object({

@@ -3,6 +3,7 @@ import type { Writable } from 'node:stream';
 import { checkChoice, checkOptions, checkText, wrongType } from '../../base/arguments.js';
 import { reporting } from '../../base/diagnostics.js';
 import type { WaitOptions } from '../../base/waiting.js';
+import { checkFiles } from '../blobs/file-checksums.js';
 import { writingIn } from '../file-system.js';
 import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
@@ -41,6 +42,7 @@ export async function writeExport(
   signal: AbortSignal,
 ): Promise<Exported> {
   await checkLinkedDrives(state.linked);
+  await checkFiles(state.files, signal);
   try {
     if (format === 'firecracker') return { format, ...(await writeFirecrackerFiles(state, to, signal)) };
     const { writeArchive } = await import('./write-archive.js');

@@ -8,6 +8,7 @@ import { allOrUndo, throwIfAborted } from '../../base/waiting.js';
 import { MemoryImage } from '../../memory/index.js';
 import { toOwnLayer } from '../blobs/layers.js';
 import { SharedFile } from '../blobs/shared-file.js';
+import { writeDiskFile } from '../disk-image.js';
 import { privateFile, readSmallFile, syncPath, temporaryDirectory } from '../file-system.js';
 import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
@@ -23,7 +24,7 @@ export interface FirecrackerFiles {
 /** What the vmstate of a VM that vmfork booted calls its drives. */
 const exportedDrive = /^(drive|pmem)-\w{1,48}$/;
 
-/** The path of every drive, the store's own and the user's. */
+/** The path of every drive that is a plain file, the store's own and the user's. */
 export function drivesOf({ files, linked }: SavedState): [name: string, path: string][] {
   return [
     ...Object.entries(files).map(([name, { path }]): [string, string] => [name, path]),
@@ -50,19 +51,18 @@ export async function writeFirecrackerFiles(
   if ((await readdir(dir).catch((error) => (hasCode(error, 'ENOENT') ? [] : refuseTaken(error))))?.length)
     throw destinationTaken(dir);
 
-  const drives = drivesOf(state);
+  const drives = [...Object.keys(state.disks), ...drivesOf(state).map(([name]) => name)];
   // The drives' names are fixed by the vmstate, so ours give way.
   const freeName = (name: string): string =>
-    drives.some(([taken]) => taken === name) ? freeName(`_${name}`) : name;
+    drives.includes(name) ? freeName(`_${name}`) : name;
   const [vmstate, memory] = [freeName('vmstate'), freeName('memory')];
   await using temporary = await temporaryDirectory(dirname(dir));
   const staging = temporary.path;
   await writeFile(join(staging, vmstate), state.vmstate, { mode: privateFile });
   await state.memory.flatten(join(staging, memory), { signal });
-  for (const [name, path] of drives) {
-    throwIfAborted(signal);
-    await cloneFile(path, join(staging, name));
-  }
+  for (const [name, disk] of Object.entries(state.disks))
+    await writeDiskFile(await disk.layers(signal), disk.size, join(staging, name), signal);
+  for (const [name, path] of drivesOf(state)) await cloneFile(path, join(staging, name), signal);
   for (const name of [...(await readdir(staging)), '.']) await syncPath(join(staging, name));
   await checkLinkedDrives(state.linked);
   throwIfAborted(signal);
@@ -71,7 +71,7 @@ export async function writeFirecrackerFiles(
   return {
     vmstate: join(dir, vmstate),
     memory: join(dir, memory),
-    drives: Object.fromEntries(drives.map(([name]) => [name, join(dir, name)])),
+    drives: Object.fromEntries(drives.map((name) => [name, join(dir, name)])),
   };
 }
 

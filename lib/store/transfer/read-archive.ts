@@ -5,6 +5,7 @@ import { VmforkError } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
 import type { Scratch } from '../blobs/scratch.js';
 import { SharedFile } from '../blobs/shared-file.js';
+import { DiskImage } from '../disk-image.js';
 import { finishAll, privateFile } from '../file-system.js';
 import { SavedState } from '../saved-state.js';
 import { quoted, sum } from '../values.js';
@@ -72,6 +73,7 @@ class Unpacker implements AsyncDisposable {
   readonly #options: ReadOptions;
   readonly #smallEntries = new Map<string, Buffer>();
   readonly #targets = new Map<string, Target>();
+  readonly #disks = new Map<string, DiskImage>();
   #prefix: string | undefined;
   #manifest: ArchiveManifest | undefined;
   #unpackedBytes = 0;
@@ -110,19 +112,25 @@ class Unpacker implements AsyncDisposable {
       await handle.truncate(bytes);
       return file;
     };
-    const disks = new Map<string, SharedFile>();
-    for (const { name, bytes } of manifest.drives) disks.set(name, await fileOf(driveFolder(name), bytes));
+    const files = new Map<string, SharedFile>();
+    for (const { name, bytes, writable } of manifest.drives) {
+      const file = await fileOf(driveFolder(name), bytes);
+      if (writable && manifest.machine !== null) {
+        await using plain = DiskImage.ofFile(file, scratch.dir);
+        this.#disks.set(name, DiskImage.ofLayers(bytes, await plain.layers(signal)));
+      } else files.set(name, file);
+    }
     const flat = await fileOf(memoryFolder, manifest.memoryBytes);
     await using memory = await readMemoryFiles([flat.path], scratch.dir, signal);
     const { machine, origin } = manifest;
-    const files = Object.fromEntries(disks);
-    const state = new SavedState({ id, memory, vmstate, machine, origin, files, linked: {} });
+    const drives = { files: Object.fromEntries(files), disks: Object.fromEntries(this.#disks), linked: {} };
+    const state = new SavedState({ id, memory, vmstate, machine, origin, ...drives });
     return { state, sourceId: manifest.id };
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     const closing = [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.close()]);
-    return attemptAll('closing the files of an import', closing);
+    return attemptAll('closing the files of an import', [...closing, ...Array.from(this.#disks.values(), (disk) => disk.close())]);
   }
 
   #nameOf(path: string): string {

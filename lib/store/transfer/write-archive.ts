@@ -56,6 +56,7 @@ async function* entriesOf(
   const drives = await Promise.all(
     drivesOf(state).map(async ([name, path]) => ({ name, path, bytes: (await stat(path)).size })),
   );
+  const disks = Object.entries(state.disks);
   const manifest = checkManifest({
     vmforkArchive: archiveFormat,
     id,
@@ -63,25 +64,26 @@ async function* entriesOf(
     origin,
     machine,
     memoryBytes: memory.size,
-    drives,
+    drives: [...drives, ...disks.map(([name, { size }]) => ({ name, bytes: size, writable: true }))],
   });
   yield { name: manifestEntry, bytes: Buffer.from(`${JSON.stringify(manifest)}\n`) };
   yield { name: vmstateEntry, bytes: Buffer.from(state.vmstate) };
-  yield* memoryPieces(memory, signal);
+  yield* imagePieces(memoryFolder, memory, memory.size, signal);
   for (const drive of drives) yield* drivePieces(drive, signal);
+  for (const [name, disk] of disks) yield* imagePieces(driveFolder(name), await disk.layers(signal), disk.size, signal);
   // The digest is written only after this, so no reader accepts a drive that changed while it was read.
   await checkLinkedDrives(state.linked);
 }
 
-async function* memoryPieces(memory: MemoryImage, signal: AbortSignal): AsyncGenerator<Entry> {
-  await using zeros = MemoryImage.zeros(memory.size);
-  const used = await zeros.diff(memory, { signal });
+async function* imagePieces(folder: string, image: MemoryImage, size: number, signal: AbortSignal): AsyncGenerator<Entry> {
+  await using zeros = MemoryImage.zeros(image.size);
+  const used = await zeros.diff(image, { signal });
   let offset = 0;
   for (const range of used) {
     offset = Math.max(offset, range.offset - (range.offset % pieceBytes));
     for (; offset < range.offset + range.length; offset += pieceBytes) {
-      const bytes = await memory.read(offset, Math.min(pieceBytes, memory.size - offset), { signal });
-      yield { name: pieceEntry(memoryFolder, offset), bytes };
+      const bytes = await image.read(offset, Math.min(pieceBytes, size - offset), { signal });
+      yield { name: pieceEntry(folder, offset), bytes };
     }
   }
 }

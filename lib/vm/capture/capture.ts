@@ -3,7 +3,7 @@ import { reporting, reportTiming } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
 import { throwIfAborted, type WaitOptions } from '../../base/waiting.js';
-import { type DiskClone, DiskClones } from '../../disks/index.js';
+import { DiskCaptures, type DiskClone } from '../../disks/index.js';
 import { SavedState, type Snapshot } from '../../store/index.js';
 import type { Run } from '../run.js';
 import { toJson } from '../spec.js';
@@ -70,13 +70,13 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
   await waitForRoom(run, supervisor, signal);
   await run.disks.checkNotReplaced();
   const { files, linked } = await run.disks.describeReadOnly();
-  await using clones = new DiskClones(plan.withoutDisks ? [] : run.disks.writable, store.scratchDir);
+  await using disks = await DiskCaptures.prepare(plan.withoutDisks ? [] : run.disks.list, signal);
   using vmstate = run.vmm.newFile(newId('vmstate'));
 
   let askedAt = start;
   const result = await run.tracker.capture(strategy, (memory) => {
     askedAt = performance.now();
-    return run.capture({ vmstate, memory, disks: clones.pairs, staysPaused }, signal);
+    return run.capture({ vmstate, memory, ...disks.steps, staysPaused }, signal);
   });
   await using memory = result.image;
   const id = newId('snap');
@@ -88,7 +88,8 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     vmstate: readVmstate(vmstate.ours),
     machine: toJson(run.spec),
     origin: { ...origin, ...run.origin },
-    files: { ...files, ...clones.files },
+    files,
+    disks: await disks.images(),
     linked,
   });
   const timings = {
@@ -102,7 +103,7 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     strategy,
     fallback,
     timings,
-    disks: clones.describe(result.disks),
+    disks: disks.describe(result.disks),
   };
 }
 

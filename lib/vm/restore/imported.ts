@@ -1,6 +1,6 @@
 import { isAbsolute } from 'node:path';
 import { hasCode, VmforkError } from '../../base/errors.js';
-import { copiedDisk, DiskClones, Disks, diskInPlace, fileNameOf } from '../../disks/index.js';
+import { copiedDisk, Disks, diskInPlace, fileNameOf, sharedDisk } from '../../disks/index.js';
 import type { VmConfig } from '../../firecracker/config.js';
 import { SavedState } from '../../store/index.js';
 import { fromConfig, toJson, vsockName } from '../spec.js';
@@ -39,15 +39,18 @@ async function describeImported(
   const spec = fromConfig(config);
   const { scratchDir } = supervisor.store;
   await using disks = await Disks.gather(
-    spec.drives.map((drive) => {
+    spec.drives.map(async (drive) => {
       const path = drive.recordedAs ?? fileNameOf(drive);
-      const own = isAbsolute(path) ? undefined : (state.files[path]?.path ?? state.linked[path]?.path);
-      return own ? copiedDisk(drive, own, scratchDir, options.signal) : diskInPlace(drive, path, true);
+      const file = isAbsolute(path) ? undefined : state.files[path];
+      if (file) return sharedDisk(drive, file);
+      const linked = isAbsolute(path) ? undefined : state.linked[path]?.path;
+      if (linked) return copiedDisk(drive, linked, scratchDir, options.signal);
+      const inPlace = await diskInPlace(drive, path, true);
+      if (drive.readOnly) return inPlace;
+      return copiedDisk(drive, path, scratchDir, options.signal).finally(inPlace.free);
     }),
   );
   const { files, linked } = await disks.describeReadOnly();
-  await using clones = new DiskClones(disks.writable, scratchDir);
-  await clones.cloneNow(options.signal);
   const { id, vmstate, origin, memory } = state;
   return new SavedState({
     id,
@@ -55,7 +58,7 @@ async function describeImported(
     origin,
     memory,
     machine: toJson(spec),
-    files: { ...files, ...clones.files },
+    files,
     linked,
   });
 }

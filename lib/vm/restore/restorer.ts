@@ -115,14 +115,13 @@ export class Restorer implements AsyncDisposable {
   async #start(signal: AbortSignal, { parked, shield, boot }: Start): Promise<Run> {
     const startedAt = performance.now();
     const [supervisor, source] = [this.#supervisor, this.#state];
-    const { scratchDir } = supervisor.store;
     const spec = fromJson(source.machine);
     await using disks =
-      boot?.disks.clone() ?? (await Disks.fromSnapshot(spec.drives, source, scratchDir, signal));
+      boot?.disks.clone() ?? (await Disks.fromSnapshot(spec.drives, source, supervisor.disks, signal));
     const diskMs = performance.now() - startedAt;
     return await supervisor.withProcess(supervisor.processSpecOf(spec, disks), signal, async (process) => {
       shield?.keepOut(process);
-      disks.shareWith(process.env);
+      await disks.showTo(process);
       const state = parked ? 'parked' : 'running';
       const guest = await this.#restore(process, spec, state);
       if (spec.vsock) process.env.holdSocket(spec.vsock);

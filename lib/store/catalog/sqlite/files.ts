@@ -13,6 +13,7 @@ export interface FileRow {
   length: number;
   bytes: number;
   uses: number;
+  checksum: number | null;
 }
 
 /** What a transaction did. */

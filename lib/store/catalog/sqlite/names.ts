@@ -4,9 +4,10 @@ import type { Origin } from '../../origin.js';
 import { type Metadata, quoted } from '../../values.js';
 import type { KeepRequest, Named, Page, SnapshotInfo } from '../records.js';
 import type { Connection } from './connection.js';
+import type { EncodedStack, FileColumns } from './file-columns.js';
 import { changeFiles, type FilesChanged } from './files.js';
 import { mergeMetadata } from './history.js';
-import { addState, dropIfUnheld, type FileColumns, fileNumbersIn, rowsPerPage, sizesOf } from './states.js';
+import { addState, dropIfUnheld, rowsPerPage, sizesOf } from './states.js';
 
 interface InfoRow extends Named, FileColumns {
   number: number;
@@ -20,8 +21,8 @@ interface InfoRow extends Named, FileColumns {
 }
 
 const infoQuery = `
-  SELECT snapshots.number, states.id, snapshots.name, parent, created_at, kept_at, metadata, origin, memory_bytes, layers, disks,
-    length(vmstate) AS vmstateBytes
+  SELECT snapshots.number, states.id, snapshots.name, parent, created_at, kept_at, metadata, origin, memory_bytes, layers,
+    stacks, disks, length(vmstate) AS vmstateBytes
   FROM snapshots JOIN states ON states.id = snapshots.state LEFT JOIN nodes ON nodes.id = states.id`;
 
 /** An id comes before a name, so that no name can stand in for another snapshot. */
@@ -111,6 +112,6 @@ function toInfo(db: Connection, row: InfoRow): SnapshotInfo {
     origin: JSON.parse(row.origin) as Origin,
     memoryBytes: row.memory_bytes,
     ...sizesOf(db, row),
-    layers: fileNumbersIn(row.layers).length,
+    layers: (JSON.parse(row.layers) as EncodedStack).length,
   };
 }

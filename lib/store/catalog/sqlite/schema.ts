@@ -63,26 +63,43 @@ const tables = `
   CREATE INDEX runs_by_vm ON nodes (vm) WHERE kind = 'run';
   CREATE INDEX runs_by_owner ON nodes (owner) WHERE owner IS NOT NULL;
   PRAGMA application_id = ${applicationId};
-  PRAGMA user_version = ${storeFormat};
+  PRAGMA user_version = 1;
 `;
 
-/** Checks that the database is a store's, or makes it one. */
+/** Each leads from one format to the next. A new store goes through them all. */
+const migrations: readonly string[] = [
+  `ALTER TABLE states ADD COLUMN stacks TEXT NOT NULL DEFAULT '[]';
+   ALTER TABLE files ADD COLUMN checksum INTEGER;`,
+];
+
+/** Checks that the database is a store's of today's format, or makes it one. */
 export function prepareDatabase(db: Connection): void {
-  if (db.withReserve(() => db.read(() => hasTables(db)))) return;
-  // With empty records, gc would take every layer for garbage. The second look is for a store that
-  // another process has only just created.
-  if (readdirSync(join(db.dir, 'layers')).length > 0 && !db.read(() => hasTables(db))) {
-    throw damagedStore(db.dir, 'there are layers, but records/store.db is missing or empty');
+  const format = db.withReserve(() => db.read(() => formatOf(db)));
+  if (format === storeFormat) return;
+  if (format === 0) {
+    // With empty records, gc would take every layer for garbage. The second look is for a store that
+    // another process has only just created.
+    if (readdirSync(join(db.dir, 'layers')).length > 0 && db.read(() => formatOf(db)) === 0) {
+      throw damagedStore(db.dir, 'there are layers, but records/store.db is missing or empty');
+    }
+    db.exec('PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL');
   }
-  db.exec('PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL');
-  db.write(() => hasTables(db) || db.exec(tables), { durable: true });
+  // One transaction, so a kill leaves either format whole. A full store must open, to be emptied.
+  db.withReserve(() => db.write(() => migrate(db), { durable: true }));
 }
 
-function hasTables(db: Connection): boolean {
+function migrate(db: Connection): void {
+  if (formatOf(db) === 0) db.exec(tables);
+  for (const migration of migrations.slice(formatOf(db) - 1)) db.exec(migration);
+  db.exec(`PRAGMA user_version = ${storeFormat}`);
+}
+
+/** 0 for an empty database. */
+function formatOf(db: Connection): number {
   const [application] = db.column<number>('PRAGMA application_id');
   const [format = 0] = db.column<number>('PRAGMA user_version');
   if (application === applicationId && format > storeFormat) throw newerFormatError(db.dir, format);
-  if (application === applicationId && format === storeFormat) return true;
+  if (application === applicationId && format > 0) return format;
   if (db.first('SELECT 1 FROM sqlite_schema LIMIT 1')) throw damagedStore(db.dir, "they are not vmfork's");
-  return false;
+  return 0;
 }

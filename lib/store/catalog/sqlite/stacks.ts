@@ -1,27 +1,16 @@
 import { basename } from 'node:path';
+import { imageBytesFor, pageBytes } from '../../geometry.js';
 import { layerFile } from '../../layout.js';
 import { worthMerging } from '../../merge-policy.js';
 import type { Holder, MergeCandidate, Restacking, Stack } from '../records.js';
 import type { Connection } from './connection.js';
-import {
-  adoptFiles,
-  changeFiles,
-  countUses,
-  type FileRow,
-  type FilesChanged,
-  filesNamed,
-  numbersByName,
-} from './files.js';
-import {
-  countHolders,
-  type EncodedStack,
-  encodeStack,
-  fileNumbersIn,
-  idsByNumber,
-  pageBytes,
-} from './states.js';
+import { encodeStack, type FileColumns, fileNumbersIn, numbersIn, stacksIn } from './file-columns.js';
+import { adoptFiles, changeFiles, countUses, type FileRow, type FilesChanged, filesNamed } from './files.js';
+import { countHolders, idsByNumber, numbersByName } from './states.js';
 
-/** The oldest state whose own layers are worth merging, and how long it took to look. */
+type StackRow = FileColumns & { id: string; memory_bytes: number };
+
+/** The oldest stack whose own layers are worth merging, and how long it took to look. */
 export function findMergeCandidate(
   db: Connection,
   skipped: readonly string[],
@@ -35,32 +24,27 @@ function search(db: Connection, skipped: readonly string[]): MergeCandidate | un
     const files = db.all<FileRow>('SELECT number, name, length FROM files');
     const lengths = new Map(files.map(({ number, length }) => [number, length]));
     const idOf = idsByNumber(db, files);
-    const states = db
-      .all<{ id: string; size: number; layers: string }>(
-        'SELECT id, memory_bytes AS size, layers FROM states ORDER BY number',
-      )
-      .map(({ id, size, layers }) => ({ id, size, stack: JSON.parse(layers) as EncodedStack }));
-    const toStack = ({ id, stack }: (typeof states)[number]): Stack => ({
-      id,
-      layers: stack.map(([file]) => idOf(file)),
-    });
+    const stacks = db
+      .all<StackRow>('SELECT id, memory_bytes, layers, stacks FROM states ORDER BY number')
+      .flatMap((row) => stacksIn(row).map(({ name, bytes = row.memory_bytes, layers }) => ({ id: row.id, disk: name, bytes, layers })));
+    const toStack = ({ id, disk, layers }: (typeof stacks)[number]): Stack => ({ id, disk, layers: numbersIn(layers).map(idOf) });
 
     const skip = new Set(skipped);
     const seen = new Set<number>();
-    for (const state of states) {
-      const owned = state.stack.filter(([file]) => !seen.has(file) && seen.add(file));
+    for (const stack of stacks) {
+      const key = `${stack.id}/${stack.disk ?? ''}`;
+      const owned = stack.layers.filter(([file]) => !seen.has(file) && seen.add(file));
       const sizes = owned.map(([file, pages]) => ({
         storedBytes: lengths.get(file) ?? 0,
         visibleBytes: pages * pageBytes,
       }));
-      if (skip.has(state.id) || worthMerging(sizes).length === 0) continue;
-      const numbers = new Set(owned.map(([file]) => file));
-      const users = states.filter(
-        (other) => other !== state && other.stack.some(([file]) => numbers.has(file)),
-      );
+      if (skip.has(key) || worthMerging(sizes).length === 0) continue;
+      const numbers = new Set(numbersIn(owned));
+      const users = stacks.filter((other) => other !== stack && other.layers.some(([file]) => numbers.has(file)));
       return {
-        ...toStack(state),
-        memoryBytes: state.size,
+        ...toStack(stack),
+        key,
+        bytes: imageBytesFor(stack.bytes),
         owned: [...numbers].map(idOf),
         users: users.map(toStack),
       };
@@ -76,14 +60,16 @@ export function restack(
   merged: readonly string[],
   staging: string,
 ): FilesChanged<{ applied: boolean }> {
+  const stacksOf = (id: string): ReturnType<typeof stacksIn> =>
+    db.all<StackRow>('SELECT layers, stacks FROM states WHERE id = ?', id).flatMap(stacksIn);
   return changeFiles(db, (change) => {
     const uses = new Map<string, number>();
-    const current = restackings.map(({ id, layers }) => {
+    const current = restackings.map(({ id, disk, layers }) => {
       for (const layer of layers) uses.set(layerFile(layer), (uses.get(layerFile(layer)) ?? 0) + 1);
-      const [column] = db.column<string>('SELECT layers FROM states WHERE id = ?', id);
+      const stored = stacksOf(id).find(({ name }) => name === disk);
       const numbers = numbersByName(db, layers.map(layerFile));
       const expected = layers.map((layer) => numbers.get(layerFile(layer)));
-      return column !== undefined && fileNumbersIn(column).join() === expected.join() ? column : undefined;
+      return stored && numbersIn(stored.layers).join() === expected.join() ? numbersIn(stored.layers) : undefined;
     });
     const frees = filesNamed(db, merged.map(layerFile)).every((file) => file.uses === uses.get(file.name));
     if (!frees || current.includes(undefined)) return { applied: false };
@@ -92,15 +78,15 @@ export function restack(
     const missing = adoptFiles(db, [...new Set(restackings.flatMap(namesIn))], staging, change);
     if (missing.length > 0) return { applied: false };
     for (const restacking of restackings) {
+      const { id, disk, next } = restacking;
       const numbers = numbersByName(db, namesIn(restacking));
-      db.run(
-        'UPDATE states SET layers = ? WHERE id = ?',
-        encodeStack(restacking.next, numbers),
-        restacking.id,
+      const [memory, ...disks] = stacksOf(id).map((stack) =>
+        stack.name === disk ? { ...stack, layers: encodeStack(next, numbers) } : stack,
       );
+      db.run('UPDATE states SET layers = ?, stacks = ? WHERE id = ?', JSON.stringify(memory?.layers), JSON.stringify(disks), id);
       countUses(db, [...numbers.values()], 1, change);
     }
-    for (const column of current as string[]) countUses(db, fileNumbersIn(column), -1, change);
+    for (const numbers of current as number[][]) countUses(db, numbers, -1, change);
     return { applied: true };
   });
 }
@@ -114,10 +100,10 @@ export function layersSharedBeyond(
   return db.read(() => {
     const [table, key, value] =
       'name' in holder ? ['snapshots', 'name', holder.name] : ['suspended', 'vm', holder.vm];
-    const sql = `SELECT id, layers FROM ${table} JOIN states ON states.id = state WHERE ${key} = ?`;
-    const leaving = db.first<{ id: string; layers: string }>(sql, value);
+    const sql = `SELECT id, layers, stacks, disks FROM ${table} JOIN states ON states.id = state WHERE ${key} = ?`;
+    const leaving = db.first<StackRow>(sql, value);
     if (!leaving || countHolders(db, leaving.id) > 1) return undefined;
-    const freed = new Set(fileNumbersIn(leaving.layers));
+    const freed = new Set(fileNumbersIn(leaving));
     return filesNamed(db, layers.map(layerFile))
       .filter(({ number, uses }) => uses > 1 || !freed.has(number))
       .map(({ name }) => basename(name));

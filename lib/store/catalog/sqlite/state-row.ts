@@ -23,11 +23,14 @@ const linkedDrive = z.object({
   sample: z.string().optional(),
 });
 
+const stack = z.array(z.tuple([count, count]));
+
 const stateRow = z
   .object({
     memory_bytes: count.positive().multipleOf(4096),
     origin: jsonText.pipe(z.object({ firecracker: z.string(), cpu: z.string(), kernel: z.string() })),
-    layers: jsonText.pipe(z.array(z.tuple([count, count]))),
+    layers: jsonText.pipe(stack),
+    stacks: jsonText.pipe(z.array(z.object({ name: driveName, bytes: count.max(2 ** 42), layers: stack }))),
     disks: jsonText.pipe(z.array(z.tuple([count, driveName]))),
     linked: jsonText.pipe(z.array(linkedDrive)),
     machine: jsonText,

@@ -1,17 +1,14 @@
 import { createHash } from 'node:crypto';
 import { basename } from 'node:path';
+import { pageBytes } from '../../geometry.js';
 import { diskFile, layerFile } from '../../layout.js';
 import type { StackedLayer, StoredManifest } from '../../manifest.js';
 import { sum } from '../../values.js';
 import type { Sizes, StateEntry, Totals } from '../records.js';
 import type { Connection } from './connection.js';
 import { damagedStore } from './failures.js';
-import { adoptFiles, type Change, countUses, type FileRow, filesNumbered, numbersByName } from './files.js';
-
-export interface FileColumns {
-  layers: string;
-  disks: string;
-}
+import { type EncodedStack, encodeStack, type FileColumns, fileNumbersIn } from './file-columns.js';
+import { adoptFiles, type Change, countUses, type FileRow, filesNamed, filesNumbered } from './files.js';
 
 interface StateRow extends FileColumns {
   memory_bytes: number;
@@ -22,9 +19,6 @@ interface StateRow extends FileColumns {
   vmstate: ArrayBuffer;
 }
 
-export type EncodedStack = [file: number, visiblePages: number][];
-
-export const pageBytes = 4096;
 /** Listings come in pages, between which a restore gets its turn. */
 export const rowsPerPage = 32;
 
@@ -34,7 +28,7 @@ const sha256 = (bytes: Uint8Array): string => createHash('sha256').update(bytes)
 export function addState(db: Connection, state: StoredManifest, staging: string, change: Change): string[] {
   if (hasState(db, state.id)) return [];
   const names = [
-    ...state.layers.map(({ id }) => layerFile(id)),
+    ...[state, ...state.stacks].flatMap(({ layers }) => layers.map(({ id }) => layerFile(id))),
     ...state.disks.map(({ id }) => diskFile(id)),
   ];
   const missing = adoptFiles(db, names, staging, change);
@@ -42,18 +36,21 @@ export function addState(db: Connection, state: StoredManifest, staging: string,
 
   const numbers = numbersByName(db, names);
   db.run(
-    `INSERT INTO states (id, memory_bytes, origin, layers, disks, linked, machine, vmstate_sha256, vmstate)
-     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)`,
+    `INSERT INTO states (id, memory_bytes, origin, layers, stacks, disks, linked, machine, vmstate_sha256, vmstate)
+     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)`,
     state.id,
     state.memoryBytes,
     JSON.stringify(state.origin),
-    encodeStack(state.layers, numbers),
+    JSON.stringify(encodeStack(state.layers, numbers)),
+    JSON.stringify(state.stacks.map((stack) => ({ ...stack, layers: encodeStack(stack.layers, numbers) }))),
     JSON.stringify(state.disks.map(({ id, name }) => [numbers.get(diskFile(id)), name])),
     JSON.stringify(Object.entries(state.linked).map(([name, drive]) => ({ name, ...drive }))),
     JSON.stringify(state.machine ?? null),
     sha256(state.vmstate),
     Buffer.from(state.vmstate),
   );
+  for (const { id, checksum = null } of state.disks)
+    db.run('UPDATE files SET checksum = ? WHERE name = ? AND checksum IS NULL', checksum, diskFile(id));
   countUses(db, [...numbers.values()], 1, change);
   return [];
 }
@@ -62,14 +59,8 @@ export function hasState(db: Connection, id: string): boolean {
   return db.first('SELECT 1 FROM states WHERE id = ?', id) !== undefined;
 }
 
-export function encodeStack(layers: readonly StackedLayer[], numbers: ReadonlyMap<string, number>): string {
-  return JSON.stringify(
-    layers.map(({ id, visibleBytes }) => [numbers.get(layerFile(id)), visibleBytes / pageBytes]),
-  );
-}
-
-export function fileNumbersIn(...columns: string[]): number[] {
-  return columns.flatMap((column) => (JSON.parse(column) as [number][]).map(([number]) => number));
+export function numbersByName(db: Connection, names: readonly string[]): Map<string, number> {
+  return new Map(filesNamed(db, names).map(({ name, number }) => [name, number]));
 }
 
 /** How many names and suspended VMs hold a state. */
@@ -81,9 +72,9 @@ export function countHolders(db: Connection, id: string): number {
 
 export function dropIfUnheld(db: Connection, id: string, change: Change): void {
   if (countHolders(db, id) > 0) return;
-  const row = db.first<FileColumns>('DELETE FROM states WHERE id = ? RETURNING layers, disks', id);
+  const row = db.first<FileColumns>('DELETE FROM states WHERE id = ? RETURNING layers, stacks, disks', id);
   if (!row) return;
-  countUses(db, fileNumbersIn(row.layers, row.disks), -1, change);
+  countUses(db, fileNumbersIn(row), -1, change);
   change.dropped.push(id);
 }
 
@@ -97,20 +88,20 @@ export async function readState(db: Connection, id: string): Promise<StateEntry 
   return db.read(() => {
     const row = db.first<StateRow>('SELECT * FROM states WHERE id = ?', id);
     if (!row) return undefined;
-    const { memoryBytes, origin, layers, disks, linked, machine } = parseStateRow(db.dir, id, row);
-    const files = filesNumbered(
-      db,
-      [...layers, ...disks].map(([file]) => file),
-    );
+    const { memoryBytes, origin, layers, stacks, disks, linked, machine } = parseStateRow(db.dir, id, row);
+    const files = filesNumbered(db, fileNumbersIn(row));
     const idOf = idsByNumber(db, files);
+    const decode = (stack: EncodedStack): StackedLayer[] => stack.map(([file, pages]) => ({ id: idOf(file), visibleBytes: pages * pageBytes }));
+    const checksums = new Map(files.map(({ number, checksum }) => [number, checksum ?? undefined]));
     const vmstate = new Uint8Array(row.vmstate);
     return {
       manifest: {
         id,
         memoryBytes,
         origin,
-        layers: layers.map(([file, pages]) => ({ id: idOf(file), visibleBytes: pages * pageBytes })),
-        disks: disks.map(([file, name]) => ({ id: idOf(file), name })),
+        layers: decode(layers),
+        stacks: stacks.map((stack) => ({ ...stack, layers: decode(stack.layers) })),
+        disks: disks.map(([file, name]) => ({ id: idOf(file), name, checksum: checksums.get(file) })),
         linked: Object.fromEntries(linked.map(({ name, ...drive }) => [name, drive])),
         machine,
         vmstate,
@@ -133,7 +124,7 @@ export function idsByNumber(db: Connection, files: readonly FileRow[]): (number:
 export function sizesOf(db: Connection, row: FileColumns & { vmstateBytes: number }): Sizes {
   const sql = `SELECT total(bytes) FILTER (WHERE uses = 1) AS ownBytes, total(bytes) FILTER (WHERE uses > 1) AS sharedBytes
     FROM files WHERE number IN (SELECT value FROM json_each(?))`;
-  const sizes = db.first<Sizes>(sql, JSON.stringify(fileNumbersIn(row.layers, row.disks))) as Sizes;
+  const sizes = db.first<Sizes>(sql, JSON.stringify(fileNumbersIn(row))) as Sizes;
   return { ownBytes: sizes.ownBytes + row.vmstateBytes, sharedBytes: sizes.sharedBytes };
 }
 

@@ -3,8 +3,9 @@ import type { StoredManifest } from '../../manifest.js';
 import { type Json, quoted } from '../../values.js';
 import type { Page, SuspendedVm, Suspension } from '../records.js';
 import type { Connection, Parameter } from './connection.js';
+import type { FileColumns } from './file-columns.js';
 import { changeFiles, type FilesChanged } from './files.js';
-import { addState, dropIfUnheld, type FileColumns, rowsPerPage, sizesOf } from './states.js';
+import { addState, dropIfUnheld, rowsPerPage, sizesOf } from './states.js';
 
 interface SuspendedRow {
   vm: string;
@@ -22,7 +23,7 @@ interface SizedRow extends SuspendedRow, FileColumns {
   vmstateBytes: number;
 }
 
-const sizedQuery = `SELECT suspended.rowid AS position, suspended.*, memory_bytes, layers, disks,
+const sizedQuery = `SELECT suspended.rowid AS position, suspended.*, memory_bytes, layers, stacks, disks,
   length(vmstate) AS vmstateBytes FROM suspended JOIN states ON states.id = state`;
 
 /** Changes to a row apply only while it is still as it was read. */

@@ -1,0 +1,111 @@
+import { stat } from 'node:fs/promises';
+import { checkChoice } from '../base/arguments.js';
+import { cloneFile } from '../base/clone-file.js';
+import { hasCode, rethrow } from '../base/errors.js';
+import { native } from '../base/native.js';
+import { abortable, ended, optional } from '../base/waiting.js';
+import { MemoryImage } from '../memory/index.js';
+import { checkDiskSize, copyToLayers, DiskImage, imageBytesFor, SharedFile } from '../store/index.js';
+import { ClonedDrive } from './cloned.js';
+import { type Disk, diskInPlace, newDiskPath, type Writable } from './disk.js';
+import type { DriveSpec } from './drive.js';
+import { ServedDrive } from './served.js';
+import { DiskServer, type ServerSettings } from './server.js';
+
+/** A `served` drive is captured in constant time. A `cloned` one is reflinked or copied inside the pause. */
+export type DiskMode = 'served' | 'cloned';
+
+export function checkDiskMode(mode: unknown): DiskMode | 'auto' {
+  return checkChoice('disks', mode, ['auto', 'served', 'cloned']);
+}
+
+/** Makes the writable drives of one host's VMs, and owns its disk server. */
+export class DiskProvider {
+  readonly scratchDir: string;
+  readonly #mode: DiskMode | 'auto';
+  readonly #settings: ServerSettings;
+  /** Gives nothing where FUSE is not to be had. */
+  #starting: Promise<DiskServer | undefined> | undefined;
+
+  constructor(mode: DiskMode | 'auto', settings: ServerSettings) {
+    this.scratchDir = settings.scratchDir;
+    this.#mode = mode;
+    this.#settings = settings;
+  }
+
+  /** A private disk that starts with the image's bytes. */
+  async fromImage(drive: DriveSpec, image: DiskImage, signal: AbortSignal): Promise<Disk> {
+    const server = await this.#serverFor(drive, signal);
+    if (server) return diskOf(drive, await ServedDrive.open(server, image, signal));
+    const { path } = await image.file(this.scratchDir, signal);
+    return this.#clonedFrom(drive, path, signal, image.nearestLayers);
+  }
+
+  /** A private disk that starts with the file's bytes. */
+  async fromFile(drive: DriveSpec, path: string, signal: AbortSignal): Promise<Disk> {
+    const size = await sizeOf(path);
+    if (!(await this.#serverFor(drive, signal))) return this.#clonedFrom(drive, path, signal);
+    await using zeros = MemoryImage.zeros(imageBytesFor(size));
+    const file = await native().openFile(path, false);
+    await using layers = await copyToLayers(file, zeros, this.scratchDir, signal).finally(() => native().release(file));
+    await using image = DiskImage.ofLayers(size, layers);
+    return await this.fromImage(drive, image, signal);
+  }
+
+  /** The user's own file, which the guest writes. */
+  async inPlace(drive: DriveSpec, path: string, signal: AbortSignal): Promise<Disk> {
+    const size = await sizeOf(path);
+    const server = await this.#serverFor(drive, signal);
+    const own = await diskInPlace(drive, path);
+    try {
+      const writable = server ? await ServedDrive.mirror(server, path, size, signal) : new ClonedDrive(path, this.scratchDir);
+      return { ...own, writable, free: () => writable.close().finally(own.free) };
+    } catch (error) {
+      await own.free?.();
+      throw error;
+    }
+  }
+
+  async close(): Promise<void> {
+    await ended(Promise.resolve(this.#starting).then((server) => server?.close()));
+  }
+
+  /** A pmem drive is mapped into the guest, whose writes to it no server would see. */
+  async #serverFor(drive: DriveSpec, signal: AbortSignal): Promise<DiskServer | undefined> {
+    if (this.#mode === 'cloned' || drive.kind === 'pmem') return undefined;
+    const starting = (this.#starting ??= optional(this.#start()));
+    const server = await abortable(starting, signal);
+    if (!server?.end) return server;
+    if (this.#starting === starting) this.#starting = undefined;
+    return this.#serverFor(drive, signal);
+  }
+
+  async #start(): Promise<DiskServer | undefined> {
+    try {
+      return await DiskServer.start(this.#settings);
+    } catch (error) {
+      if (this.#mode === 'auto' && hasCode(error, 'FUSE_UNAVAILABLE')) return undefined;
+      this.#starting = undefined;
+      return rethrow(error);
+    }
+  }
+
+  async #clonedFrom(drive: DriveSpec, from: string, signal: AbortSignal, base?: MemoryImage): Promise<Disk> {
+    const file = new SharedFile(newDiskPath(this.scratchDir));
+    const writable = new ClonedDrive(file.path, this.scratchDir, base);
+    const free = (): Promise<void> => writable.close().finally(() => file.close());
+    await cloneFile(from, file.path, signal).catch(async (error) => {
+      await free();
+      throw error;
+    });
+    return { ...diskOf(drive, writable), free };
+  }
+}
+
+function diskOf(drive: DriveSpec, writable: Writable): Disk {
+  return { drive, path: writable.path, writable, free: () => writable.close() };
+}
+
+async function sizeOf(path: string): Promise<number> {
+  return checkDiskSize(path, (await stat(path).catch(rethrow)).size);
+}

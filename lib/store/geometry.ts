@@ -1,0 +1,6 @@
+export const pageBytes = 4096;
+
+/** The size of the image that holds a disk, which may end inside a page. */
+export function imageBytesFor(diskBytes: number): number {
+  return Math.max(1, Math.ceil(diskBytes / pageBytes)) * pageBytes;
+}
