@@ -55,6 +55,7 @@ export {
   type Origin,
   type OriginDifference,
   Snapshot,
+  type Difference,
   type SnapshotDiff,
   type SnapshotInfo,
   type SnapshotReference,

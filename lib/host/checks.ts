@@ -4,8 +4,9 @@ import { checkOptions, checkText } from '../base/arguments.js';
 import { native } from '../base/native.js';
 import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { defaultStoreDir } from '../store/index.js';
-import { checkFuse, checkReflinks, inDirectoryNear } from './checks/directories.js';
+import { checkReflinks, inDirectoryNear } from './checks/directories.js';
 import {
+  checkFuse,
   checkKvm,
   checkLiveFork,
   checkUserfaultfd,

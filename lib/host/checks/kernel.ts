@@ -1,9 +1,11 @@
-// KVM, userfaultfd and the kernel's release.
+// KVM, userfaultfd, FUSE and the kernel's release.
 import { existsSync } from 'node:fs';
-import { open } from 'node:fs/promises';
-import { hasCode } from '../../base/errors.js';
+import { access, constants, open } from 'node:fs/promises';
+import { defaultRequestTimeoutMs } from '../../base/api-connection.js';
+import { hasCode, unless } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import { findOnPath } from '../../base/run-tool.js';
+import { DiskServer } from '../../disks/index.js';
 import { isAtLeast } from '../../firecracker/binary.js';
 import type { Host } from '../host.js';
 import { asRoot, install, type Machine, Problem, readSetting } from './machine.js';
@@ -33,6 +35,18 @@ export async function checkUserfaultfd(machine: Machine, trial: Trial): Promise<
     ? await grantAccess(machine, '/dev/userfaultfd')
     : ['sudo sysctl -w vm.unprivileged_userfaultfd=1'];
   throw new Problem(whyNotLazy.message, commands);
+}
+
+export async function checkFuse(machine: Machine, scratchDir: string): Promise<string> {
+  const settings = { scratchDir, hasJails: false, requestTimeoutMs: defaultRequestTimeoutMs };
+  const server = await DiskServer.start(settings).catch(async (error: Error) => {
+    if (!hasCode(error, 'FUSE_UNAVAILABLE')) throw error;
+    if (!existsSync('/dev/fuse')) throw new Problem(error.message, ['sudo modprobe fuse']);
+    const mayOpen = await access('/dev/fuse', constants.R_OK | constants.W_OK).then(() => true, unless('EACCES', 'EPERM'));
+    throw new Problem(error.message, mayOpen ? install(machine, ['fuse3']) : await grantAccess(machine, '/dev/fuse'));
+  });
+  await server.close();
+  return 'The disk server mounted its file system.';
 }
 
 export function checkWriteProtection(machine: Machine): string {

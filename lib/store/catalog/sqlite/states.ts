@@ -1,8 +1,9 @@
 import { createHash } from 'node:crypto';
 import { basename } from 'node:path';
+import { VmforkError } from '../../../base/errors.js';
 import { pageBytes } from '../../geometry.js';
 import { diskFile, layerFile } from '../../layout.js';
-import type { StackedLayer, StoredManifest } from '../../manifest.js';
+import type { StackedLayer, StoredFile, StoredManifest } from '../../manifest.js';
 import { sum } from '../../values.js';
 import type { Sizes, StateEntry, Totals } from '../records.js';
 import type { Connection } from './connection.js';
@@ -49,10 +50,17 @@ export function addState(db: Connection, state: StoredManifest, staging: string,
     sha256(state.vmstate),
     Buffer.from(state.vmstate),
   );
-  for (const { id, checksum = null } of state.disks)
-    db.run('UPDATE files SET checksum = ? WHERE name = ? AND checksum IS NULL', checksum, diskFile(id));
+  for (const file of state.disks) recordChecksum(db, file);
   countUses(db, [...numbers.values()], 1, change);
   return [];
+}
+
+/** A file that is there already must have the same bytes, since the guest has cached what it read. */
+function recordChecksum(db: Connection, { id, name, checksum }: StoredFile): void {
+  const sql = 'UPDATE files SET checksum = ?1 WHERE name = ?2 AND coalesce(checksum, ?1) = ?1';
+  if (checksum === undefined || db.run(sql, checksum, diskFile(id)) > 0) return;
+  const message = `The drive ${name} differs from the store's ${diskFile(id)}. Delete the snapshots that snapshots.verify() finds damaged, run gc(), and build the image again.`;
+  throw new VmforkError('LAYER_DAMAGED', message);
 }
 
 export function hasState(db: Connection, id: string): boolean {
