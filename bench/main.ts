@@ -16,6 +16,7 @@ import { formatSuite } from './report/markdown.js';
 import { plotsOf } from './report/plots.js';
 import type { Results } from './results.js';
 import { busySuite } from './suites/busy.js';
+import { diskSuite } from './suites/disks.js';
 import { axesSuite, dirtySuite } from './suites/experiment.js';
 import { faultSuite } from './suites/faults.js';
 import { forkSuite } from './suites/fork.js';
@@ -37,6 +38,7 @@ const suites: Readonly<Record<string, Suite>> = {
   running: runningSuite,
   rollouts: rolloutSuite,
   store: storeSuite,
+  disks: diskSuite,
   loop: loopSuite,
   load: loadSuite,
   busy: busySuite,
@@ -51,7 +53,7 @@ Options:
   --quick               small sizes and one sample each, in under a minute
   --out <dir>           where the results go; suites that are not run keep theirs (default: vmfork-bench)
   --dir <dir>           where memory files go (default: /dev/shm)
-  --disk-dir <dir>      a directory on a disk, for cold-cache figures (default: /var/tmp)
+  --disk-dir <dir>      a directory on a disk, for cold-cache and disk figures (default: /var/tmp)
   --image <from>        run on a Linux image, given as to "vmfork build", and not on the probe guest
   --kernel <path>       the kernel for --image
   --firecracker <path>  the binary to measure

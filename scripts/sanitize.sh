@@ -74,7 +74,7 @@ expect_clean_vitest() {
 }
 
 check_address() {
-  build address,undefined vmfork-simulator
+  build address,undefined vmfork-simulator vmfork-disks
   borrow vmfork-launch vmfork-probe
   expect_report overflow 'heap-buffer-overflow'
   expect_report leak 'detected memory leaks'
@@ -84,7 +84,7 @@ check_address() {
 }
 
 check_thread() {
-  build thread
+  build thread vmfork-disks
   # The simulator's vCPUs race on guest memory, as real ones do.
   borrow vmfork-launch vmfork-probe vmfork-simulator
   expect_report race 'data race'

@@ -7,6 +7,7 @@ import { newId } from '../base/ids.js';
 import { native } from '../base/native.js';
 import type { NativePausePlan } from '../base/native-types.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
+import type { ByteRange } from '../memory/index.js';
 import { type DiskImage, linkOrClone, SharedFile } from '../store/index.js';
 import type { DriveSpec } from './drive.js';
 
@@ -28,6 +29,8 @@ export interface Writable {
   showTo(process: FirecrackerProcess, name: string): Promise<void>;
   /** One at a time. */
   prepare(signal: AbortSignal): Promise<DiskCapture>;
+  /** Frees what the guest says it does not use. It may go on writing meanwhile, and those writes stay. */
+  discard?(listUnused: () => AsyncIterable<readonly ByteRange[]>, signal: AbortSignal): Promise<void>;
   close(): Promise<void>;
 }
 

@@ -93,23 +93,24 @@ export class ServedDrive implements Writable {
     };
   }
 
-  /**
-   * Gives a function that drops ranges which the guest, at some time between the two calls, did not use. What it
-   * has written since this call stays. No capture may be in progress.
-   */
-  async startDiscard(signal: AbortSignal): Promise<(ranges: readonly ByteRange[]) => Promise<void>> {
+  async discard(listUnused: () => AsyncIterable<readonly ByteRange[]>, signal: AbortSignal): Promise<void> {
     const server = this.#server;
-    await (await (await this.prepare(signal)).image()).close();
-    const since = this.#stack.id;
-    return async (ranges) => {
-      const pages = ranges.map(({ offset, length }) => {
-        const first = Math.ceil(offset / pageBytes);
-        return [first, Math.max(0, Math.floor((offset + length) / pageBytes) - first)];
-      });
-      while (pages.length > 0) {
-        await server.inTime(server.ask('discard', [this.#id, since, ...pages.splice(0, maxRangesInRequest).flat()]));
+    const mark = server.newId();
+    await server.inTime(server.ask('mark', [this.#id, mark]), signal);
+    try {
+      for await (const ranges of listUnused()) {
+        const pages = ranges.map(({ offset, length }) => {
+          const first = Math.ceil(offset / pageBytes);
+          return [first, Math.max(0, Math.floor((offset + length) / pageBytes) - first)];
+        });
+        while (pages.length > 0) {
+          const batch = pages.splice(0, maxRangesInRequest).flat();
+          await server.inTime(server.ask('discard', [this.#id, mark, ...batch]), signal);
+        }
       }
-    };
+    } finally {
+      await server.inTime(server.ask('mark', [this.#id, 0]));
+    }
   }
 
   async close(): Promise<void> {

@@ -29,7 +29,9 @@ interface Requests {
   open: [drive: number, stack: number, bytes: number];
   /** Names what was sealed. Gives 1 if that differs from the last, plus 2 if it lacks a write. */
   take: [drive: number, stack: number];
-  discard: [drive: number, since: number, ...firstPagesAndCounts: number[]];
+  /** Has the drive note its guest's writes, which a discard with that mark then spares. Mark 0 ends that. */
+  mark: [drive: number, mark: number];
+  discard: [drive: number, mark: number, ...firstPagesAndCounts: number[]];
   /** Gives 1 if the drive's mirror was ahead, and it goes on over a new stack of zeros. */
   restart: [drive: number, stack: number];
   close: [drive: number];

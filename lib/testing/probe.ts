@@ -1,5 +1,5 @@
 import type { Duplex } from 'node:stream';
-import { checkInteger, checkOptions, outOfRange, wrongType } from '../base/arguments.js';
+import { checkChoice, checkInteger, checkOptions, outOfRange, wrongType } from '../base/arguments.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { Channel, type Command } from './channel.js';
 import {
@@ -42,6 +42,8 @@ export interface TouchOptions extends TouchPlan, WaitOptions {}
 export interface DiskOptions extends RangeOptions {
   /** Which drive, from 0 to 3: the root drive first, then the others in their order. The default is 0. */
   disk?: number;
+  /** The order of the pages, which changes no result. The default is `sequential`. */
+  order?: 'sequential' | 'random';
 }
 
 export interface WriteDiskOptions extends DiskOptions {
@@ -73,7 +75,7 @@ const anyCount = Number.MAX_SAFE_INTEGER;
 const anyWord = 2 ** 32 - 1;
 const maxReadBytes = 256;
 const rangeOptionKeys = [...rangeKeys, 'signal'] as const;
-const diskOptionKeys = [...rangeOptionKeys, 'disk'] as const;
+const diskOptionKeys = [...rangeOptionKeys, 'disk', 'order'] as const;
 
 /** Gives commands to the probe guest over its console, one at a time. */
 export class Probe {
@@ -155,7 +157,7 @@ export class Probe {
 
   /** Has every vCPU rewrite its slice of the range without rest, in a pattern that `verifyWriter` checks. */
   async startWriter(options: WriterOptions = {}): Promise<void> {
-    const { disk, signal } = checkOptions('options', options, diskOptionKeys);
+    const { disk, signal } = checkOptions('options', options, [...rangeOptionKeys, 'disk']);
     const range = checkRange(options, pageBytes);
     if (range.length === 0) throw outOfRange('The range', 'at least one page', options);
     const numbers = [...encodeRange(range), disk === undefined ? 0 : checkDisk(disk) + 1];
@@ -200,7 +202,7 @@ export class Probe {
   /** Writes to a range of a disk what `fill` writes to the same range of the arena. */
   async writeDisk(options: WriteDiskOptions): Promise<void> {
     const { seed, signal } = checkOptions('options', options, [...diskOptionKeys, 'seed']);
-    const numbers = [...encodeDiskRange(options), checkSeed(seed)];
+    const numbers = encodeDiskRange(options, checkSeed(seed));
     await this.#channel.call({ name: 'writeDisk', letter: 'W', numbers, signal });
   }
 
@@ -249,8 +251,9 @@ function encodeRange({ offset = 0, length }: ByteRange): number[] {
   return [offset, encodeOptional(length)];
 }
 
-function encodeDiskRange({ disk = 0, ...range }: DiskOptions): number[] {
-  return [...encodeRange(checkRange(range, pageBytes)), checkDisk(disk)];
+function encodeDiskRange({ disk = 0, order = 'sequential', ...range }: DiskOptions, seed = 0): number[] {
+  const isRandom = checkChoice('order', order, ['sequential', 'random']) === 'random';
+  return [...encodeRange(checkRange(range, pageBytes)), checkDisk(disk), seed, Number(isRandom)];
 }
 
 function checkDisk(disk: unknown): number {

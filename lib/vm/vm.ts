@@ -87,6 +87,8 @@ export interface VmHome {
 
 /** @internal For a layer that keeps connections into the guest. */
 export interface VmObserver {
+  /** Before a capture of a running guest that will be stored. It must not reject. */
+  storing?(run: Run, signal: AbortSignal): Promise<void>;
   /** Around anything that drops the guest's vsock connections. */
   interrupting?(): void;
   interrupted?(): void;
@@ -228,8 +230,9 @@ export class Vm implements AsyncDisposable {
     checkOptions('options', options, ['name', 'metadata', 'replace', 'strategy', 'signal']);
     const { strategy, ...keep } = options;
     toKeepRequest(keep);
+    checkStrategy(options);
     return this.#supervisor.saves.finish(async () => {
-      const snapshot = await this.checkpoint({ strategy, signal: options.signal });
+      const { snapshot } = await this.#captureInTurn({ strategy, signal: options.signal }, (run, signal) => this.#beforeStoring(run, signal));
       return snapshot.keep(keep).catch(async (error) => {
         await snapshot.close();
         throw error;
@@ -307,6 +310,7 @@ export class Vm implements AsyncDisposable {
         const run = await this.#liveRun();
         this.#refuseIfAttached('suspended');
         const wasPaused = run.state === 'paused';
+        await this.#beforeStoring(run, stop);
         await using snapshot = (await this.#capture(run, { signal: stop, staysPaused: true })).snapshot;
         captured.resolve();
         await this.#suspend(run, snapshot, { signal, wasPaused });
@@ -433,6 +437,10 @@ export class Vm implements AsyncDisposable {
     const { origin } = this.#supervisor;
     if (run.origin) checkCompatible({ ...origin, ...run.origin }, origin);
     await chooseMemory(this.#supervisor, options);
+  }
+
+  async #beforeStoring(run: Run, signal: AbortSignal): Promise<void> {
+    if (run.state === 'running') await this.observer.storing?.(run, signal);
   }
 
   /** Firecracker cannot be interrupted, so after an abort the capture winds down without its caller. */

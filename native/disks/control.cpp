@@ -82,12 +82,14 @@ Control::Answer Control::perform(const std::string& operation, const std::vector
       answer.value |= static_cast<uint64_t>(Taken::Changed);
     }
     if (!drive->wasWhole()) answer.value |= static_cast<uint64_t>(Taken::Incomplete);
+  } else if (operation == "mark") {
+    drives_.get(id)->mark(numbers.at(1));
   } else if (operation == "discard") {
     std::vector<PageRange> ranges;
     for (size_t i = 2; i < numbers.size(); i += 2) {
       ranges.push_back({static_cast<PageNumber>(numbers[i]), static_cast<uint32_t>(numbers.at(i + 1))});
     }
-    drives_.get(id)->discard(stacks_.find(numbers.at(1)), ranges);
+    drives_.get(id)->discard(numbers.at(1), ranges);
   } else if (operation == "restart") {
     const auto drive = drives_.get(id);
     const auto below = std::make_shared<Stack>(zeros(drive->size()));

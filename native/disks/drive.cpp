@@ -40,6 +40,9 @@ void Drive::write(uint64_t offset, std::span<const std::byte> bytes) {
   if (bytes.empty()) return;
   const std::lock_guard lock(mutex_);
   sealIfFlagged();
+  for (uint64_t leaf = offset / kLeafBytes; mark_ != 0 && leaf * kLeafBytes < offset + bytes.size(); ++leaf) {
+    leavesSinceMark_.insert(leaf);
+  }
   if (!mirror_) return record(offset, bytes);
   mirror_->write(offset, bytes);
   try {
@@ -65,9 +68,7 @@ void Drive::record(uint64_t offset, std::span<const std::byte> bytes) {
 uint64_t Drive::seek(uint64_t offset, bool wantsData) {
   const std::lock_guard lock(mutex_);
   for (; offset < size_; offset = (offset / kLeafBytes + 1) * kLeafBytes) {
-    const auto page = static_cast<PageNumber>(offset / kPageBytes);
-    const bool isEmpty = !mirror_ && below_->isLeafEmpty(page) && (!top_ || top_->isLeafEmpty(page));
-    if (isEmpty != wantsData) return offset;
+    if (isLeafEmpty(offset / kPageBytes) != wantsData) return offset;
   }
   return size_;
 }
@@ -85,20 +86,30 @@ bool Drive::wasWhole() {
   return wasWhole_;
 }
 
-void Drive::discard(const StackPtr& since, std::span<const PageRange> ranges) {
+void Drive::mark(uint64_t id) {
   const std::lock_guard lock(mutex_);
+  mark_ = id;
+  leavesSinceMark_.clear();
+}
+
+void Drive::discard(uint64_t mark, std::span<const PageRange> ranges) {
+  const std::lock_guard lock(mutex_);
+  if (mirror_ || mark != mark_) return;
   sealIfFlagged();
-  if (mirror_ || since != below_) return;
   for (const PageRange& given : ranges) {
     const PageRange range = given.within({0, pagesFor(size_)});
     for (PageNumber page = range.first; page < range.end(); ++page) {
-      if (below_->isLeafEmpty(page)) {
+      if (isLeafEmpty(page) || leavesSinceMark_.contains(page / PageMap::kLeafPages)) {
         page |= PageMap::kLeafPages - 1;
-      } else if (!(top_ && top_->has(page)) && !below_->isZeros(page)) {
+      } else if ((top_ && top_->has(page)) || !below_->isZeros(page)) {
         top().zero(page);
       }
     }
   }
+}
+
+bool Drive::isLeafEmpty(PageNumber page) const {
+  return !mirror_ && below_->isLeafEmpty(page) && (!top_ || top_->isLeafEmpty(page));
 }
 
 bool Drive::restartIfBehind(StackPtr below) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "disks/mirror.hpp"
 #include "disks/seal-flags.hpp"
 #include "disks/stack.hpp"
@@ -31,13 +33,16 @@ class Drive {
   StackPtr take();
   // Whether the last seal had every write. A mirror goes on when its top has no room.
   bool wasWhole();
-  // Turns into zeros those of the pages that were not written since `since` was taken, if that was the last.
-  void discard(const StackPtr& since, std::span<const PageRange> ranges);
+  // Starts to note where the guest writes, in place of any earlier mark. Mark 0 stops that.
+  void mark(uint64_t id);
+  // If that is still the mark, turns the pages into zeros, apart from those near a write since then.
+  void discard(uint64_t mark, std::span<const PageRange> ranges);
   // If its mirror is ahead, it starts afresh over `below`, into which the caller then copies the file.
   bool restartIfBehind(StackPtr below);
 
  private:
   void readPages(PageRange range, PageBuffer out) const;
+  bool isLeafEmpty(PageNumber page) const;
   void record(uint64_t offset, std::span<const std::byte> bytes);
   void sealIfFlagged();
   void seal();
@@ -51,6 +56,8 @@ class Drive {
   StackPtr below_;
   StackPtr taken_;  // the same as below_, except between a seal and its take
   std::shared_ptr<Top> top_;
+  uint64_t mark_ = 0;
+  std::unordered_set<uint32_t> leavesSinceMark_;
   bool isSealed_ = false;
   bool wasWhole_ = true;  // at the last seal
 };

@@ -19,14 +19,9 @@ class Table {
     objects_.emplace(id, std::move(object));
   }
 
-  Pointer find(uint64_t id) const {
-    const std::lock_guard lock(mutex_);
-    const auto found = objects_.find(id);
-    return found == objects_.end() ? nullptr : found->second;
-  }
-
   Pointer get(uint64_t id) const {
-    if (Pointer object = find(id)) return object;
+    const std::lock_guard lock(mutex_);
+    if (const auto found = objects_.find(id); found != objects_.end()) return found->second;
     throw Error("CLOSED", "This disk is closed. Use it before calling close().", "lookup", ENOENT);
   }
 

@@ -67,7 +67,7 @@ test('several openers can create one store at once', async () => {
 });
 
 test.each([
-  ['a newer format', 'UNSUPPORTED_VERSION', (dir) => writeFileSync(join(dir, 'format'), 'vmfork store 2\n')],
+  ['a newer format', 'UNSUPPORTED_VERSION', (dir) => writeFileSync(join(dir, 'format'), 'vmfork store 3\n')],
   ['a foreign format file', 'INVALID_FILE', (dir) => writeFileSync(join(dir, 'format'), 'ext4')],
   ['layers without a format file', 'INVALID_FILE', (dir) => rmSync(join(dir, 'format'))],
 ])('%s is refused untouched', async (_, code, change) => {

@@ -128,20 +128,21 @@ class Step {
     return Activity::Busy;
   }
 
-  // After the range: the disk, and the seed. These two are never inlined, or their page of stack
+  // After the range: the disk, the seed, and the shuffle's seed plus one. These two are never inlined, or their page of stack
   // would cost every command a fault after a restore.
   [[gnu::noinline]] Activity writeDisk() {
     if (progress_.done == length_) return reply({});
     uint32_t page[kPageBytes / 4];
-    fillWords(page, kPageBytes, cursor(), static_cast<uint32_t>(argument(3)));
+    fillWords(page, kPageBytes, diskCursor(), static_cast<uint32_t>(argument(3)));
     return transferPage(Transfer::ToDisk, page) ? Activity::Busy : refuse(Refusal::DiskFailed);
   }
 
   [[gnu::noinline]] Activity checksumDisk() {
     if (progress_.done == length_) return reply({progress_.checksum.sum, progress_.checksum.parity});
     uint32_t page[kPageBytes / 4];
+    const uint64_t offset = diskCursor();
     if (!transferPage(Transfer::FromDisk, page)) return refuse(Refusal::DiskFailed);
-    checksumWords(page, kPageBytes, cursor() - kPageBytes, progress_.checksum);
+    checksumWords(page, kPageBytes, offset, progress_.checksum);
     return Activity::Busy;
   }
 
@@ -149,12 +150,12 @@ class Step {
   Activity readDisk() {
     if (!fitsIn(machine_.arenaBytes(), kPageBytes)) return refuse(Refusal::OutsideArena);
     if (progress_.done == length_) return reply({});
-    const bool wasRead = transferPage(Transfer::FromDisk, machine_.writable(cursor()));
+    const bool wasRead = transferPage(Transfer::FromDisk, machine_.writable(diskCursor()));
     return wasRead ? Activity::Busy : refuse(Refusal::DiskFailed);
   }
 
   bool transferPage(Transfer transfer, uint32_t* page) {
-    const uint64_t offset = cursor();
+    const uint64_t offset = diskCursor();
     progress_.done += kPageBytes;
     return machine_.transferPage(transfer, static_cast<uint32_t>(argument(2)), offset, page);
   }
@@ -236,6 +237,12 @@ class Step {
   uint64_t argument(size_t index) const { return request_.arguments[index]; }
   uint64_t skippedPages(size_t index) const { return static_cast<uint32_t>(argument(index)); }
   uint64_t cursor() const { return offset_ + progress_.done; }
+  uint64_t diskCursor() const {
+    if (argument(4) == 0) return cursor();
+    const auto index = static_cast<uint32_t>(progress_.done / kPageBytes);
+    const auto count = static_cast<uint32_t>(length_ / kPageBytes);
+    return offset_ + shuffled(index, count, static_cast<uint32_t>(argument(4) - 1)) * kPageBytes;
+  }
   uint64_t bytesLeftInPage() const {
     return smaller(length_ - progress_.done, kPageBytes - cursor() % kPageBytes);
   }
