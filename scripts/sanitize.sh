@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/node_modules/.bin:$PATH
 
-address_tests=(test/memory/{discards,failures,fork,images,server,views} test/contract/http)
-thread_tests=(test/memory/{discards,failures,fork,server})
+address_tests=(test/memory/{discards,failures,fork,images,server,views} test/contract/http test/vm/disks)
+thread_tests=(test/memory/{discards,failures,fork,server} test/vm/disks)
 # A Firecracker that a test starts inherits the preloaded runtime, whose system calls its seccomp filter forbids.
 without_firecracker='^(?!Firecracker|.* on Firecracker)'
 

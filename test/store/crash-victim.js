@@ -34,14 +34,17 @@ async function step(name, changes, work) {
 }
 
 async function keep(name, parent, writes, label = 'keep') {
-  const diskWrites = fill(0, 2, 1 + random(255));
+  const rootWrites = fill(0, 2, 1 + random(255));
+  const diskWrites = writes.map(([number, byte]) => [pages - 1 - number, byte]);
   const snapshot = await capture(store, parent?.snapshot ?? pages, writes, {
-    files: { root: newDisk(store, 4, diskWrites) },
+    files: { root: newDisk(store, 4, rootWrites) },
+    diskWrites,
   });
   const bytes = applyWrites(parent?.bytes ?? bytesOf(pages), writes);
-  const content = { memory: sha256(bytes), disks: { root: sha256(bytesOf(4, diskWrites)) } };
+  const disk = applyWrites(parent?.disk ?? bytesOf(pages), diskWrites);
+  const content = { memory: sha256(bytes), disks: { root: sha256(bytesOf(4, rootWrites)), data: sha256(disk) } };
   await step(label, { [name]: content }, () => snapshot.keep({ name, replace: true }));
-  return { snapshot, bytes, content };
+  return { snapshot, bytes, disk, content };
 }
 
 const someWrites = () => fill(random(pages - 8), 8, random(256));
@@ -58,9 +61,9 @@ const rounds = {
     let content = { memory: sha256(bytesOf(pages, writes)), disks: {} };
     writeFileSync(options.vmstate, vmstateOf('imported'));
     if (random(2) === 0) {
-      const source = await capture(store, pages, writes, { files: { root: newDisk(store, 1, [[0, 1]]) } });
+      const source = await capture(store, pages, writes, { files: { root: newDisk(store, 1, [[0, 1]]) }, diskWrites: writes });
       options = { archive: join(store.scratchDir, `${source.id}.tgz`) };
-      content = { ...content, disks: { root: sha256(bytesOf(1, [[0, 1]])) } };
+      content = { ...content, disks: { root: sha256(bytesOf(1, [[0, 1]])), data: content.memory } };
       await store.snapshots.export(source, options.archive);
     }
     await step('import', { imported: content }, () =>

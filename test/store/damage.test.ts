@@ -75,6 +75,7 @@ describe('damage', () => {
     ['layers', '[[1]]'],
     ['layers', '{'],
     ['disks', '[[1, "../root"]]'],
+    ['stacks', '[{ "name": "../data", "bytes": 1, "layers": [] }]'],
     ['linked', '[{ "name": "data" }]'],
     ['origin', 'null'],
     ['memory_bytes', '5'],

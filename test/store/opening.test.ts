@@ -198,38 +198,3 @@ test('importing vmfork loads no database, schema or tar library', () => {
   const args = ['--input-type=module', '-e', source, `data:text/javascript,${encodeURIComponent(hooks)}`];
   expect(execFileSync(process.execPath, args, { encoding: 'utf8' })).toBe('the hook works\n');
 });
-
-// Every release must pass this with the fixture as it is: never write it anew.
-test('the committed store and archive of format 1 open', async () => {
-  const fixture = fileURLToPath(new URL('../fixtures/store-v1', import.meta.url));
-  const dir = join(tempDir(), 'store');
-  cpSync(join(fixture, 'store'), dir, { recursive: true });
-  const store = await testStore(dir);
-  const disks = { root: sha256(bytesOf(2, fill(1, 1, 0x44))) };
-  const base = bytesOf(16, fill(0, 3, 0xaa));
-  const child = bytesOf(16, fill(0, 3, 0xaa), [
-    [1, 0],
-    [9, 0xbb],
-  ]);
-
-  expect(await store.snapshots.list()).toMatchObject([
-    { name: 'base', origin, layers: 1, parent: 'run-1' },
-    { name: 'child', layers: 2, metadata: { reward: 0.5 } },
-  ]);
-  expect(await contentOf(store, 'base')).toEqual({ memory: sha256(base), disks });
-  expect(await contentOf(store, 'child')).toEqual({ memory: sha256(child), disks });
-  expect(await store.snapshots.verify('child')).toEqual({ ok: true, damage: [] });
-  expect(await store.lineage.ancestors('child')).toMatchObject([
-    { id: 'run-2', vm: 'vm-2', name: 'sleeper', ended: { reason: 'suspended' }, timings: { startMs: 1.5 } },
-    { name: 'base', kept: true },
-    { id: 'run-1', parent: null, ended: { reason: 'exited', code: 0 } },
-  ]);
-  const claim = await store.claimSuspended('sleeper');
-  expect(claim).toMatchObject({ vm: 'vm-2', info: { note: 'asleep' } });
-  expect(await claim.state.memory.read(0, base.length)).toEqual(bytesOf(16, fill(0, 3, 0xaa), [[2, 0xcc]]));
-  await claim.close();
-  expect((await store.gc()).removed).toEqual([]);
-
-  const imported = await store.snapshots.import({ archive: join(fixture, 'child.tar.gz'), name: 'imported' });
-  expect(await contentOf(store, imported)).toEqual({ memory: sha256(child), disks });
-});

@@ -13,7 +13,7 @@ import {
 import { join } from 'node:path';
 import { MemoryImage } from 'vmfork/memory';
 import { newId } from '#lib/base/ids.js';
-import { describeLinkedDrive, SavedState, SharedFile, Store } from '#lib/store/index.js';
+import { DiskImage, describeLinkedDrive, SavedState, SharedFile, Store } from '#lib/store/index.js';
 
 export const page = 4096;
 export const origin = { firecracker: '1.16.1', cpu: 'TestVendor family 1 model 2', kernel: '6.1.0-1' };
@@ -71,18 +71,33 @@ export function newDisk(store, pages, writes) {
   return new SharedFile(writeSparse(join(store.scratchDir, randomUUID()), pages, writes));
 }
 
-/** What a capture gives: `parent` is a snapshot, or a number of zero pages. It inherits the parent's disks. */
-export async function capture(store, parent, writes, { files = {}, linked = {} } = {}) {
-  const isRoot = typeof parent === 'number';
-  const below = isRoot ? MemoryImage.zeros(parent * page) : parent.state.memory.clone();
+async function overlaid(store, below, writes) {
   const path = writeSparse(join(store.scratchDir, randomUUID()), below.size / page, writes);
   const top = await MemoryImage.open([path]);
-  const memory = below.overlay(top, { dir: store.scratchDir });
+  const image = below.overlay(top, { dir: store.scratchDir });
   try {
-    await memory.waitUntilDrained();
+    await image.waitUntilDrained();
+    return image;
   } finally {
     await Promise.all([top.close(), below.close()]);
     rmSync(path);
+  }
+}
+
+/**
+ * What a capture gives: `parent` is a snapshot, or a number of zero pages. It inherits the parent's plain files.
+ * With `diskWrites` it has a writable drive, `data`, of the size of its memory.
+ */
+export async function capture(store, parent, writes, { files = {}, linked = {}, diskWrites } = {}) {
+  const isRoot = typeof parent === 'number';
+  const below = isRoot ? MemoryImage.zeros(parent * page) : parent.state.memory.clone();
+  const memory = await overlaid(store, below, writes);
+  const disks = {};
+  if (diskWrites) {
+    const old = isRoot ? undefined : await parent.state.disks.data?.layers();
+    const layers = await overlaid(store, old?.clone() ?? MemoryImage.zeros(memory.size), diskWrites);
+    disks.data = DiskImage.ofLayers(memory.size, layers);
+    await layers.close();
   }
   const inherited = Object.entries(isRoot ? {} : parent.state.files).filter(([name]) => !(name in files));
   const id = newId('snap');
@@ -92,6 +107,7 @@ export async function capture(store, parent, writes, { files = {}, linked = {} }
     vmstate: vmstateOf(id),
     machine: { vcpus: 1 },
     origin,
+    disks,
     files: { ...Object.fromEntries(inherited), ...files },
     linked: Object.fromEntries(
       await Promise.all(
@@ -100,7 +116,7 @@ export async function capture(store, parent, writes, { files = {}, linked = {} }
     ),
   });
   const snapshot = store.snapshotOf(state);
-  await Promise.all([state, memory, ...Object.values(files)].map((handle) => handle.close()));
+  await Promise.all([state, memory, ...Object.values({ ...files, ...disks })].map((handle) => handle.close()));
   return snapshot;
 }
 
@@ -114,12 +130,11 @@ export const sha256 = (bytes) => createHash('sha256').update(bytes).digest('hex'
 export async function contentOf(store, reference) {
   const state = await store.load(reference);
   try {
-    return {
-      memory: sha256(await state.memory.read(0, state.memory.size)),
-      disks: Object.fromEntries(
-        Object.entries(state.files).map(([name, { path }]) => [name, sha256(readFileSync(path))]),
-      ),
-    };
+    const disks = {};
+    for (const [name, { path }] of Object.entries(state.files)) disks[name] = sha256(readFileSync(path));
+    for (const [name, disk] of Object.entries(state.disks))
+      disks[name] = sha256(await (await disk.layers()).read(0, disk.size));
+    return { memory: sha256(await state.memory.read(0, state.memory.size)), disks };
   } finally {
     await state.close();
   }

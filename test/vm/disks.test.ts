@@ -1,4 +1,5 @@
 import {
+  appendFileSync,
   copyFileSync,
   readdirSync,
   readFileSync,
@@ -10,6 +11,7 @@ import {
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import type { Vm } from 'vmfork';
+import { sha256 } from '../store/states.js';
 import {
   boot,
   bytesHeld,
@@ -28,6 +30,7 @@ import {
   scratchDir,
   sumOf,
   testUnless,
+  whyNoFuse,
 } from './setup.js';
 import { whyNoImageOf, xfsDisk } from './system.js';
 
@@ -44,9 +47,9 @@ function diskOf(seed: number, dir = scratchDir(), sizeMiB = 1): string {
 }
 
 /** Forks a VM with a sparse disk in `dir`, has all write to it, and gives what the clone cost. */
-async function diverge(binary: string, dir: string) {
+async function diverge(binary: string, dir: string, mode = 'cloned') {
   const path = diskOf(1, dir, 64);
-  const { vm } = await hostWithVm(binary, { drives: [{ path, id: 'data' }] }, { dir: join(dir, 'store') });
+  const { vm } = await hostWithVm(binary, { drives: [{ path, id: 'data' }] }, { dir: join(dir, 'store'), disks: mode });
   await writeDisk(vm, 2);
   const { children, disks } = await vm.fork({ count: 3 });
   await Promise.all([writeDisk(vm, 3), writeDisk(children[0], 4), writeDisk(children[1], 5)]);
@@ -54,21 +57,28 @@ async function diverge(binary: string, dir: string) {
   expect(readFileSync(path).subarray(0, mib).equals(patternOf(3))).toBe(true);
   const clone = statSync(children[2].drives[0].path);
   expect([clone.size, clone.blocks * 512 < 2 * mib]).toEqual([64 * mib, true]);
+  expect(sha256(readFileSync(children[0].drives[0].path).subarray(0, mib))).toBe(sha256(patternOf(4)));
   return disks;
 }
 
 onEachBench((binary) => {
-  test('parent and children each read what they wrote to a drive, which is copied without its holes', async () => {
+  test('parent and children each read what they wrote to a cloned drive, which is copied without its holes', async () => {
     const [cost] = await diverge(binary, scratchDir());
     expect(cost).toEqual({
       id: 'data',
+      mode: 'cloned',
       reflinked: cost.reflinked,
       copiedBytes: cost.reflinked ? 0 : mib,
       ms: expect.any(Number),
     });
   });
 
-  testUnless(whyNoImageOf('xfs'), 'on XFS the drive is reflinked', async () => {
+  testUnless(whyNoFuse, 'by default the drive is served, and nothing is copied', async () => {
+    const cost = { id: 'data', mode: 'served', reflinked: false, copiedBytes: 0, ms: 0 };
+    expect(await diverge(binary, scratchDir(), 'auto')).toEqual([cost]);
+  });
+
+  testUnless(whyNoImageOf('xfs'), 'on XFS a cloned drive is reflinked', async () => {
     expect(await diverge(binary, await xfsDisk())).toMatchObject([{ reflinked: true, copiedBytes: 0 }]);
   });
 
@@ -87,6 +97,58 @@ onEachBench((binary) => {
       expect(await expectConsistent(parent)).toBeGreaterThan(0);
     },
   );
+
+  test.each(['auto', 'cloned'])(
+    'disk and memory show one instant in every member of a family that writes while it forks (%s)',
+    async (disks) => {
+      const { host, vm } = await hostWithVm(binary, { drives: [{ path: newDisk(), copy: true }] }, { disks });
+      await probe(vm).startWriter({ offsetMiB: 8, mib: 1, disk: 0 });
+      let parent = vm;
+      for (let generation = 0; generation < 4; generation++) {
+        await (await parent.snapshot({ name: `${generation}` })).close();
+        const { children } = await parent.fork({ count: 2 });
+        await parent.rollback(`${Math.floor(generation / 2)}`);
+        for (const member of [parent, ...children]) await expectConsistent(member);
+        await Promise.all([parent.kill(), children[0].kill()]);
+        parent = children[1];
+      }
+      const writes = await expectConsistent(parent);
+      await parent.suspend();
+      expect(await expectConsistent(await (await reopen(host, { disks })).wake(parent.id))).toBeGreaterThan(writes);
+    },
+  );
+
+  test.each(['auto', 'cloned'])('a snapshot stores only what was written since the last (%s)', async (disks) => {
+    const { host, vm } = await hostWithVm(binary, { drives: [{ path: diskOf(1, scratchDir(), 8) }] }, { disks });
+    await probe(vm).writeDisk({ offsetMiB: 1, mib: 6, seed: 2 });
+    await vm.snapshot({ name: 'base' });
+    const [child] = (await (await reopen(host, { disks })).restore('base')).children;
+    for (const seed of [3, 4]) {
+      await probe(child).writeDisk({ offsetMiB: seed, mib: 1, seed, order: 'random' });
+      const { ownBytes } = await (await child.snapshot()).info();
+      expect(ownBytes / mib).toBeCloseTo(1.1, 0);
+    }
+  });
+
+  test.each(['auto', 'cloned'])('a drive may end inside a page, or be empty (%s)', async (disks) => {
+    const [odd, empty] = [diskOf(1), newDisk(0)];
+    appendFileSync(odd, 'tail');
+    const { host, vm } = await hostWithVm(binary, { drives: [{ path: odd }, { path: empty }] }, { disks });
+    await vm.snapshot({ name: 'odd' });
+    const [{ drives }] = (await (await reopen(host, { disks })).restore('odd')).children;
+    expect(drives.map(({ path }) => sha256(readFileSync(path)))).toEqual([odd, empty].map((path) => sha256(readFileSync(path))));
+  });
+
+  test.each(['auto', 'cloned'])("children get what another program wrote to the user's file (%s)", async (disks) => {
+    const path = diskOf(1, scratchDir(), 2);
+    const { vm } = await hostWithVm(binary, { drives: [{ path }] }, { disks });
+    const before = await childOf(vm);
+    writeFileSync(path, patternOf(5), { flag: 'r+' });
+    await probe(vm).writeDisk({ offsetMiB: 1, mib: 1, seed: 6 });
+    const after = await childOf(vm);
+    expect(await diskSums([before, vm, after])).toEqual(sums(1, 5, 5));
+    expect(await probe(after).checksumDisk({ offsetMiB: 1 })).toBe(sumOf(6, 1));
+  });
 
   test('snapshots, rollback, suspension and gc include the disks, and free them in the end', async () => {
     const path = diskOf(1);
@@ -108,7 +170,7 @@ onEachBench((binary) => {
     await host.gc();
     expect([await diskSums(vms), await diskSums(vms, 1)]).toEqual([sums(3, 1), sums(7, 7)]);
     await host.close();
-    expect(readdirSync(join(host.dir, 'disks'))).toEqual([]);
+    expect(readdirSync(join(host.dir, 'layers'))).toEqual([]);
   });
 
   test('an archive carries every drive to another store', async () => {

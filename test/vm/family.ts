@@ -3,14 +3,15 @@ import { readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setImmediate } from 'node:timers/promises';
 import { expect } from 'vitest';
-import type { Fork, ForkOptions, Host, Snapshot, Vm } from 'vmfork';
+import type { Fork, ForkOptions, Host, HostOptions, Snapshot, Vm } from 'vmfork';
 import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
 import { holdDrains } from '../memory/hold.js';
 import { seeded } from '../store/states.js';
-import { abortedAt, boot, mib, page, probe, reopen, scratchDir } from './setup.js';
+import { abortedAt, boot, mib, newDisk, page, probe, reopen, scratchDir } from './setup.js';
 
 interface Member {
   vm: Vm;
+  /** The arena, and then the disk. */
   bytes: Buffer;
   /** Rejects if the memory that it started from was lost with an ancestor. */
   drained?: Promise<void>;
@@ -23,6 +24,8 @@ interface Point {
 
 const arenaMiB = 6;
 const arenaPages = (arenaMiB * mib) / page;
+const arenaBytes = arenaMiB * mib;
+const diskBytes = 2 * mib;
 const maxMembers = 6;
 const maxPoints = 4;
 const names = ['a', 'b', 'c'];
@@ -34,10 +37,12 @@ export class Family {
   points: Point[] = [];
   readonly kept = new Map<string, Buffer>();
   readonly suspended = new Map<string, Buffer>();
+  readonly #hostOptions: HostOptions;
   readonly #exportDir = join(scratchDir(), 'export');
 
-  constructor(host: Host, seed: number) {
+  constructor(host: Host, seed: number, hostOptions: HostOptions) {
     this.host = host;
+    this.#hostOptions = hostOptions;
     this.random = seeded(seed);
   }
 
@@ -50,8 +55,9 @@ export class Family {
     while (this.members.length > maxMembers) await this.kill();
     while (this.points.length > maxPoints) await this.release();
     if (this.members.length > 0) return;
-    const vm = await boot(this.host, { memoryMiB: arenaMiB + arenaFileOffset / mib });
-    this.members.push({ vm, bytes: Buffer.alloc(arenaMiB * mib) });
+    const drives = [{ path: newDisk(diskBytes), copy: this.random(2) === 0 }];
+    const vm = await boot(this.host, { memoryMiB: arenaMiB + arenaFileOffset / mib, drives });
+    this.members.push({ vm, bytes: Buffer.alloc(arenaBytes + diskBytes) });
   }
 
   /** Seeds repeat and include zeros, so pages are also rewritten with the bytes that they had. */
@@ -61,16 +67,25 @@ export class Family {
     fillPattern(member.bytes.subarray(range.offset, range.offset + range.length), range.offset, seed, stride);
   }
 
+  async writeDisk(member = this.pick(this.members)): Promise<void> {
+    const offset = this.random(diskBytes / page) * page;
+    const length = Math.min((1 + this.random(this.pick([2, 40, 400]))) * page, diskBytes - offset);
+    const [seed, order] = [this.random(4), this.pick(['sequential', 'random'] as const)];
+    await probe(member.vm).writeDisk({ offset, length, seed, order });
+    fillPattern(member.bytes.subarray(arenaBytes + offset, arenaBytes + offset + length), offset, seed);
+  }
+
   async scatter(member = this.pick(this.members)): Promise<void> {
     const plan = { write: this.random(4) > 0, order: 'random', pages: 40, seed: this.random(1000) } as const;
     await probe(member.vm).touch(plan);
-    touchPattern(member.bytes, 0, plan);
+    touchPattern(member.bytes.subarray(0, arenaBytes), 0, plan);
   }
 
   /** Only a part, so that other pages stay absent. */
   async read(member = this.pick(this.members), { offset, length } = this.#range()): Promise<void> {
     const expected = checksumOf(member.bytes.subarray(offset, offset + length), offset);
     expect(await probe(member.vm).checksum({ offset, length })).toBe(expected);
+    expect(await probe(member.vm).checksumDisk()).toBe(checksumOf(member.bytes.subarray(arenaBytes), 0));
   }
 
   async fork(member = this.pick(this.members), options = this.#forkOptions()): Promise<Member> {
@@ -99,6 +114,7 @@ export class Family {
       for (let round = 0; round < 3; round++) {
         const child = await this.fork(latest, {});
         await Promise.all([this.write(latest), this.scatter(child)]);
+        await Promise.all([this.writeDisk(latest), this.writeDisk(child)]);
         if (this.random(2) === 0) await this.checkpoint(latest);
         await this.scatter(latest);
         for (let steps = this.random(12); steps > 0; steps--) await hold.step();
@@ -174,7 +190,7 @@ export class Family {
 
   async kill(): Promise<void> {
     const [member] = this.members.splice(this.random(this.members.length), 1);
-    await this.read(member, { offset: 0, length: arenaMiB * mib });
+    await this.read(member, { offset: 0, length: arenaBytes });
     await member.vm.kill();
   }
 
@@ -216,8 +232,8 @@ export class Family {
   async reopen(): Promise<void> {
     while (this.points.length > 0) await this.release();
     for (const member of this.members.splice(0))
-      await this.read(member, { offset: 0, length: arenaMiB * mib });
-    this.host = await reopen(this.host);
+      await this.read(member, { offset: 0, length: arenaBytes });
+    this.host = await reopen(this.host, this.#hostOptions);
     expect((await this.host.snapshots.list()).map(({ name }) => name).sort()).toEqual(
       [...this.kept.keys()].sort(),
     );
@@ -237,7 +253,8 @@ export class Family {
   async #rewrite(member: Member): Promise<void> {
     const seed = 6 + this.random(1000);
     await probe(member.vm).fill({ offsetMiB: 2, seed });
-    fillPattern(member.bytes.subarray(2 * mib), 2 * mib, seed);
+    fillPattern(member.bytes.subarray(2 * mib, arenaBytes), 2 * mib, seed);
+    await this.writeDisk(member);
   }
 
   async #adopt(fork: Fork, bytes: Buffer): Promise<Member> {
@@ -250,9 +267,10 @@ export class Family {
 
   async #expectFile(snapshot: Snapshot | string, bytes: Buffer): Promise<void> {
     await this.host.snapshots.export(snapshot, this.#exportDir);
-    const arena = readFileSync(join(this.#exportDir, 'memory')).subarray(arenaFileOffset);
+    const [memory, disk] = ['memory', 'drive-drive0'].map((name) => readFileSync(join(this.#exportDir, name)));
+    const found = Buffer.concat([memory.subarray(arenaFileOffset), disk]);
     rmSync(this.#exportDir, { recursive: true });
-    const firstWrongByte = arena.equals(bytes) ? -1 : bytes.findIndex((byte, at) => byte !== arena[at]);
+    const firstWrongByte = found.equals(bytes) ? -1 : bytes.findIndex((byte, at) => byte !== found[at]);
     expect(firstWrongByte).toBe(-1);
   }
 
@@ -275,7 +293,7 @@ export class Family {
   #range(): { offset: number; length: number } {
     const offset = this.random(arenaPages) * page + this.pick([0, 0, 8, 4088]);
     const length = (1 + this.random(this.pick([2, 40, 600]))) * page - this.pick([0, 0, 16]);
-    return { offset, length: Math.min(length, arenaMiB * mib - offset) };
+    return { offset, length: Math.min(length, arenaBytes - offset) };
   }
 }
 

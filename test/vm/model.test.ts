@@ -1,6 +1,7 @@
 import { expect, test } from 'vitest';
+import { simulator } from 'vmfork/testing';
 import { Family } from './family.js';
-import { bytesHeld, childPids, eventually, faultySimulator, onEachBench, openHost } from './setup.js';
+import { bytesHeld, childPids, diskServerPids, eventually, faultySimulator, onEachBench, openHost } from './setup.js';
 
 // For a longer search: VMFORK_TEST_SEEDS=2-50 npx vitest run test/vm/model
 const [firstSeed, lastSeed = firstSeed] = (process.env.VMFORK_TEST_SEEDS ?? '1').split('-').map(Number);
@@ -8,6 +9,7 @@ const seeds = Array.from({ length: lastSeed - firstSeed + 1 }, (_, index) => fir
 
 const weights = {
   write: 8,
+  writeDisk: 6,
   scatter: 4,
   read: 4,
   fork: 3,
@@ -31,8 +33,8 @@ const weights = {
 };
 
 /** Deals shuffled decks, so that every seed does everything. Gives the number of failures that it allowed. */
-async function play(binary: string, seed: number, allowedFailure?: RegExp): Promise<number> {
-  const family = new Family(await openHost(binary), seed);
+async function play(binary: string, seed: number, hostOptions = {}, allowedFailure?: RegExp): Promise<number> {
+  const family = new Family(await openHost(binary, hostOptions), seed, hostOptions);
   const history: string[] = [];
   let failures = 0;
   try {
@@ -56,7 +58,7 @@ async function play(binary: string, seed: number, allowedFailure?: RegExp): Prom
   } catch (cause) {
     throw new Error(`Seed ${seed} failed after ${history.join(' ')}`, { cause });
   }
-  expect(childPids()).toEqual([]);
+  expect(childPids()).toEqual(diskServerPids());
   await eventually(() => expect(bytesHeld(family.host)).toBe(0));
   return failures;
 }
@@ -67,8 +69,12 @@ onEachBench((binary) => {
   });
 });
 
+test.each(seeds)('the same holds on a simulator whose disks are cloned (seed %i)', async (seed) => {
+  expect(await play(simulator, 2000 + seed, { disks: 'cloned' })).toBe(0);
+});
+
 test.each(seeds)('the same holds on a simulator whose calls fail (seed %i)', async (seed) => {
   const { binary } = faultySimulator('fail-create@3,fail-resume@2,fail-memory-sync@2,fail-memory-write@4');
   const injected = /simulated fault|Input\/output error|No space left/;
-  expect(await play(binary, 1000 + seed, injected)).toBeGreaterThan(0);
+  expect(await play(binary, 1000 + seed, {}, injected)).toBeGreaterThan(0);
 });

@@ -1,10 +1,10 @@
 // The names that the programs of system.ts can use. Their environment names the binary and the directories.
 import { writeSync } from 'node:fs';
-import { Host } from 'vmfork';
+import { checkHost, Host } from 'vmfork';
 import { Probe, probeGuest } from 'vmfork/testing';
 
 export { default as assert } from 'node:assert/strict';
-export { Host, Probe, probeGuest };
+export { checkHost, Host, Probe, probeGuest };
 
 export const open = (options) => Host.open({ pool: 0, ...options });
 

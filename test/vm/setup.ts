@@ -17,6 +17,8 @@ export const lazyBenches: Bench[] = benches.map((bench) => ({
   skip: bench.skip ?? whyNoUffd(bench),
 }));
 
+export const whyNoFuse = !works('sh', '-c', ': <>/dev/fuse') && 'this user cannot open /dev/fuse';
+
 /** Declares the tests once for the simulator, and once for Firecracker. */
 export function onEachBench(declare: (binary: string) => void): void {
   for (const bench of lazyBenches) describe.skipIf(bench.skip)(titleOf(bench), () => declare(bench.binary));
@@ -38,9 +40,9 @@ export async function openHost(firecracker: string, options: HostOptions = {}): 
   return host;
 }
 
-export async function reopen(host: Host): Promise<Host> {
+export async function reopen(host: Host, options: HostOptions = {}): Promise<Host> {
   await host.close();
-  return openHost(host.firecracker.path, { dir: host.dir });
+  return openHost(host.firecracker.path, { ...options, dir: host.dir });
 }
 
 export function boot(host: Host, options: Partial<BootOptions> = {}): Promise<Vm> {
@@ -148,6 +150,14 @@ function statusOf(pid: number | string): string[] {
   }
 }
 
+function nameOf(pid: number): string | undefined {
+  try {
+    return readFileSync(`/proc/${pid}/comm`, 'latin1').trim();
+  } catch {
+    return undefined;
+  }
+}
+
 export function isAlive(pid: number): boolean {
   return !['Z', 'X', undefined].includes(statusOf(pid)[0]);
 }
@@ -158,10 +168,14 @@ export function childPids(parent = process.pid): number[] {
   return pids.filter((pid) => statusOf(pid)[1] === `${parent}`).map(Number);
 }
 
-/** The bytes of pages and disks that a store holds, with the unnamed files that this process has open. */
+export function diskServerPids(parent = process.pid): number[] {
+  return childPids(parent).filter((pid) => nameOf(pid) === 'vmfork-disks');
+}
+
+/** The bytes of pages and disks that a store holds, with the unnamed files that we and our disk servers have open. */
 export function bytesHeld({ dir }: Host): number {
   const named = readdirSync(dir, { recursive: true }).map((name) => join(dir, String(name)));
-  const open = readdirSync('/proc/self/fd').map((fd) => `/proc/self/fd/${fd}`);
+  const open = ['self', ...diskServerPids()].flatMap((pid) => readdirSync(`/proc/${pid}/fd`).map((fd) => `/proc/${pid}/fd/${fd}`));
   const sizes = new Map<number, number>();
   for (const path of [...named, ...open]) {
     try {

@@ -41,7 +41,7 @@ interface ProgramOptions {
 
 /** The source of a module that runs `body` with the names of prelude.js. */
 export function moduleOf(body: string): string {
-  const names = 'assert, Host, Probe, probeGuest, open, boot, checksum, report';
+  const names = 'assert, checkHost, Host, Probe, probeGuest, open, boot, checksum, report';
   return `import { ${names} } from '${preludeUrl}';\n${body}`;
 }
 
