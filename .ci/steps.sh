@@ -10,7 +10,7 @@ step_system() {
   local packages=(
     build-essential python3 git cmake libgtest-dev clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
-    kmod iproute2 nftables xfsprogs strace graphviz procps ca-certificates
+    kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
   )
   export DEBIAN_FRONTEND=noninteractive
   apt-get -q -o Acquire::Retries=3 update

@@ -55,7 +55,7 @@ export function addSnapshot(program: Command): void {
     .action(action(remove));
   group
     .command('diff')
-    .description('show the memory in which two snapshots differ')
+    .description('show the memory and the disks in which two snapshots differ')
     .argument('<a>')
     .argument('<b>')
     .option('-a, --all', `print every range, not only the first ${shownRanges}`)
@@ -166,6 +166,9 @@ async function diff(context: Context, a: string, b: string, { all }: { all?: boo
     bytes === 0
       ? 'Their memory is the same.'
       : `${formatBytes(bytes)} differ, in ${counted(ranges.length, 'range')}.`,
+    ...Object.entries(difference.disks)
+      .filter(([, disk]) => disk.bytes > 0)
+      .map(([name, disk]) => `${name}: ${formatBytes(disk.bytes)} differ, in ${counted(disk.ranges.length, 'range')}.`),
   ]);
 }
 
