@@ -18,7 +18,9 @@ const union = /type VmforkErrorCode =[^;]+;/.exec(read('lib/base/errors.ts'))?.[
 const codes = captures(union, /'(\w+)'/g);
 const library = sourcesIn('lib').replace(union, '');
 const addonCodes = captures(
-  ['os', 'pages', 'uffd', 'disks', 'firecracker', 'binding'].map((dir) => sourcesIn(`native/${dir}`)).join('\n'),
+  ['os', 'pages', 'uffd', 'disks', 'firecracker', 'binding']
+    .map((dir) => sourcesIn(`native/${dir}`))
+    .join('\n'),
   /\b(?:Error\(|onAbandoned\(\{|fail\(\{)\s*"([A-Z_]+)"/g,
 );
 const sections = read('docs/errors.md')

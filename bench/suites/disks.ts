@@ -75,7 +75,9 @@ async function forksAfterWriting(
     const [pauseWithout, lastWithout] = await forkOf(bare);
     await using parent = await bootWith(host, image);
     await probeOf(parent).writeDisk({ mib: writtenMiB, seed });
-    const [pauseWith, lastWith] = await forkOf(parent, (child) => verifyDisk(child, (writtenMiB - 1) * mib, seed));
+    const [pauseWith, lastWith] = await forkOf(parent, (child) =>
+      verifyDisk(child, (writtenMiB - 1) * mib, seed),
+    );
     await parent.close();
     await sleep(lab.quick ? 0 : 1000);
     return { pauseWith, pauseWithout, lastWith, lastWithout };
@@ -99,11 +101,21 @@ async function compareStorage(lab: Lab, image: string, compare: Compare): Promis
   {
     await using fork = await vm.fork({ count: children });
     await Promise.all([fork.drained, ...fork.children.map((child) => verifyDisk(child, 0, 1))]);
-    compare(1, 'KiB of storage for each idle child, over 1 MiB', single(Math.max(0, (await usedKiB()) - before) / children), single(1024));
+    compare(
+      1,
+      'KiB of storage for each idle child, over 1 MiB',
+      single(Math.max(0, (await usedKiB()) - before) / children),
+      single(1024),
+    );
   }
   await probeOf(vm).writeDisk({ mib: 10, seed: 2, order: 'random' });
   await using snapshot = await vm.snapshot();
-  compare(1.1, 'KiB of a snapshot, over the 10 MiB written', single((await snapshot.info()).ownBytes / 1024), single(10 * 1024));
+  compare(
+    1.1,
+    'KiB of a snapshot, over the 10 MiB written',
+    single((await snapshot.info()).ownBytes / 1024),
+    single(10 * 1024),
+  );
 }
 
 async function compareAccess(lab: Lab, image: string, compare: Compare): Promise<void> {
@@ -111,7 +123,10 @@ async function compareAccess(lab: Lab, image: string, compare: Compare): Promise
   lab.progress(`reads and writes, at depths 1 and ${depth}`);
   await using served = await openHost(lab, { dir: lab.diskDir });
   await using plain = await openHost(lab, { dir: lab.diskDir, disks: 'cloned' });
-  for (const [{ host }, levels] of [[plain, 1], [served, depth]] as const) {
+  for (const [{ host }, levels] of [
+    [plain, 1],
+    [served, depth],
+  ] as const) {
     await using vm = await bootWith(host, image);
     await probeOf(vm).writeDisk({ mib: spanMiB, seed: 1 });
     // Each level rewrites a slice of its own, so the deepest has pages in all of them.
@@ -128,14 +143,22 @@ async function compareAccess(lab: Lab, image: string, compare: Compare): Promise
     const probe = probeOf(fork.children[0] as Vm);
     const range = { mib: spanMiB, order: access.startsWith('random') ? 'random' : 'sequential' } as const;
     await probe.checksumDisk({ offsetMiB: spanMiB, length: pageBytes });
-    const ms = await elapsedMs(() => (access.endsWith('write') ? probe.writeDisk({ ...range, seed: 1000 }) : probe.readDisk(range)));
+    const ms = await elapsedMs(() =>
+      access.endsWith('write') ? probe.writeDisk({ ...range, seed: 1000 }) : probe.readDisk(range),
+    );
     return (1000 * ms) / ((spanMiB * mib) / pageBytes);
   };
   for (const level of [1, depth]) {
     for (const access of accesses) {
       const pairs: [number, number][] = [];
       for (let turn = 0; turn < effort(lab, 5).atLeast; turn++) {
-        pairs.push(await inTurns(turn, () => microsecondsPerPage(served.host, level, access), () => microsecondsPerPage(plain.host, 1, access)));
+        pairs.push(
+          await inTurns(
+            turn,
+            () => microsecondsPerPage(served.host, level, access),
+            () => microsecondsPerPage(plain.host, 1, access),
+          ),
+        );
       }
       const [measured, baseline] = [summarise(pairs.map(([us]) => us)), summarise(pairs.map(([, us]) => us))];
       compare(1.5, `µs per ${access} at depth ${level}, over a plain file`, measured, baseline);
@@ -146,7 +169,9 @@ async function compareAccess(lab: Lab, image: string, compare: Compare): Promise
 async function verifyDisk(vm: Vm, offset: number, seed: number): Promise<void> {
   const expected = new Uint8Array(16 * pageBytes);
   fillPattern(expected, offset, seed);
-  if ((await probeOf(vm).checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset)) {
+  if (
+    (await probeOf(vm).checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset)
+  ) {
     throw new Error(`A child's disk is wrong at offset ${offset}.`);
   }
 }

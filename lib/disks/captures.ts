@@ -50,7 +50,9 @@ export class DiskCaptures implements AsyncDisposable {
       this.#entries.map(({ capture }) => capture.image()),
       (image) => image.close(),
     );
-    return Object.fromEntries(this.#entries.map(({ drive }, i) => [fileNameOf(drive), this.#images[i] as DiskImage]));
+    return Object.fromEntries(
+      this.#entries.map(({ drive }, i) => [fileNameOf(drive), this.#images[i] as DiskImage]),
+    );
   }
 
   describe(clones: NativePauseResult['disks']): DiskClone[] {

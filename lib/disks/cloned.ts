@@ -26,7 +26,8 @@ export class ClonedDrive implements Writable {
     const file = new SharedFile(newDiskPath(this.#scratchDir));
     return {
       clone: { from: this.path, to: file.path },
-      image: async () => DiskImage.ofFile(file, this.#scratchDir, this.#base, (layers) => this.#buildOn(layers)),
+      image: async () =>
+        DiskImage.ofFile(file, this.#scratchDir, this.#base, (layers) => this.#buildOn(layers)),
       close: () => file.close(),
     };
   }

@@ -47,7 +47,9 @@ export class DiskProvider {
     if (!(await this.#serverFor(drive, signal))) return this.#clonedFrom(drive, path, signal);
     await using zeros = MemoryImage.zeros(imageBytesFor(size));
     const file = await native().openFile(path, false);
-    await using layers = await copyToLayers(file, zeros, this.scratchDir, signal).finally(() => native().release(file));
+    await using layers = await copyToLayers(file, zeros, this.scratchDir, signal).finally(() =>
+      native().release(file),
+    );
     await using image = DiskImage.ofLayers(size, layers);
     return await this.fromImage(drive, image, signal);
   }
@@ -58,7 +60,9 @@ export class DiskProvider {
     const server = await this.#serverFor(drive, signal);
     const own = await diskInPlace(drive, path);
     try {
-      const writable = server ? await ServedDrive.mirror(server, path, size, signal) : new ClonedDrive(path, this.scratchDir);
+      const writable = server
+        ? await ServedDrive.mirror(server, path, size, signal)
+        : new ClonedDrive(path, this.scratchDir);
       return { ...own, writable, free: () => writable.close().finally(own.free) };
     } catch (error) {
       await own.free?.();

@@ -54,7 +54,12 @@ export class ServedDrive implements Writable {
   }
 
   /** The guest reads and writes the user's file, and captures come from a copy that follows it. */
-  static async mirror(server: DiskServer, path: string, size: number, signal: AbortSignal): Promise<ServedDrive> {
+  static async mirror(
+    server: DiskServer,
+    path: string,
+    size: number,
+    signal: AbortSignal,
+  ): Promise<ServedDrive> {
     const file = await native().openFile(path, true);
     const stack = await emptyStack(server, size, signal).catch((error) => {
       native().drop(file);
@@ -75,7 +80,11 @@ export class ServedDrive implements Writable {
 
   async prepare(signal: AbortSignal): Promise<DiskCapture> {
     const server = this.#server;
-    if (this.#mirror) await server.inTime(this.#change(() => this.#catchUp()), signal);
+    if (this.#mirror)
+      await server.inTime(
+        this.#change(() => this.#catchUp()),
+        signal,
+      );
     await server.inTime(ended(this.#changing), signal);
     await this.#copy?.layers(signal);
     if (this.#stack.unsettled >= maxUnsettled) await this.#image.layers(signal);
@@ -124,7 +133,9 @@ export class ServedDrive implements Writable {
   async #open(signal: AbortSignal): Promise<ServedDrive> {
     const opening = this.#change(async () => {
       const files = this.#mirror ? [this.#mirror] : [];
-      this.#flagOffset = (await this.#server.ask('open', [this.#id, this.#stack.id, this.#image.size], files)).value;
+      this.#flagOffset = (
+        await this.#server.ask('open', [this.#id, this.#stack.id, this.#image.size], files)
+      ).value;
     });
     await this.#server.inTime(opening, signal).catch(async (error) => {
       await this.close();

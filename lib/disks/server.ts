@@ -88,7 +88,13 @@ export class DiskServer {
     const fusermount = (await findOnPath('fusermount3')) ?? '';
     await mkdir(mountDir);
     const server = await native()
-      .spawn([programPath('vmfork-disks'), scratchDir, mountDir, hasJails ? 'attached' : 'detached', fusermount])
+      .spawn([
+        programPath('vmfork-disks'),
+        scratchDir,
+        mountDir,
+        hasJails ? 'attached' : 'detached',
+        fusermount,
+      ])
       .then(
         (child) => new DiskServer(child, mountDir, settings),
         async (error) => {
@@ -189,7 +195,11 @@ export class DiskServer {
   async #listen(): Promise<void> {
     while (this.#socket) {
       await native().whenReadable(this.#socket);
-      for (let message = native().receiveMessage(this.#socket); message; message = native().receiveMessage(this.#socket)) {
+      for (
+        let message = native().receiveMessage(this.#socket);
+        message;
+        message = native().receiveMessage(this.#socket)
+      ) {
         if (message.text === '') return;
         this.#receive(message.text, message.file);
       }

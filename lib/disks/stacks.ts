@@ -49,7 +49,11 @@ export class ServedStack {
   }
 }
 
-export async function emptyStack(server: DiskServer, size: number, signal?: AbortSignal): Promise<ServedStack> {
+export async function emptyStack(
+  server: DiskServer,
+  size: number,
+  signal?: AbortSignal,
+): Promise<ServedStack> {
   const stack = new ServedStack(server, server.newId());
   const asking = server.ask('zeros', [stack.id, size]);
   await server.inTime(asking, signal).catch((error) => {
@@ -92,7 +96,12 @@ export function sealedImage(server: DiskServer, stack: ServedStack, below: DiskI
 }
 
 /** The image that a mirrored drive starts over, into which the file is copied. It takes over the stack. */
-export function mirrorImage(server: DiskServer, stack: ServedStack, file: Handle<'file'>, size: number): DiskImage {
+export function mirrorImage(
+  server: DiskServer,
+  stack: ServedStack,
+  file: Handle<'file'>,
+  size: number,
+): DiskImage {
   const toLayers = async (signal: AbortSignal): Promise<MemoryImage> => {
     await using zeros = MemoryImage.zeros(imageBytesFor(size));
     await using layers = await copyToLayers(file, zeros, server.scratchDir, signal);
@@ -124,11 +133,17 @@ async function finishTop(
 ): Promise<MemoryImage> {
   const { file } = await server.inTime(server.ask('finish', [stack.id]), signal);
   if (!file) {
-    throw new VmforkError('RESOURCE_LIMIT', 'There is no descriptor for a layer. Close some VMs, or raise the limit (ulimit -n).');
+    throw new VmforkError(
+      'RESOURCE_LIMIT',
+      'There is no descriptor for a layer. Close some VMs, or raise the limit (ulimit -n).',
+    );
   }
   const stacking = native().stackLayer(below.handle, file);
   await using image = MemoryImage.adopt(await stacking.finally(() => native().release(file)));
   // A failure leaves the image as it is, and the next one tries again.
-  await abortable(native().tidyImage(image.handle, server.scratchDir).catch(reporting('merging layers')), signal);
+  await abortable(
+    native().tidyImage(image.handle, server.scratchDir).catch(reporting('merging layers')),
+    signal,
+  );
   return image.clone();
 }

@@ -16,7 +16,12 @@ export interface SnapshotDiff extends Difference {
   disks: Record<string, Difference>;
 }
 
-export async function diffStates(a: SavedState, b: SavedState, dir: string, signal: AbortSignal): Promise<SnapshotDiff> {
+export async function diffStates(
+  a: SavedState,
+  b: SavedState,
+  dir: string,
+  signal: AbortSignal,
+): Promise<SnapshotDiff> {
   if (a.memory.size !== b.memory.size) {
     const message = `These snapshots have ${a.memory.size} and ${b.memory.size} bytes of memory. Compare two of one size.`;
     throw new VmforkError('INCOMPATIBLE', message);
@@ -24,13 +29,20 @@ export async function diffStates(a: SavedState, b: SavedState, dir: string, sign
   const disks = new Map<string, Difference>();
   for (const name of Object.keys({ ...a.disks, ...a.files, ...b.disks, ...b.files })) {
     const isOneFile = a.files[name] !== undefined && a.files[name].id === b.files[name]?.id;
-    disks.set(name, total(isOneFile ? [] : await diffDisks(a.diskImage(name, dir), b.diskImage(name, dir), signal)));
+    disks.set(
+      name,
+      total(isOneFile ? [] : await diffDisks(a.diskImage(name, dir), b.diskImage(name, dir), signal)),
+    );
   }
   return { ...total(await a.memory.diff(b.memory, { signal })), disks: Object.fromEntries(disks) };
 }
 
 /** A disk that one lacks, or has in another size, differs as a whole. */
-async function diffDisks(a: DiskImage | undefined, b: DiskImage | undefined, signal: AbortSignal): Promise<ByteRange[]> {
+async function diffDisks(
+  a: DiskImage | undefined,
+  b: DiskImage | undefined,
+  signal: AbortSignal,
+): Promise<ByteRange[]> {
   if (!a || !b || a.size !== b.size) return [{ offset: 0, length: Math.max(a?.size ?? 0, b?.size ?? 0) }];
   const ranges = await (await a.layers(signal)).diff(await b.layers(signal), { signal });
   return ranges.map(({ offset, length }) => ({ offset, length: Math.min(length, a.size - offset) }));

@@ -69,9 +69,15 @@ export class DiskImage implements AsyncDisposable {
   }
 
   /** Clones the file and `similar`, over which only the pages that differ make a new layer. */
-  static ofFile(file: SharedFile, dir: string, similar?: MemoryImage, onLayers?: (layers: MemoryImage) => void): DiskImage {
+  static ofFile(
+    file: SharedFile,
+    dir: string,
+    similar?: MemoryImage,
+    onLayers?: (layers: MemoryImage) => void,
+  ): DiskImage {
     const size = checkDiskSize(file.path, statSync(file.path).size);
-    const base = similar?.size === imageBytesFor(size) ? similar.clone() : MemoryImage.zeros(imageBytesFor(size));
+    const base =
+      similar?.size === imageBytesFor(size) ? similar.clone() : MemoryImage.zeros(imageBytesFor(size));
     const toLayers = async (signal: AbortSignal): Promise<MemoryImage> => {
       const opened = await native().openFile(file.path, false);
       const layers = await copyToLayers(opened, base, dir, signal).finally(() => native().release(opened));

@@ -11,8 +11,8 @@ import type { SharedFile } from './blobs/shared-file.js';
 import type { Catalog } from './catalog/catalog.js';
 import type { StateEntry } from './catalog/records.js';
 import { DiskImage } from './disk-image.js';
-import { imageBytesFor } from './geometry.js';
 import { writingIn } from './file-system.js';
+import { imageBytesFor } from './geometry.js';
 import { diskFile } from './layout.js';
 import { hasSameLayers, type StackedLayer } from './manifest.js';
 import { SavedState } from './saved-state.js';
@@ -167,7 +167,12 @@ export class OpenStates {
           throw damaged(manifest.id, `Its disk ${stored.name} has the wrong length.`);
         }
       }
-      return new SavedState({ ...manifest, memory, disks: Object.fromEntries(disks), files: Object.fromEntries(files) });
+      return new SavedState({
+        ...manifest,
+        memory,
+        disks: Object.fromEntries(disks),
+        files: Object.fromEntries(files),
+      });
     } finally {
       await attemptAll(
         'closing the parts of a snapshot',

@@ -82,7 +82,16 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
   }
 }
 
-function contentOf({ id, vmstate, machine, origin, linked, memory, files, disks = {} }: SavedStateFields): Content {
+function contentOf({
+  id,
+  vmstate,
+  machine,
+  origin,
+  linked,
+  memory,
+  files,
+  disks = {},
+}: SavedStateFields): Content {
   return {
     id,
     vmstate,

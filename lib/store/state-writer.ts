@@ -82,7 +82,9 @@ export class StateWriter {
     commit: Commit<Result>,
   ): Promise<Result> {
     const { id, origin, machine, vmstate, memory, files } = state;
-    const badName = Object.keys({ ...files, ...state.disks, ...state.linked }).find((name) => !isDriveName(name));
+    const badName = Object.keys({ ...files, ...state.disks, ...state.linked }).find(
+      (name) => !isDriveName(name),
+    );
     if (badName !== undefined)
       throw wrongType("A drive's name", 'letters, digits, "_", "." and "-"', badName);
     this.#states.register(state);
@@ -103,9 +105,17 @@ export class StateWriter {
         linked: await toStoredDrives(state.linked),
         memoryBytes: memory.size,
         layers,
-        stacks: disks.map(([name, { size }], index) => ({ name, bytes: size, layers: diskLayers[index] ?? [] })),
+        stacks: disks.map(([name, { size }], index) => ({
+          name,
+          bytes: size,
+          layers: diskLayers[index] ?? [],
+        })),
         disks: await Promise.all(
-          Object.entries(files).map(async ([name, file]) => ({ name, id: file.id, checksum: await checksumOf(file, signal) })),
+          Object.entries(files).map(async ([name, file]) => ({
+            name,
+            id: file.id,
+            checksum: await checksumOf(file, signal),
+          })),
         ),
       };
       await using staging = await this.#blobs.newStaging();
@@ -119,7 +129,12 @@ export class StateWriter {
   }
 
   /** A merge is made in the state's own image, so that the VM's later captures build on it. */
-  async #layersToKeep(id: string, image: MemoryImage, replaced: Holder | undefined, signal: Signal): Promise<Layers> {
+  async #layersToKeep(
+    id: string,
+    image: MemoryImage,
+    replaced: Holder | undefined,
+    signal: Signal,
+  ): Promise<Layers> {
     const dir = this.#blobs.scratch.dir;
     const layers = await layersOf(image, signal);
     let isFinal = false;

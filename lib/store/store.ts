@@ -95,7 +95,15 @@ export class Store implements AsyncDisposable {
       new Verifier(catalog, blobs, flatFiles),
       new Importer(catalog, blobs, origin),
     ];
-    this.snapshots = new Snapshots(scope, catalog, scratch.dir, this.#states, this.#writer, verifier, importer);
+    this.snapshots = new Snapshots(
+      scope,
+      catalog,
+      scratch.dir,
+      this.#states,
+      this.#writer,
+      verifier,
+      importer,
+    );
     this.lineage = new Lineage(scope, catalog, scratch, this.#states);
   }
 

@@ -108,7 +108,8 @@ export class Verifier {
       await inspect('disk', this.#blobs.pathOf(blob), async () => {
         const [length, expected] = [await this.#blobs.lengthOf(blob), lengths.get(blob)];
         if (length === expected) {
-          const isSound = checksum === undefined || checksum === (await readChecksum(this.#blobs.pathOf(blob), signal));
+          const isSound =
+            checksum === undefined || checksum === (await readChecksum(this.#blobs.pathOf(blob), signal));
           return isSound ? undefined : { message: `The disk ${name} fails its checksum.` };
         }
         const fault = length === undefined ? 'is missing' : `has ${length} bytes instead of ${expected}`;

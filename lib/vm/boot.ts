@@ -193,7 +193,9 @@ function openDisks(
       const { path, copy, sharedAs } = drives[index] as DriveOptions;
       if (sharedAs) return linkedDisk(drive, resolve(path), sharedAs, context.scratchDir);
       if (drive.readOnly) {
-        return copy ? copiedDisk(drive, resolve(path), context.scratchDir, signal) : diskInPlace(drive, resolve(path));
+        return copy
+          ? copiedDisk(drive, resolve(path), context.scratchDir, signal)
+          : diskInPlace(drive, resolve(path));
       }
       return copy || context.jailer
         ? disks.fromFile(drive, resolve(path), signal)

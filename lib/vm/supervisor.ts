@@ -53,7 +53,11 @@ export class Supervisor {
     this.pool = new ProcessPool(context, settings.pool, () => admission.hasSpareRoom());
     this.drains = new Drains(settings.setAsideMiB);
     const { scratchDir, jailer, requestTimeoutMs } = context;
-    this.disks = new DiskProvider(settings.disks, { scratchDir, hasJails: jailer !== undefined, requestTimeoutMs });
+    this.disks = new DiskProvider(settings.disks, {
+      scratchDir,
+      hasJails: jailer !== undefined,
+      requestTimeoutMs,
+    });
     this.starts = new Semaphore(settings.concurrency);
   }
 
@@ -124,6 +128,11 @@ export class Supervisor {
       [...this.#runs].map((run) => run.end(run.isAttached ? 'detached' : 'killed')),
     );
     const { networks, cgroups, runDir } = this.context;
-    await attemptAll('closing the host', [this.disks.close(), networks.close(), cgroups.close(), runDir.close()]);
+    await attemptAll('closing the host', [
+      this.disks.close(),
+      networks.close(),
+      cgroups.close(),
+      runDir.close(),
+    ]);
   }
 }

@@ -232,7 +232,9 @@ export class Vm implements AsyncDisposable {
     toKeepRequest(keep);
     checkStrategy(options);
     return this.#supervisor.saves.finish(async () => {
-      const { snapshot } = await this.#captureInTurn({ strategy, signal: options.signal }, (run, signal) => this.#beforeStoring(run, signal));
+      const { snapshot } = await this.#captureInTurn({ strategy, signal: options.signal }, (run, signal) =>
+        this.#beforeStoring(run, signal),
+      );
       return snapshot.keep(keep).catch(async (error) => {
         await snapshot.close();
         throw error;

@@ -9,12 +9,14 @@ namespace vmfork::binding {
 namespace {
 
 int descriptorOf(const Napi::Value& value) {
-  return *handleOf(value).type == typeid(Layer) ? unwrap<const Layer>(value)->file().fd() : unwrap<File>(value)->fd();
+  return *handleOf(value).type == typeid(Layer) ? unwrap<const Layer>(value)->file().fd()
+                                                : unwrap<File>(value)->fd();
 }
 
 Napi::Value send(const Arguments& arguments, Runtime&) {
   const int socket = unwrap<Descriptor>(arguments[0])->get();
-  return Napi::Boolean::New(arguments.Env(), sendMessage(socket, textOf(arguments[1]), listOf(arguments[2], descriptorOf)));
+  return Napi::Boolean::New(arguments.Env(),
+                            sendMessage(socket, textOf(arguments[1]), listOf(arguments[2], descriptorOf)));
 }
 
 Napi::Value receive(const Arguments& arguments, Runtime&) {
@@ -31,7 +33,8 @@ Napi::Value receive(const Arguments& arguments, Runtime&) {
 
 Napi::Value open(const Arguments& arguments, Runtime& runtime) {
   auto work = [path = textOf(arguments[0]), isWritable = flagOf(arguments[1])] {
-    return deliverHandle(std::make_shared<File>(isWritable ? File::openForWriting(path) : File::openForReading(path)));
+    return deliverHandle(
+        std::make_shared<File>(isWritable ? File::openForWriting(path) : File::openForReading(path)));
   };
   return runtime.run(arguments.Env(), runtime.engine.general, std::move(work));
 }
@@ -39,14 +42,15 @@ Napi::Value open(const Arguments& arguments, Runtime& runtime) {
 Napi::Value overlayFile(const Arguments& arguments, Runtime& runtime) {
   auto work = [&runtime, below = unwrap<Image>(arguments[0]), file = unwrap<File>(arguments[1]),
                directory = textOf(arguments[2])] {
-    return deliverHandle(Image::capture(below, sourceOf(file, below->requireMap()), LayerTarget::unnamed(directory),
-                                        runtime.engine.scheduler));
+    return deliverHandle(Image::capture(below, sourceOf(file, below->requireMap()),
+                                        LayerTarget::unnamed(directory), runtime.engine.scheduler));
   };
   return runtime.run(arguments.Env(), runtime.engine.copies, std::move(work));
 }
 
 Napi::Value stackLayer(const Arguments& arguments, Runtime& runtime) {
-  auto work = [&runtime, below = unwrap<Image>(arguments[0])->requireMap(), file = unwrap<File>(arguments[1])] {
+  auto work = [&runtime, below = unwrap<Image>(arguments[0])->requireMap(),
+               file = unwrap<File>(arguments[1])] {
     const LayerPtr layer = runtime.engine.layers.open(file);
     return deliverHandle(std::make_shared<Image>(below->with({&layer, 1})));
   };
@@ -65,7 +69,9 @@ Napi::Value tidy(const Arguments& arguments, Runtime& runtime) {
 
 Napi::Value checksum(const Arguments& arguments, Runtime& runtime) {
   auto work = [path = textOf(arguments[0]), cancelled = unwrap<Cancelled>(arguments[1])] {
-    return Delivery([sum = checksumFile(File::openForReading(path), *cancelled)](Napi::Env env) { return number(env, sum); });
+    return Delivery([sum = checksumFile(File::openForReading(path), *cancelled)](Napi::Env env) {
+      return number(env, sum);
+    });
   };
   return runtime.run(arguments.Env(), runtime.engine.bulk, std::move(work));
 }

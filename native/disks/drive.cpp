@@ -36,7 +36,8 @@ void Drive::readPages(PageRange range, PageBuffer out) const {
 }
 
 void Drive::write(uint64_t offset, std::span<const std::byte> bytes) {
-  if (offset > size_ || bytes.size() > size_ - offset) throw systemError("write", "a drive, past its end", EFBIG);
+  if (offset > size_ || bytes.size() > size_ - offset)
+    throw systemError("write", "a drive, past its end", EFBIG);
   if (bytes.empty()) return;
   const std::lock_guard lock(mutex_);
   sealIfFlagged();

@@ -8,7 +8,8 @@
 
 namespace vmfork::disks {
 
-// One VM's writable disk: a stack under a private top, which is made at the first write. Any thread may use it.
+// One VM's writable disk: a stack under a private top, which is made at the first write. Any thread may use
+// it.
 class Drive {
  public:
   struct Options {
@@ -26,10 +27,12 @@ class Drive {
   // Gives the bytes, which are somewhere in `buffer`. There are fewer at the end of the disk.
   std::span<const std::byte> read(uint64_t offset, size_t length, std::vector<std::byte>& buffer);
   void write(uint64_t offset, std::span<const std::byte> bytes);
-  // The first offset from this one that may hold data, or that surely holds none. It is the size if none does.
+  // The first offset from this one that may hold data, or that surely holds none. It is the size if none
+  // does.
   uint64_t seek(uint64_t offset, bool wantsData);
 
-  // The disk as it was when its flag was set, or as it is now if it was not. Null if that is the last one again.
+  // The disk as it was when its flag was set, or as it is now if it was not. Null if that is the last one
+  // again.
   StackPtr take();
   // Whether the last seal had every write. A mirror goes on when its top has no room.
   bool wasWhole();

@@ -28,7 +28,8 @@ bool FuseSession::receive() {
 template <typename Body>
 Body FuseSession::body() const {
   Body value{};
-  std::memcpy(&value, &request_[sizeof(fuse_in_header)], std::min(sizeof value, requestBytes_ - sizeof(fuse_in_header)));
+  std::memcpy(&value, &request_[sizeof(fuse_in_header)],
+              std::min(sizeof value, requestBytes_ - sizeof(fuse_in_header)));
   return value;
 }
 
@@ -41,7 +42,8 @@ FuseSession::Bytes FuseSession::reply(const Reply& value) {
 void FuseSession::answer() {
   fuse_in_header header{};
   std::memcpy(&header, request_.data(), sizeof header);
-  if (header.opcode == FUSE_FORGET || header.opcode == FUSE_BATCH_FORGET || header.opcode == FUSE_INTERRUPT) return;
+  if (header.opcode == FUSE_FORGET || header.opcode == FUSE_BATCH_FORGET || header.opcode == FUSE_INTERRUPT)
+    return;
 
   fuse_out_header out{.len = sizeof out, .error = 0, .unique = header.unique};
   Bytes bytes;
@@ -54,9 +56,11 @@ void FuseSession::answer() {
     out.error = errorNumber != 0 ? -errorNumber : -EIO;
   }
   out.len += bytes.size();
-  const std::array<iovec, 2> pieces{{{&out, sizeof out}, {const_cast<std::byte*>(bytes.data()), bytes.size()}}};
+  const std::array<iovec, 2> pieces{
+      {{&out, sizeof out}, {const_cast<std::byte*>(bytes.data()), bytes.size()}}};
   // ENOENT: whoever asked was killed.
-  if (::writev(device_, pieces.data(), pieces.size()) < 0 && errno != ENOENT) throw systemError("write", "/dev/fuse");
+  if (::writev(device_, pieces.data(), pieces.size()) < 0 && errno != ENOENT)
+    throw systemError("write", "/dev/fuse");
 }
 
 FuseSession::Bytes FuseSession::perform(const fuse_in_header& header) {

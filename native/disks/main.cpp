@@ -1,5 +1,6 @@
-// Serves the writable drives of one host's VMs, as files of a FUSE mount. It is a process of its own because one
-// that is killed while it waits for its own mount can never die. For the same reason it opens no file there.
+// Serves the writable drives of one host's VMs, as files of a FUSE mount. It is a process of its own because
+// one that is killed while it waits for its own mount can never die. For the same reason it opens no file
+// there.
 //
 //   vmfork-disks TOPS_DIRECTORY MOUNT_DIRECTORY (detached | attached) FUSERMOUNT
 #include <fcntl.h>

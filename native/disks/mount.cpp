@@ -92,7 +92,8 @@ Mount mountWithFusermount(const std::string& directory, const std::string& progr
     const std::array<const char*, 2> environment{variable.c_str(), nullptr};
     // Its complaints then arrive in place of the device.
     ::dup2(socket, STDERR_FILENO);
-    check(::execle(program.c_str(), program.c_str(), option, "--", directory.c_str(), nullptr, environment.data()),
+    check(::execle(program.c_str(), program.c_str(), option, "--", directory.c_str(), nullptr,
+                   environment.data()),
           "exec", program.c_str());
   };
   // It stays, and unmounts if we die before we have.
@@ -118,7 +119,9 @@ Mount mountDetached(const std::string& directory, const std::string& fusermount)
       return mount();
     } catch (const Error& error) {
       // A shortage passes, and must not be taken for a host without FUSE.
-      if (const int number = error.errorNumber(); number == EMFILE || number == ENFILE || number == ENOMEM || number == EAGAIN) throw;
+      if (const int number = error.errorNumber();
+          number == EMFILE || number == ENFILE || number == ENOMEM || number == EAGAIN)
+        throw;
       const std::string_view reason = error.what();
       reasons += std::string(" ") + name + ": " + std::string(reason.substr(0, reason.find('\n')));
     }

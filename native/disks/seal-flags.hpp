@@ -11,8 +11,8 @@
 
 namespace vmfork::disks {
 
-// One byte for each drive, in a file that the library has open too. It sets the byte while the guest is paused,
-// and the drive seals its top before the next write. So a pause never waits for this process.
+// One byte for each drive, in a file that the library has open too. It sets the byte while the guest is
+// paused, and the drive seals its top before the next write. So a pause never waits for this process.
 class SealFlags {
  public:
   class Flag {

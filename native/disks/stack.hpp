@@ -10,8 +10,8 @@ using StackPtr = std::shared_ptr<Stack>;
 // Reads each page from `top`, which may be null, or else from `below`.
 void readThrough(const Top* top, const Stack& below, PageRange range, PageBuffer out);
 
-// A disk at one instant. It starts as a sealed top over the stack below, and is later given a page map with the
-// same bytes, so that a read costs the same at any depth. Any thread may use it.
+// A disk at one instant. It starts as a sealed top over the stack below, and is later given a page map with
+// the same bytes, so that a read costs the same at any depth. Any thread may use it.
 class Stack {
  public:
   explicit Stack(PageMapPtr map) : state_{std::move(map), {}, {}} {}

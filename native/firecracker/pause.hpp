@@ -55,8 +55,8 @@ struct PauseResult {
   Clock::duration pauseTime{};
 };
 
-// Pauses, saves the vmstate, seals or clones the disks, freezes the memory and resumes. A failure leaves no file.
-// Cancelling takes effect between requests, since Firecracker cannot resume in the middle of one.
+// Pauses, saves the vmstate, seals or clones the disks, freezes the memory and resumes. A failure leaves no
+// file. Cancelling takes effect between requests, since Firecracker cannot resume in the middle of one.
 PauseResult runPause(Engine& engine, ApiConnection& api, const PausePlan& plan, const Cancelled& cancelled);
 
 }  // namespace vmfork

@@ -110,7 +110,8 @@ void File::sync() const {
 }
 
 void File::discard(uint64_t offset, uint64_t length) const {
-  ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(length));
+  ::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+              static_cast<off_t>(length));
 }
 
 void File::forEachExtent(const std::function<void(uint64_t, uint64_t)>& visit) const {

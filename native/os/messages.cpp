@@ -47,7 +47,8 @@ bool sendMessage(int socket, std::string_view text, std::span<const int> files) 
 std::optional<Message> receiveMessage(int socket) {
   std::array<char, kMaxMessageBytes> text;
   Envelope envelope(text.data(), text.size(), kMaxMessageFiles);
-  const ssize_t bytes = retryInterrupted([&] { return ::recvmsg(socket, &envelope.header, MSG_CMSG_CLOEXEC); });
+  const ssize_t bytes =
+      retryInterrupted([&] { return ::recvmsg(socket, &envelope.header, MSG_CMSG_CLOEXEC); });
   if (bytes < 0 && errno == EAGAIN) return std::nullopt;
   if (bytes < 0 && errno == ECONNRESET) return Message{};
   check(bytes, "receipt", "a message");

@@ -28,8 +28,8 @@ Descriptor mountNamespaceOf(pid_t pid) {
 Descriptor newDetachedMount(const char* type, const MountOptions& options) {
   const Descriptor context(call(SYS_fsopen, "mount", type, type, FSOPEN_CLOEXEC));
   for (const auto& [key, value] : options) {
-    call(SYS_fsconfig, "mount", type, context.get(), value.empty() ? FSCONFIG_SET_FLAG : FSCONFIG_SET_STRING, key,
-         value.empty() ? nullptr : value.c_str(), 0);
+    call(SYS_fsconfig, "mount", type, context.get(), value.empty() ? FSCONFIG_SET_FLAG : FSCONFIG_SET_STRING,
+         key, value.empty() ? nullptr : value.c_str(), 0);
   }
   call(SYS_fsconfig, "mount", type, context.get(), FSCONFIG_CMD_CREATE, nullptr, nullptr, 0);
   const unsigned attributes = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_NOATIME;
@@ -37,7 +37,8 @@ Descriptor newDetachedMount(const char* type, const MountOptions& options) {
 }
 
 void attachMount(const Descriptor& mount, const std::string& path) {
-  call(SYS_move_mount, "mount", path.c_str(), mount.get(), "", AT_FDCWD, path.c_str(), MOVE_MOUNT_F_EMPTY_PATH);
+  call(SYS_move_mount, "mount", path.c_str(), mount.get(), "", AT_FDCWD, path.c_str(),
+       MOVE_MOUNT_F_EMPTY_PATH);
 }
 
 void enterOwnMountNamespace() {
@@ -52,8 +53,8 @@ void bindAcross(pid_t owner, const std::string& source, pid_t receiver, const st
   std::async(std::launch::async, [&] {
     check(::unshare(CLONE_FS), "unshare");
     check(::setns(from.get(), CLONE_NEWNS), "setns");
-    const Descriptor mount(
-        call(SYS_open_tree, "mount", source.c_str(), AT_FDCWD, source.c_str(), OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC));
+    const Descriptor mount(call(SYS_open_tree, "mount", source.c_str(), AT_FDCWD, source.c_str(),
+                                OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC));
     check(::setns(to.get(), CLONE_NEWNS), "setns");
     attachMount(mount, target);
   }).get();

@@ -29,7 +29,8 @@ void LayerWriter::flush() {
 
 LayerPtr LayerWriter::finish() {
   flush();
-  return finishLayer(file_, {{}, imagePages_, std::move(runs_), {checksums_.begin(), checksums_.begin() + nextSlot_}});
+  return finishLayer(
+      file_, {{}, imagePages_, std::move(runs_), {checksums_.begin(), checksums_.begin() + nextSlot_}});
 }
 
 }  // namespace vmfork

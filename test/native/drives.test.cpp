@@ -36,7 +36,8 @@ class Drives : public testing::Test {
   // As the library does it, from the file alone.
   static PageMapPtr settle(Stack& stack, const PageMap& below) {
     const LayerPtr finished = stack.finishTop();
-    const LayerPtr layer = LayerCache().open("/proc/self/fd/" + std::to_string(finished->file().fd()), LayerCache::Accept::OwnLayer);
+    const LayerPtr layer = LayerCache().open("/proc/self/fd/" + std::to_string(finished->file().fd()),
+                                             LayerCache::Accept::OwnLayer);
     stack.settle(below.with({&layer, 1}));
     return stack.map();
   }

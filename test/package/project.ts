@@ -7,7 +7,13 @@ import { fileURLToPath } from 'node:url';
 
 export const checkout = fileURLToPath(new URL('../..', import.meta.url));
 
-export const executables = ['vmfork-agent', 'vmfork-disks', 'vmfork-launch', 'vmfork-probe', 'vmfork-simulator'];
+export const executables = [
+  'vmfork-agent',
+  'vmfork-disks',
+  'vmfork-launch',
+  'vmfork-probe',
+  'vmfork-simulator',
+];
 
 export function which(program: string): string | undefined {
   return (process.env.PATH ?? '')

@@ -42,7 +42,10 @@ async function keep(name, parent, writes, label = 'keep') {
   });
   const bytes = applyWrites(parent?.bytes ?? bytesOf(pages), writes);
   const disk = applyWrites(parent?.disk ?? bytesOf(pages), diskWrites);
-  const content = { memory: sha256(bytes), disks: { root: sha256(bytesOf(4, rootWrites)), data: sha256(disk) } };
+  const content = {
+    memory: sha256(bytes),
+    disks: { root: sha256(bytesOf(4, rootWrites)), data: sha256(disk) },
+  };
   await step(label, { [name]: content }, () => snapshot.keep({ name, replace: true }));
   return { snapshot, bytes, disk, content };
 }
@@ -61,7 +64,10 @@ const rounds = {
     let content = { memory: sha256(bytesOf(pages, writes)), disks: {} };
     writeFileSync(options.vmstate, vmstateOf('imported'));
     if (random(2) === 0) {
-      const source = await capture(store, pages, writes, { files: { root: newDisk(store, 1, [[0, 1]]) }, diskWrites: writes });
+      const source = await capture(store, pages, writes, {
+        files: { root: newDisk(store, 1, [[0, 1]]) },
+        diskWrites: writes,
+      });
       options = { archive: join(store.scratchDir, `${source.id}.tgz`) };
       content = { ...content, disks: { root: sha256(bytesOf(1, [[0, 1]])), data: content.memory } };
       await store.snapshots.export(source, options.archive);

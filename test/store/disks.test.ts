@@ -17,7 +17,9 @@ test('a snapshot stores only the blocks that changed, and diff names them', asyn
   const store = await testStore();
   const files = { root: newDisk(store, 2, fill(0, 2, 3)) };
   const base = await keep(store, 'base', pages, [], { diskWrites: fill(0, pages, 1), files });
-  const child = await keep(store, 'child', base, [[3, 3]], { diskWrites: [...fill(10, 2, 2), [20, 1], [30, 0]] });
+  const child = await keep(store, 'child', base, [[3, 3]], {
+    diskWrites: [...fill(10, 2, 2), [20, 1], [30, 0]],
+  });
   const { ownBytes, sharedBytes } = await child.info();
   expect([ownBytes < 5 * page, sharedBytes > pages * page]).toEqual([true, true]);
   const at = (first, count) => ({ offset: first * page, length: count * page });
@@ -38,7 +40,8 @@ test('deleting a parent frees the blocks that its descendants have overwritten',
   let store = await testStore();
   const writes = [fill(0, pages, 1), fill(0, pages - 4, 2), fill(7, 1, 0)];
   let snapshot = pages;
-  for (const [index, diskWrites] of writes.entries()) snapshot = await keep(store, `s${index}`, snapshot, [], { diskWrites });
+  for (const [index, diskWrites] of writes.entries())
+    snapshot = await keep(store, `s${index}`, snapshot, [], { diskWrites });
   await store.snapshots.delete('s0');
   await store.gc();
   store = await reopen(store);
@@ -51,7 +54,10 @@ test('deleting a parent frees the blocks that its descendants have overwritten',
 
 test('a disk leaves in both kinds of export, and comes back from an archive in layers', async () => {
   const [store, other, out] = [await testStore(), await testStore(), tempDir()];
-  const diskWrites = [[0, 1], [pages - 1, 2]];
+  const diskWrites = [
+    [0, 1],
+    [pages - 1, 2],
+  ];
   await keep(store, 'a', pages, [], { diskWrites });
   const { drives } = await store.snapshots.export('a', join(out, 'plain'));
   expect(sha256(readFileSync(drives.data))).toBe(sha256(bytesOf(pages, diskWrites)));
@@ -68,13 +74,23 @@ test("a flipped bit in a disk's layer is named, and never exported", async () =>
   const path = join(store.dir, keptFiles(store.dir)[0]);
   flipBit(path, 2 * page + 5);
   expect((await store.snapshots.verify('a')).damage).toMatchObject([
-    { part: 'disk', path, ranges: [{ offset: 6 * page, length: page }], message: expect.stringContaining('data') },
+    {
+      part: 'disk',
+      path,
+      ranges: [{ offset: 6 * page, length: page }],
+      message: expect.stringContaining('data'),
+    },
   ]);
   for (const name of ['plain', 'a.tgz'])
-    await expect(store.snapshots.export('a', join(tempDir(), name))).rejects.toMatchObject({ code: 'LAYER_DAMAGED' });
+    await expect(store.snapshots.export('a', join(tempDir(), name))).rejects.toMatchObject({
+      code: 'LAYER_DAMAGED',
+    });
 });
 
-test.each([['data', 5], ['a hole', page + 5]])(
+test.each([
+  ['data', 5],
+  ['a hole', page + 5],
+])(
   'a flipped bit in %s of a plain drive is refused, also once the snapshot has been used',
   async (_, offset) => {
     let store = await testStore();
@@ -84,7 +100,9 @@ test.each([['data', 5], ['a hole', page + 5]])(
     const path = join(store.dir, keptFiles(store.dir)[0]);
     flipBit(path, offset);
     await expect(store.load('a')).rejects.toMatchObject({ code: 'LAYER_DAMAGED' });
-    await expect(store.snapshots.export('a', join(tempDir(), 'a'))).rejects.toMatchObject({ code: 'LAYER_DAMAGED' });
+    await expect(store.snapshots.export('a', join(tempDir(), 'a'))).rejects.toMatchObject({
+      code: 'LAYER_DAMAGED',
+    });
     expect((await store.snapshots.verify('a')).damage).toMatchObject([{ part: 'disk', path }]);
     flipBit(path, offset);
     expect((await contentOf(store, 'a')).disks.root).toBe(sha256(bytesOf(3, [[0, 3]])));

@@ -17,7 +17,10 @@ function copyOf(format) {
 
 const disks = { root: sha256(bytesOf(2, fill(1, 1, 0x44))) };
 const base = bytesOf(16, fill(0, 3, 0xaa));
-const child = bytesOf(16, fill(0, 3, 0xaa), [[1, 0], [9, 0xbb]]);
+const child = bytesOf(16, fill(0, 3, 0xaa), [
+  [1, 0],
+  [9, 0xbb],
+]);
 
 async function expectFormat1Content(store) {
   expect(await store.snapshots.list()).toMatchObject([
@@ -43,11 +46,17 @@ test('the store and archive of format 1 open, and the store then takes disks in 
   const store = await testStore(copyOf(1));
   await expectFormat1Content(store);
   expect(readFileSync(join(store.dir, 'format'), 'utf8')).toBe('vmfork store 2\n');
-  const imported = await store.snapshots.import({ archive: join(fixtureOf(1), 'child.tar.gz'), name: 'imported' });
+  const imported = await store.snapshots.import({
+    archive: join(fixtureOf(1), 'child.tar.gz'),
+    name: 'imported',
+  });
   expect(await contentOf(store, imported)).toEqual({ memory: sha256(child), disks });
 
   await keep(store, 'next', await store.snapshots.get('child'), [], { diskWrites: fill(0, 3, 0xaa) });
-  expect(await contentOf(store, 'next')).toEqual({ memory: sha256(child), disks: { ...disks, data: sha256(base) } });
+  expect(await contentOf(store, 'next')).toEqual({
+    memory: sha256(child),
+    disks: { ...disks, data: sha256(base) },
+  });
 });
 
 test.runIf(canTrace).each(['pwrite64', 'fsync'])(
@@ -57,7 +66,15 @@ test.runIf(canTrace).each(['pwrite64', 'fsync'])(
     let kills = 0;
     for (let isDone = false; !isDone; ) {
       const dir = copyOf(1);
-      const inject = ['-f', '-o', '/dev/null', '-e', `trace=${call}`, '-e', `inject=${call}:signal=KILL:when=${kills + 1}`];
+      const inject = [
+        '-f',
+        '-o',
+        '/dev/null',
+        '-e',
+        `trace=${call}`,
+        '-e',
+        `inject=${call}:signal=KILL:when=${kills + 1}`,
+      ];
       const program = scriptArguments('await (await t.openStore(args[0])).close();', dir);
       const { status, signal } = spawnSync('strace', [...inject, process.execPath, ...program]);
       isDone = status === 0;
@@ -75,12 +92,22 @@ test('the store and archive of format 2 open', async () => {
   // The disk ends inside a page, and the child's layer has its pages out of order and an unused slot.
   const onDisk = (...writes) => sha256(bytesOf(8, ...writes).subarray(0, -512));
   const first = fill(0, 4, 0x11);
-  const content = (...writes) => ({ memory: sha256(base), disks: { ...disks, data: onDisk(first, ...writes) } });
-  const last = content([[7, 0x77], [5, 0x55], [1, 0]]);
+  const content = (...writes) => ({
+    memory: sha256(base),
+    disks: { ...disks, data: onDisk(first, ...writes) },
+  });
+  const last = content([
+    [7, 0x77],
+    [5, 0x55],
+    [1, 0],
+  ]);
   expect(await contentOf(store, 'base')).toEqual(content());
   expect(await contentOf(store, 'child')).toEqual(last);
   expect(await store.snapshots.verify('child')).toEqual({ ok: true, damage: [] });
   expect((await store.gc()).removed).toEqual([]);
-  const imported = await store.snapshots.import({ archive: join(fixtureOf(2), 'child.tar.gz'), name: 'imported' });
+  const imported = await store.snapshots.import({
+    archive: join(fixtureOf(2), 'child.tar.gz'),
+    name: 'imported',
+  });
   expect([await contentOf(store, imported), Object.keys(imported.state.disks)]).toEqual([last, ['data']]);
 });

@@ -116,7 +116,9 @@ export async function capture(store, parent, writes, { files = {}, linked = {}, 
     ),
   });
   const snapshot = store.snapshotOf(state);
-  await Promise.all([state, memory, ...Object.values({ ...files, ...disks })].map((handle) => handle.close()));
+  await Promise.all(
+    [state, memory, ...Object.values({ ...files, ...disks })].map((handle) => handle.close()),
+  );
   return snapshot;
 }
 

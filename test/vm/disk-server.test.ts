@@ -7,14 +7,35 @@ import { simulator } from 'vmfork/testing';
 import { underJailer } from '../host/jailed.js';
 import { reportedErrors } from '../store/setup.js';
 import {
-  boot, bytesHeld, childOf, diskServerPids, eventually, expectFailure, hostWithVm, isAlive, mib, newDisk, onEachBench, openHost, page, probe, reopen, scratchDir, sumOf, testUnless, whyNoFuse, works,
+  boot,
+  bytesHeld,
+  childOf,
+  diskServerPids,
+  eventually,
+  expectFailure,
+  hostWithVm,
+  isAlive,
+  mib,
+  newDisk,
+  onEachBench,
+  openHost,
+  page,
+  probe,
+  reopen,
+  scratchDir,
+  sumOf,
+  testUnless,
+  whyNoFuse,
+  works,
 } from './setup.js';
 import { asUser, runProgram, smallDisk, startProgram, whyNoMounts, whyNoUser } from './system.js';
 
 const writeDisk = (vm: Vm, seed: number, offsetMiB = 0) => probe(vm).writeDisk({ offsetMiB, mib: 1, seed });
 const diskSum = (vm: Vm, offsetMiB = 0) => probe(vm).checksumDisk({ offsetMiB, mib: 1 });
 const fuseMounts = (pid: number | string = 'self') =>
-  readFileSync(`/proc/${pid}/mountinfo`, 'utf8').split('\n').filter((line) => / - fuse /.test(line));
+  readFileSync(`/proc/${pid}/mountinfo`, 'utf8')
+    .split('\n')
+    .filter((line) => / - fuse /.test(line));
 
 function thinDisk(sizeMiB: number): string {
   const path = newDisk(0);
@@ -92,11 +113,16 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
       expect(await diskSum(other, 1)).toBe(sumOf(2, 1));
     });
 
-    testUnless(whyNoUser || whyNoMounts || (!works(...(asUser as [string]), 'unshare', '-Urm', 'true') && 'there are no user namespaces'),
-      'an ordinary user is served through a user namespace', async () => {
-      const under = [...withOpenFuse(), ...asUser];
-      expect(await runProgram(binary, forkWithDisk(), { under })).toEqual(['served', sumOf(2), false]);
-    });
+    testUnless(
+      whyNoUser ||
+        whyNoMounts ||
+        (!works(...(asUser as [string]), 'unshare', '-Urm', 'true') && 'there are no user namespaces'),
+      'an ordinary user is served through a user namespace',
+      async () => {
+        const under = [...withOpenFuse(), ...asUser];
+        expect(await runProgram(binary, forkWithDisk(), { under })).toEqual(['served', sumOf(2), false]);
+      },
+    );
   });
 
   test('a pause does not wait for it, and nothing is lost while it stands still', async () => {
@@ -142,7 +168,12 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
     expect(ownBytes).toBeLessThan(4 * mib);
     expect(await diskSum(earlier, 1)).toBe(sumOf(2, 1));
     const [child] = (await (await reopen(host)).restore('kept')).children;
-    const sums = [await diskSum(child), await diskSum(child, 1), await diskSum(child, 4), await diskSum(child, 11)];
+    const sums = [
+      await diskSum(child),
+      await diskSum(child, 1),
+      await diskSum(child, 4),
+      await diskSum(child, 11),
+    ];
     expect(sums).toEqual([sumOf(2), sumOf(0, 1), sumOf(3, 4), sumOf(0, 11)]);
   });
 
@@ -151,33 +182,51 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
     await writeDisk(vm, 2, 1000);
     const copy = join(scratchDir(), 'copy');
     execFileSync('cp', [(await childOf(vm)).drives[0].path, copy]);
-    expect([statSync(copy).size, Math.round((statSync(copy).blocks * 512) / mib)]).toEqual([64 * 1024 * mib, 1]);
+    expect([statSync(copy).size, Math.round((statSync(copy).blocks * 512) / mib)]).toEqual([
+      64 * 1024 * mib,
+      1,
+    ]);
   });
 
-  testUnless(whyNoMounts, 'on a full store a write fails in the guest, and the VM can be kept once there is room', async () => {
-    const [disk, reports] = [await smallDisk(64), reportedErrors()];
-    const { host, vm } = await withDisk(simulator, { dir: join(disk.dir, 'store') });
-    await writeDisk(vm, 2);
-    disk.fill();
-    await expectFailure(writeDisk(vm, 3, 1), 'SYSTEM_ERROR');
-    await expectFailure(vm.snapshot(), 'DISK_FULL');
-    expect(reports).toContainEqual({ during: 'serving a drive', error: expect.objectContaining({ code: 'DISK_FULL' }) });
-    disk.free();
-    await writeDisk(vm, 4, 1);
-    await vm.snapshot({ name: 'kept' });
-    const [child] = (await (await reopen(host)).restore('kept')).children;
-    expect([await diskSum(child), await diskSum(child, 1)]).toEqual([sumOf(2), sumOf(4, 1)]);
-  });
+  testUnless(
+    whyNoMounts,
+    'on a full store a write fails in the guest, and the VM can be kept once there is room',
+    async () => {
+      const [disk, reports] = [await smallDisk(64), reportedErrors()];
+      const { host, vm } = await withDisk(simulator, { dir: join(disk.dir, 'store') });
+      await writeDisk(vm, 2);
+      disk.fill();
+      await expectFailure(writeDisk(vm, 3, 1), 'SYSTEM_ERROR');
+      await expectFailure(vm.snapshot(), 'DISK_FULL');
+      expect(reports).toContainEqual({
+        during: 'serving a drive',
+        error: expect.objectContaining({ code: 'DISK_FULL' }),
+      });
+      disk.free();
+      await writeDisk(vm, 4, 1);
+      await vm.snapshot({ name: 'kept' });
+      const [child] = (await (await reopen(host)).restore('kept')).children;
+      expect([await diskSum(child), await diskSum(child, 1)]).toEqual([sumOf(2), sumOf(4, 1)]);
+    },
+  );
 
-  testUnless(whyNoMounts, "a full store costs no write to the user's own file, and later children have them all", async () => {
-    const disk = await smallDisk(64);
-    const { vm } = await hostWithVm(simulator, { drives: [{ path: newDisk() }] }, { dir: join(disk.dir, 'store') });
-    disk.fill();
-    await writeDisk(vm, 2);
-    await expectFailure(vm.fork(), 'DISK_FULL');
-    disk.free();
-    expect(await diskSum(await childOf(vm))).toBe(sumOf(2));
-  });
+  testUnless(
+    whyNoMounts,
+    "a full store costs no write to the user's own file, and later children have them all",
+    async () => {
+      const disk = await smallDisk(64);
+      const { vm } = await hostWithVm(
+        simulator,
+        { drives: [{ path: newDisk() }] },
+        { dir: join(disk.dir, 'store') },
+      );
+      disk.fill();
+      await writeDisk(vm, 2);
+      await expectFailure(vm.fork(), 'DISK_FULL');
+      disk.free();
+      expect(await diskSum(await childOf(vm))).toBe(sumOf(2));
+    },
+  );
 
   test('it dies with its host', async () => {
     const body = `import { writeFileSync } from 'node:fs';
@@ -191,12 +240,29 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
   });
 
   // A changed root forbids user namespaces, and fusermount3 wants an account.
-  const whyNoFusermount = whyNoUser || whyNoMounts || (!works('fusermount3', '-V') && 'fusermount3 is not on PATH');
-  testUnless(whyNoFusermount, 'without user namespaces, an ordinary user is served through fusermount3', async () => {
-    const inNewRoot = ['sh', '-c', 'mount --rbind / "$0" && exec chroot "$0" env -C "$PWD" "$@"', scratchDir()];
-    const under = [...withOpenFuse(), ...inNewRoot, 'setpriv', '--reuid=65534', '--regid=65534', '--clear-groups'];
-    expect(await runProgram(simulator, forkWithDisk(), { under })).toEqual(['served', sumOf(2), false]);
-  });
+  const whyNoFusermount =
+    whyNoUser || whyNoMounts || (!works('fusermount3', '-V') && 'fusermount3 is not on PATH');
+  testUnless(
+    whyNoFusermount,
+    'without user namespaces, an ordinary user is served through fusermount3',
+    async () => {
+      const inNewRoot = [
+        'sh',
+        '-c',
+        'mount --rbind / "$0" && exec chroot "$0" env -C "$PWD" "$@"',
+        scratchDir(),
+      ];
+      const under = [
+        ...withOpenFuse(),
+        ...inNewRoot,
+        'setpriv',
+        '--reuid=65534',
+        '--regid=65534',
+        '--clear-groups',
+      ];
+      expect(await runProgram(simulator, forkWithDisk(), { under })).toEqual(['served', sumOf(2), false]);
+    },
+  );
 
   underJailer((binary) => {
     test("a jail holds its own VM's disk and no other, and the host sees no mount", async () => {
@@ -205,28 +271,36 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
       const fork = await vm.fork({ count: 2 });
       await writeDisk(fork.children[0], 3);
       expect(fork.disks).toMatchObject([{ mode: 'served' }]);
-      expect(await Promise.all([vm, ...fork.children].map((each) => diskSum(each)))).toEqual([2, 3, 2].map((seed) => sumOf(seed)));
-      const roots = [vm, ...fork.children].map(({ pid }) => fuseMounts(pid).map((line) => line.split(' ')[3]));
+      expect(await Promise.all([vm, ...fork.children].map((each) => diskSum(each)))).toEqual(
+        [2, 3, 2].map((seed) => sumOf(seed)),
+      );
+      const roots = [vm, ...fork.children].map(({ pid }) =>
+        fuseMounts(pid).map((line) => line.split(' ')[3]),
+      );
       expect(roots).toEqual(Array(3).fill([expect.stringMatching(/^\/\d+$/)]));
       expect([new Set(roots.flat()).size, fuseMounts()]).toEqual([3, []]);
     });
   });
 });
 
-testUnless(whyNoMounts || whyNoFuse, 'without FUSE, drives are cloned, unless they must be served, and doctor says so', async () => {
-  const under = withDevice('mknod -m 666 "$0/fuse" c 10 254');
-  expect(await runProgram(simulator, forkWithDisk(), { under })).toEqual(['cloned', sumOf(2), false]);
-  const body = `import { writeFileSync } from 'node:fs';
+testUnless(
+  whyNoMounts || whyNoFuse,
+  'without FUSE, drives are cloned, unless they must be served, and doctor says so',
+  async () => {
+    const under = withDevice('mknod -m 666 "$0/fuse" c 10 254');
+    expect(await runProgram(simulator, forkWithDisk(), { under })).toEqual(['cloned', sumOf(2), false]);
+    const body = `import { writeFileSync } from 'node:fs';
     writeFileSync('disk', '');
     const host = await open({ disks: 'served' });
     const { code } = await boot(host, { drives: [{ path: 'disk' }] }).catch((error) => error);
     await host.close();
     report([code, (await checkHost()).find(({ name }) => name === 'fuse')]);`;
-  expect(await runProgram(simulator, body, { under })).toMatchObject([
-    'FUSE_UNAVAILABLE',
-    { ok: false, required: false, detail: expect.stringContaining('/dev/fuse') },
-  ]);
-});
+    expect(await runProgram(simulator, body, { under })).toMatchObject([
+      'FUSE_UNAVAILABLE',
+      { ok: false, required: false, detail: expect.stringContaining('/dev/fuse') },
+    ]);
+  },
+);
 
 test('a writable drive past the limit is refused at once', async () => {
   const drives = [{ path: thinDisk(2 ** 22 + 1) }];

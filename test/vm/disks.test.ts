@@ -49,7 +49,11 @@ function diskOf(seed: number, dir = scratchDir(), sizeMiB = 1): string {
 /** Forks a VM with a sparse disk in `dir`, has all write to it, and gives what the clone cost. */
 async function diverge(binary: string, dir: string, mode = 'cloned') {
   const path = diskOf(1, dir, 64);
-  const { vm } = await hostWithVm(binary, { drives: [{ path, id: 'data' }] }, { dir: join(dir, 'store'), disks: mode });
+  const { vm } = await hostWithVm(
+    binary,
+    { drives: [{ path, id: 'data' }] },
+    { dir: join(dir, 'store'), disks: mode },
+  );
   await writeDisk(vm, 2);
   const { children, disks } = await vm.fork({ count: 3 });
   await Promise.all([writeDisk(vm, 3), writeDisk(children[0], 4), writeDisk(children[1], 5)]);
@@ -114,21 +118,30 @@ onEachBench((binary) => {
       }
       const writes = await expectConsistent(parent);
       await parent.suspend();
-      expect(await expectConsistent(await (await reopen(host, { disks })).wake(parent.id))).toBeGreaterThan(writes);
+      expect(await expectConsistent(await (await reopen(host, { disks })).wake(parent.id))).toBeGreaterThan(
+        writes,
+      );
     },
   );
 
-  test.each(['auto', 'cloned'])('a snapshot stores only what was written since the last (%s)', async (disks) => {
-    const { host, vm } = await hostWithVm(binary, { drives: [{ path: diskOf(1, scratchDir(), 8) }] }, { disks });
-    await probe(vm).writeDisk({ offsetMiB: 1, mib: 6, seed: 2 });
-    await vm.snapshot({ name: 'base' });
-    const [child] = (await (await reopen(host, { disks })).restore('base')).children;
-    for (const seed of [3, 4]) {
-      await probe(child).writeDisk({ offsetMiB: seed, mib: 1, seed, order: 'random' });
-      const { ownBytes } = await (await child.snapshot()).info();
-      expect(ownBytes / mib).toBeCloseTo(1.1, 0);
-    }
-  });
+  test.each(['auto', 'cloned'])(
+    'a snapshot stores only what was written since the last (%s)',
+    async (disks) => {
+      const { host, vm } = await hostWithVm(
+        binary,
+        { drives: [{ path: diskOf(1, scratchDir(), 8) }] },
+        { disks },
+      );
+      await probe(vm).writeDisk({ offsetMiB: 1, mib: 6, seed: 2 });
+      await vm.snapshot({ name: 'base' });
+      const [child] = (await (await reopen(host, { disks })).restore('base')).children;
+      for (const seed of [3, 4]) {
+        await probe(child).writeDisk({ offsetMiB: seed, mib: 1, seed, order: 'random' });
+        const { ownBytes } = await (await child.snapshot()).info();
+        expect(ownBytes / mib).toBeCloseTo(1.1, 0);
+      }
+    },
+  );
 
   test.each(['auto', 'cloned'])('a drive may end inside a page, or be empty (%s)', async (disks) => {
     const [odd, empty] = [diskOf(1), newDisk(0)];
@@ -136,19 +149,24 @@ onEachBench((binary) => {
     const { host, vm } = await hostWithVm(binary, { drives: [{ path: odd }, { path: empty }] }, { disks });
     await vm.snapshot({ name: 'odd' });
     const [{ drives }] = (await (await reopen(host, { disks })).restore('odd')).children;
-    expect(drives.map(({ path }) => sha256(readFileSync(path)))).toEqual([odd, empty].map((path) => sha256(readFileSync(path))));
+    expect(drives.map(({ path }) => sha256(readFileSync(path)))).toEqual(
+      [odd, empty].map((path) => sha256(readFileSync(path))),
+    );
   });
 
-  test.each(['auto', 'cloned'])("children get what another program wrote to the user's file (%s)", async (disks) => {
-    const path = diskOf(1, scratchDir(), 2);
-    const { vm } = await hostWithVm(binary, { drives: [{ path }] }, { disks });
-    const before = await childOf(vm);
-    writeFileSync(path, patternOf(5), { flag: 'r+' });
-    await probe(vm).writeDisk({ offsetMiB: 1, mib: 1, seed: 6 });
-    const after = await childOf(vm);
-    expect(await diskSums([before, vm, after])).toEqual(sums(1, 5, 5));
-    expect(await probe(after).checksumDisk({ offsetMiB: 1 })).toBe(sumOf(6, 1));
-  });
+  test.each(['auto', 'cloned'])(
+    "children get what another program wrote to the user's file (%s)",
+    async (disks) => {
+      const path = diskOf(1, scratchDir(), 2);
+      const { vm } = await hostWithVm(binary, { drives: [{ path }] }, { disks });
+      const before = await childOf(vm);
+      writeFileSync(path, patternOf(5), { flag: 'r+' });
+      await probe(vm).writeDisk({ offsetMiB: 1, mib: 1, seed: 6 });
+      const after = await childOf(vm);
+      expect(await diskSums([before, vm, after])).toEqual(sums(1, 5, 5));
+      expect(await probe(after).checksumDisk({ offsetMiB: 1 })).toBe(sumOf(6, 1));
+    },
+  );
 
   test('snapshots, rollback, suspension and gc include the disks, and free them in the end', async () => {
     const path = diskOf(1);

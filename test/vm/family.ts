@@ -231,8 +231,7 @@ export class Family {
 
   async reopen(): Promise<void> {
     while (this.points.length > 0) await this.release();
-    for (const member of this.members.splice(0))
-      await this.read(member, { offset: 0, length: arenaBytes });
+    for (const member of this.members.splice(0)) await this.read(member, { offset: 0, length: arenaBytes });
     this.host = await reopen(this.host, this.#hostOptions);
     expect((await this.host.snapshots.list()).map(({ name }) => name).sort()).toEqual(
       [...this.kept.keys()].sort(),
@@ -267,7 +266,9 @@ export class Family {
 
   async #expectFile(snapshot: Snapshot | string, bytes: Buffer): Promise<void> {
     await this.host.snapshots.export(snapshot, this.#exportDir);
-    const [memory, disk] = ['memory', 'drive-drive0'].map((name) => readFileSync(join(this.#exportDir, name)));
+    const [memory, disk] = ['memory', 'drive-drive0'].map((name) =>
+      readFileSync(join(this.#exportDir, name)),
+    );
     const found = Buffer.concat([memory.subarray(arenaFileOffset), disk]);
     rmSync(this.#exportDir, { recursive: true });
     const firstWrongByte = found.equals(bytes) ? -1 : bytes.findIndex((byte, at) => byte !== found[at]);

@@ -1,7 +1,15 @@
 import { expect, test } from 'vitest';
 import { simulator } from 'vmfork/testing';
 import { Family } from './family.js';
-import { bytesHeld, childPids, diskServerPids, eventually, faultySimulator, onEachBench, openHost } from './setup.js';
+import {
+  bytesHeld,
+  childPids,
+  diskServerPids,
+  eventually,
+  faultySimulator,
+  onEachBench,
+  openHost,
+} from './setup.js';
 
 // For a longer search: VMFORK_TEST_SEEDS=2-50 npx vitest run test/vm/model
 const [firstSeed, lastSeed = firstSeed] = (process.env.VMFORK_TEST_SEEDS ?? '1').split('-').map(Number);
@@ -33,7 +41,12 @@ const weights = {
 };
 
 /** Deals shuffled decks, so that every seed does everything. Gives the number of failures that it allowed. */
-async function play(binary: string, seed: number, hostOptions = {}, allowedFailure?: RegExp): Promise<number> {
+async function play(
+  binary: string,
+  seed: number,
+  hostOptions = {},
+  allowedFailure?: RegExp,
+): Promise<number> {
   const family = new Family(await openHost(binary, hostOptions), seed, hostOptions);
   const history: string[] = [];
   let failures = 0;

@@ -175,7 +175,9 @@ export function diskServerPids(parent = process.pid): number[] {
 /** The bytes of pages and disks that a store holds, with the unnamed files that we and our disk servers have open. */
 export function bytesHeld({ dir }: Host): number {
   const named = readdirSync(dir, { recursive: true }).map((name) => join(dir, String(name)));
-  const open = ['self', ...diskServerPids()].flatMap((pid) => readdirSync(`/proc/${pid}/fd`).map((fd) => `/proc/${pid}/fd/${fd}`));
+  const open = ['self', ...diskServerPids()].flatMap((pid) =>
+    readdirSync(`/proc/${pid}/fd`).map((fd) => `/proc/${pid}/fd/${fd}`),
+  );
   const sizes = new Map<number, number>();
   for (const path of [...named, ...open]) {
     try {

@@ -168,7 +168,10 @@ async function diff(context: Context, a: string, b: string, { all }: { all?: boo
       : `${formatBytes(bytes)} differ, in ${counted(ranges.length, 'range')}.`,
     ...Object.entries(difference.disks)
       .filter(([, disk]) => disk.bytes > 0)
-      .map(([name, disk]) => `${name}: ${formatBytes(disk.bytes)} differ, in ${counted(disk.ranges.length, 'range')}.`),
+      .map(
+        ([name, disk]) =>
+          `${name}: ${formatBytes(disk.bytes)} differ, in ${counted(disk.ranges.length, 'range')}.`,
+      ),
   ]);
 }
 

@@ -42,8 +42,14 @@ export async function checkFuse(machine: Machine, scratchDir: string): Promise<s
   const server = await DiskServer.start(settings).catch(async (error: Error) => {
     if (!hasCode(error, 'FUSE_UNAVAILABLE')) throw error;
     if (!existsSync('/dev/fuse')) throw new Problem(error.message, ['sudo modprobe fuse']);
-    const mayOpen = await access('/dev/fuse', constants.R_OK | constants.W_OK).then(() => true, unless('EACCES', 'EPERM'));
-    throw new Problem(error.message, mayOpen ? install(machine, ['fuse3']) : await grantAccess(machine, '/dev/fuse'));
+    const mayOpen = await access('/dev/fuse', constants.R_OK | constants.W_OK).then(
+      () => true,
+      unless('EACCES', 'EPERM'),
+    );
+    throw new Problem(
+      error.message,
+      mayOpen ? install(machine, ['fuse3']) : await grantAccess(machine, '/dev/fuse'),
+    );
   });
   await server.close();
   return 'The disk server mounted its file system.';

@@ -31,7 +31,9 @@ export async function checkFiles(
   files: Readonly<Record<string, SharedFile>>,
   signal: AbortSignal | undefined,
 ): Promise<void> {
-  await Promise.all(Object.values(files).map((file) => file.checksum === undefined || checksumOf(file, signal)));
+  await Promise.all(
+    Object.values(files).map((file) => file.checksum === undefined || checksumOf(file, signal)),
+  );
 }
 
 function startReading(key: string, file: SharedFile): Reference<Promise<number>> {

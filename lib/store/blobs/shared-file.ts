@@ -13,7 +13,11 @@ export class SharedFile implements AsyncDisposable {
   readonly checksum: number | undefined;
   readonly #reference: Reference<string>;
 
-  constructor(source: string | Reference<string>, id: string = randomBytes(16).toString('hex'), checksum?: number) {
+  constructor(
+    source: string | Reference<string>,
+    id: string = randomBytes(16).toString('hex'),
+    checksum?: number,
+  ) {
     this.#reference = typeof source === 'string' ? Reference.to('file', source, remove) : source.clone();
     this.path = this.#reference.value;
     this.id = id;

@@ -53,8 +53,7 @@ export async function writeFirecrackerFiles(
 
   const drives = [...Object.keys(state.disks), ...drivesOf(state).map(([name]) => name)];
   // The drives' names are fixed by the vmstate, so ours give way.
-  const freeName = (name: string): string =>
-    drives.includes(name) ? freeName(`_${name}`) : name;
+  const freeName = (name: string): string => (drives.includes(name) ? freeName(`_${name}`) : name);
   const [vmstate, memory] = [freeName('vmstate'), freeName('memory')];
   await using temporary = await temporaryDirectory(dirname(dir));
   const staging = temporary.path;

@@ -130,7 +130,10 @@ class Unpacker implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     const closing = [...this.#targets.values()].flatMap(({ handle, file }) => [handle.close(), file.close()]);
-    return attemptAll('closing the files of an import', [...closing, ...Array.from(this.#disks.values(), (disk) => disk.close())]);
+    return attemptAll('closing the files of an import', [
+      ...closing,
+      ...Array.from(this.#disks.values(), (disk) => disk.close()),
+    ]);
   }
 
   #nameOf(path: string): string {

@@ -70,12 +70,18 @@ async function* entriesOf(
   yield { name: vmstateEntry, bytes: Buffer.from(state.vmstate) };
   yield* imagePieces(memoryFolder, memory, memory.size, signal);
   for (const drive of drives) yield* drivePieces(drive, signal);
-  for (const [name, disk] of disks) yield* imagePieces(driveFolder(name), await disk.layers(signal), disk.size, signal);
+  for (const [name, disk] of disks)
+    yield* imagePieces(driveFolder(name), await disk.layers(signal), disk.size, signal);
   // The digest is written only after this, so no reader accepts a drive that changed while it was read.
   await checkLinkedDrives(state.linked);
 }
 
-async function* imagePieces(folder: string, image: MemoryImage, size: number, signal: AbortSignal): AsyncGenerator<Entry> {
+async function* imagePieces(
+  folder: string,
+  image: MemoryImage,
+  size: number,
+  signal: AbortSignal,
+): AsyncGenerator<Entry> {
   await using zeros = MemoryImage.zeros(image.size);
   const used = await zeros.diff(image, { signal });
   let offset = 0;

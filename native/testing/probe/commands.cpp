@@ -128,8 +128,8 @@ class Step {
     return Activity::Busy;
   }
 
-  // After the range: the disk, the seed, and the shuffle's seed plus one. These two are never inlined, or their page of stack
-  // would cost every command a fault after a restore.
+  // After the range: the disk, the seed, and the shuffle's seed plus one. These two are never inlined, or
+  // their page of stack would cost every command a fault after a restore.
   [[gnu::noinline]] Activity writeDisk() {
     if (progress_.done == length_) return reply({});
     uint32_t page[kPageBytes / 4];

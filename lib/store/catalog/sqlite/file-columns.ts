@@ -17,12 +17,20 @@ export interface EncodedDisk {
   layers: EncodedStack;
 }
 
-export function encodeStack(layers: readonly StackedLayer[], numbers: ReadonlyMap<string, number>): EncodedStack {
-  return layers.map(({ id, visibleBytes }) => [numbers.get(layerFile(id)) as number, visibleBytes / pageBytes]);
+export function encodeStack(
+  layers: readonly StackedLayer[],
+  numbers: ReadonlyMap<string, number>,
+): EncodedStack {
+  return layers.map(({ id, visibleBytes }) => [
+    numbers.get(layerFile(id)) as number,
+    visibleBytes / pageBytes,
+  ]);
 }
 
 /** The memory's stack, which has no name, and then each disk's. */
-export function stacksIn(row: Pick<FileColumns, 'layers' | 'stacks'>): (Partial<EncodedDisk> & { layers: EncodedStack })[] {
+export function stacksIn(
+  row: Pick<FileColumns, 'layers' | 'stacks'>,
+): (Partial<EncodedDisk> & { layers: EncodedStack })[] {
   return [{ layers: JSON.parse(row.layers) as EncodedStack }, ...(JSON.parse(row.stacks) as EncodedDisk[])];
 }
 
@@ -31,5 +39,8 @@ export function numbersIn(entries: readonly (readonly [number, unknown])[]): num
 }
 
 export function fileNumbersIn(row: FileColumns): number[] {
-  return numbersIn([...stacksIn(row).flatMap(({ layers }) => layers), ...(JSON.parse(row.disks) as [number, string][])]);
+  return numbersIn([
+    ...stacksIn(row).flatMap(({ layers }) => layers),
+    ...(JSON.parse(row.disks) as [number, string][]),
+  ]);
 }

@@ -26,8 +26,19 @@ function search(db: Connection, skipped: readonly string[]): MergeCandidate | un
     const idOf = idsByNumber(db, files);
     const stacks = db
       .all<StackRow>('SELECT id, memory_bytes, layers, stacks FROM states ORDER BY number')
-      .flatMap((row) => stacksIn(row).map(({ name, bytes = row.memory_bytes, layers }) => ({ id: row.id, disk: name, bytes, layers })));
-    const toStack = ({ id, disk, layers }: (typeof stacks)[number]): Stack => ({ id, disk, layers: numbersIn(layers).map(idOf) });
+      .flatMap((row) =>
+        stacksIn(row).map(({ name, bytes = row.memory_bytes, layers }) => ({
+          id: row.id,
+          disk: name,
+          bytes,
+          layers,
+        })),
+      );
+    const toStack = ({ id, disk, layers }: (typeof stacks)[number]): Stack => ({
+      id,
+      disk,
+      layers: numbersIn(layers).map(idOf),
+    });
 
     const skip = new Set(skipped);
     const seen = new Set<number>();
@@ -40,7 +51,9 @@ function search(db: Connection, skipped: readonly string[]): MergeCandidate | un
       }));
       if (skip.has(key) || worthMerging(sizes).length === 0) continue;
       const numbers = new Set(numbersIn(owned));
-      const users = stacks.filter((other) => other !== stack && other.layers.some(([file]) => numbers.has(file)));
+      const users = stacks.filter(
+        (other) => other !== stack && other.layers.some(([file]) => numbers.has(file)),
+      );
       return {
         ...toStack(stack),
         key,
@@ -69,7 +82,9 @@ export function restack(
       const stored = stacksOf(id).find(({ name }) => name === disk);
       const numbers = numbersByName(db, layers.map(layerFile));
       const expected = layers.map((layer) => numbers.get(layerFile(layer)));
-      return stored && numbersIn(stored.layers).join() === expected.join() ? numbersIn(stored.layers) : undefined;
+      return stored && numbersIn(stored.layers).join() === expected.join()
+        ? numbersIn(stored.layers)
+        : undefined;
     });
     const frees = filesNamed(db, merged.map(layerFile)).every((file) => file.uses === uses.get(file.name));
     if (!frees || current.includes(undefined)) return { applied: false };
@@ -83,7 +98,12 @@ export function restack(
       const [memory, ...disks] = stacksOf(id).map((stack) =>
         stack.name === disk ? { ...stack, layers: encodeStack(next, numbers) } : stack,
       );
-      db.run('UPDATE states SET layers = ?, stacks = ? WHERE id = ?', JSON.stringify(memory?.layers), JSON.stringify(disks), id);
+      db.run(
+        'UPDATE states SET layers = ?, stacks = ? WHERE id = ?',
+        JSON.stringify(memory?.layers),
+        JSON.stringify(disks),
+        id,
+      );
       countUses(db, [...numbers.values()], 1, change);
     }
     for (const numbers of current as number[][]) countUses(db, numbers, -1, change);

@@ -99,7 +99,8 @@ export async function readState(db: Connection, id: string): Promise<StateEntry 
     const { memoryBytes, origin, layers, stacks, disks, linked, machine } = parseStateRow(db.dir, id, row);
     const files = filesNumbered(db, fileNumbersIn(row));
     const idOf = idsByNumber(db, files);
-    const decode = (stack: EncodedStack): StackedLayer[] => stack.map(([file, pages]) => ({ id: idOf(file), visibleBytes: pages * pageBytes }));
+    const decode = (stack: EncodedStack): StackedLayer[] =>
+      stack.map(([file, pages]) => ({ id: idOf(file), visibleBytes: pages * pageBytes }));
     const checksums = new Map(files.map(({ number, checksum }) => [number, checksum ?? undefined]));
     const vmstate = new Uint8Array(row.vmstate);
     return {
