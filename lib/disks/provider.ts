@@ -77,7 +77,8 @@ export class DiskProvider {
   /** A pmem drive is mapped into the guest, whose writes to it no server would see. */
   async #serverFor(drive: DriveSpec, signal: AbortSignal): Promise<DiskServer | undefined> {
     if (this.#mode === 'cloned' || drive.kind === 'pmem') return undefined;
-    const starting = (this.#starting ??= optional(this.#start()));
+    this.#starting ??= optional(this.#start());
+    const starting = this.#starting;
     const server = await abortable(starting, signal);
     if (!server?.end) return server;
     if (this.#starting === starting) this.#starting = undefined;

@@ -210,7 +210,7 @@ export class DiskServer {
     const [kind, number, value = '', errno, ...words] = text.split(' ');
     const id = Number(number);
     const failure = (): Error => makeError(value, words.join(' '), '', Number(errno));
-    if (kind === 'fault') return this.listeners.get(id)?.(failure());
+    if (kind === 'fault') return void this.listeners.get(id)?.(failure());
     const answer = this.#waiting.get(id);
     this.#waiting.delete(id);
     if (kind === 'done') answer?.resolve({ value: Number(value), file });

@@ -1,7 +1,6 @@
 import { execFileSync, spawnSync } from 'node:child_process';
 import {
   chmodSync,
-  cpSync,
   mkdirSync,
   readdirSync,
   readlinkSync,
@@ -15,18 +14,7 @@ import { fileURLToPath } from 'node:url';
 import { afterEach, expect, test, vi } from 'vitest';
 import { defaultStoreDir } from '#lib/store/index.js';
 import { fingerprint, helpersUrl, scriptArguments, tempDir, testStore } from './setup.js';
-import {
-  bytesOf,
-  contentOf,
-  fill,
-  keep,
-  keptFiles,
-  memoryOf,
-  newDisk,
-  openStore,
-  origin,
-  sha256,
-} from './states.js';
+import { bytesOf, contentOf, fill, keep, keptFiles, memoryOf, newDisk, openStore, sha256 } from './states.js';
 
 afterEach(() => vi.unstubAllEnvs());
 

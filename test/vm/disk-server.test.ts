@@ -58,13 +58,16 @@ const forkWithDisk = (hostOptions = '{}') => `import { readFileSync, writeFileSy
   report([disks[0].mode, await new Probe(children[0]).checksumDisk(), mounts]);
   await host.close();`;
 
-/** Runs a command where /dev/fuse is another file, as far as it can see. */
-const withDevice = (prepare: string) => [
-  ...['unshare', '--mount', 'sh', '-c'],
-  `mount -t tmpfs none "$0" && ${prepare} && mount --bind "$0/fuse" /dev/fuse && exec "$@"`,
-  scratchDir(),
-];
-const withOpenFuse = () => withDevice('mknod -m 666 "$0/fuse" c 10 229');
+/** Goes before a command, which then sees device files of our own that any user may open. */
+function withDevices(fuseMinor = 229): string[] {
+  const steps = [
+    'mount -t tmpfs none "$0"',
+    `mknod "$0/fuse" c 10 ${fuseMinor}`,
+    'for name in kvm userfaultfd; do [ ! -e /dev/$name ] || cp -a /dev/$name "$0"; done',
+    'for file in "$0"/*; do chmod 666 "$file"; mount --bind "$file" /dev/$(basename "$file"); done',
+  ];
+  return ['unshare', '--mount', 'sh', '-ec', `${steps.join('; ')}; exec "$@"`, scratchDir()];
+}
 
 describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse})` : ''}`, () => {
   onEachBench((binary) => {
@@ -119,7 +122,7 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
         (!works(...(asUser as [string]), 'unshare', '-Urm', 'true') && 'there are no user namespaces'),
       'an ordinary user is served through a user namespace',
       async () => {
-        const under = [...withOpenFuse(), ...asUser];
+        const under = [...withDevices(), ...asUser];
         expect(await runProgram(binary, forkWithDisk(), { under })).toEqual(['served', sumOf(2), false]);
       },
     );
@@ -253,7 +256,7 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
         scratchDir(),
       ];
       const under = [
-        ...withOpenFuse(),
+        ...withDevices(),
         ...inNewRoot,
         'setpriv',
         '--reuid=65534',
@@ -287,7 +290,7 @@ testUnless(
   whyNoMounts || whyNoFuse,
   'without FUSE, drives are cloned, unless they must be served, and doctor says so',
   async () => {
-    const under = withDevice('mknod -m 666 "$0/fuse" c 10 254');
+    const under = withDevices(0xfffff);
     expect(await runProgram(simulator, forkWithDisk(), { under })).toEqual(['cloned', sumOf(2), false]);
     const body = `import { writeFileSync } from 'node:fs';
     writeFileSync('disk', '');
