@@ -71,12 +71,12 @@ async function forksAfterWriting(
     const seed = turn + 1;
     // The baseline comes first, so that it meets none of the disk's writeback.
     await using bare = await bootWith(host, undefined);
-    await probeOf(bare).ping();
+    await probeOf(bare).fill({ mib: 1, seed });
     const [pauseWithout, lastWithout] = await forkOf(bare);
     await using parent = await bootWith(host, image);
-    await probeOf(parent).writeDisk({ mib: writtenMiB, seed });
+    await tile(parent, writtenMiB, seed);
     const [pauseWith, lastWith] = await forkOf(parent, (child) =>
-      verifyDisk(child, (writtenMiB - 1) * mib, seed),
+      verifyTile(child, (writtenMiB - 1) * mib, seed),
     );
     await parent.close();
     await sleep(lab.quick ? 0 : 1000);
@@ -89,7 +89,7 @@ async function compareStorage(lab: Lab, image: string, compare: Compare): Promis
   await using opened = await openHost(lab, { dir: lab.diskDir });
   const { host } = opened;
   await using vm = await bootWith(host, image);
-  await probeOf(vm).writeDisk({ mib: lab.quick ? 16 : 1024, seed: 1 });
+  await tile(vm, lab.quick ? 16 : 1024, 1);
   await (await vm.snapshot()).close();
 
   // The file system's own count includes files that have no name.
@@ -100,7 +100,7 @@ async function compareStorage(lab: Lab, image: string, compare: Compare): Promis
   const before = await usedKiB();
   {
     await using fork = await vm.fork({ count: children });
-    await Promise.all([fork.drained, ...fork.children.map((child) => verifyDisk(child, 0, 1))]);
+    await Promise.all([fork.drained, ...fork.children.map((child) => verifyTile(child, 0, 1))]);
     compare(
       1,
       'KiB of storage for each idle child, over 1 MiB',
@@ -166,9 +166,14 @@ async function compareAccess(lab: Lab, image: string, compare: Compare): Promise
   }
 }
 
-async function verifyDisk(vm: Vm, offset: number, seed: number): Promise<void> {
+async function tile(vm: Vm, sizeMiB: number, seed: number): Promise<void> {
+  await probeOf(vm).fill({ mib: 1, seed });
+  await probeOf(vm).tileDisk({ mib: sizeMiB });
+}
+
+async function verifyTile(vm: Vm, offset: number, seed: number): Promise<void> {
   const expected = new Uint8Array(16 * pageBytes);
-  fillPattern(expected, offset, seed);
+  fillPattern(expected, 0, seed);
   if (
     (await probeOf(vm).checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset)
   ) {

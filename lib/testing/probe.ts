@@ -222,6 +222,12 @@ export class Probe {
     await this.#channel.call({ name: 'readDisk', letter: 'R', numbers: encodeDiskRange(options), signal });
   }
 
+  /** Writes the arena's first MiB over each whole MiB of the range, which is the quick way to fill a disk. */
+  async tileDisk(options: Omit<DiskOptions, 'order'> = {}): Promise<void> {
+    const { signal } = checkOptions('options', options, [...rangeOptionKeys, 'disk']);
+    await this.#channel.call({ name: 'tileDisk', letter: 'T', numbers: encodeDiskRange(options), signal });
+  }
+
   /** Resets the machine, which ends its process. Resolves when the VM or its console has ended. */
   async reboot(options: WaitOptions = {}): Promise<void> {
     await this.#call(options, [], { name: 'reboot', letter: 'q', endsVm: true });

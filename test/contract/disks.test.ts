@@ -65,6 +65,19 @@ for (const bench of benches) {
       expect(await vm.probe.checksum({ mib: 1 })).toBe(diskFilledWith(1));
     });
 
+    test('give the same bytes in a random order, and take tiles of a MiB', async () => {
+      const path = newDisk(4 * mib);
+      const { probe } = await boot(binary, { devices: drive('a', path) });
+      await probe.writeDisk({ mib: 1, seed: 1, order: 'random' });
+      await probe.readDisk({ mib: 1, order: 'random' });
+      await probe.tileDisk({ offsetMiB: 1, length: 2 * mib + page });
+      const tile = Buffer.alloc(mib);
+      fillPattern(tile, 0, 1);
+      const expected = Buffer.concat([tile, tile, tile, Buffer.alloc(mib)]);
+      expect(readFileSync(path).equals(expected)).toBe(true);
+      expect(await probe.checksumDisk({ order: 'random' })).toBe(checksumOf(expected, 0));
+    });
+
     test('refuse what is absent, out of range or read-only', async () => {
       const devices = {
         ...drive('a', newDisk(8 * page), { is_read_only: true }),

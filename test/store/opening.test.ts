@@ -14,7 +14,7 @@ import { fileURLToPath } from 'node:url';
 import { afterEach, expect, test, vi } from 'vitest';
 import { defaultStoreDir } from '#lib/store/index.js';
 import { fingerprint, helpersUrl, scriptArguments, tempDir, testStore } from './setup.js';
-import { bytesOf, contentOf, fill, keep, keptFiles, memoryOf, newDisk, openStore, sha256 } from './states.js';
+import { bytesOf, fill, keep, keptFiles, memoryOf, newDisk, openStore, sha256 } from './states.js';
 
 afterEach(() => vi.unstubAllEnvs());
 

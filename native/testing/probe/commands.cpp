@@ -58,6 +58,8 @@ class Step {
         return onDisk(&Step::checksumDisk);
       case 'R':
         return onDisk(&Step::readDisk);
+      case 'T':
+        return onDisk(&Step::tileDisk);
       case 's':
         return stopWriter();
       case 'v':
@@ -152,6 +154,15 @@ class Step {
     if (progress_.done == length_) return reply({});
     const bool wasRead = transferPage(Transfer::FromDisk, machine_.writable(diskCursor()));
     return wasRead ? Activity::Busy : refuse(Refusal::DiskFailed);
+  }
+
+  Activity tileDisk() {
+    if (machine_.arenaBytes() < kTileBytes) return refuse(Refusal::OutsideArena);
+    if (length_ - progress_.done < kTileBytes) return reply({});
+    const uint64_t offset = cursor();
+    progress_.done += kTileBytes;
+    return machine_.writeTile(static_cast<uint32_t>(argument(2)), offset) ? Activity::Busy
+                                                                          : refuse(Refusal::DiskFailed);
   }
 
   bool transferPage(Transfer transfer, uint32_t* page) {

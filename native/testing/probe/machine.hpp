@@ -12,6 +12,7 @@ constexpr uint32_t kMaxDisks = 4;
 constexpr uint64_t kArenaFileOffset = uint64_t{2} << 20;
 // The most that Firecracker's balloon takes in one request.
 constexpr uint64_t kMaxDiscardBytes = 256 * kPageBytes;
+constexpr uint32_t kTileBytes = 256 * kPageBytes;
 
 enum class Transfer : uint8_t { FromDisk, ToDisk };
 
@@ -40,6 +41,14 @@ class Machine {
   virtual uint64_t diskBytes(uint32_t disk) = 0;
   // The disk must be present. `offset` is on the disk.
   virtual bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) = 0;
+  // Writes the first kTileBytes of the arena to a disk. A real device takes them in one request.
+  virtual bool writeTile(uint32_t disk, uint64_t offset) {
+    for (uint64_t done = 0; done < kTileBytes; done += kPageBytes) {
+      if (!transferPage(Transfer::ToDisk, disk, offset + done, const_cast<uint32_t*>(readable(done))))
+        return false;
+    }
+    return true;
+  }
 
  protected:
   ~Machine() = default;

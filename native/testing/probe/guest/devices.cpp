@@ -29,12 +29,11 @@ uint64_t Disk::bytes() const {
   return (uint64_t{device_.readConfig(4)} << 32 | device_.readConfig(0)) * kSectorBytes;
 }
 
-bool Disk::transferPage(Transfer transfer, uint64_t offset, uint32_t* page) {
-  const bool reads = transfer == Transfer::FromDisk;
+bool Disk::transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes) {
+  const bool reads = direction == Transfer::FromDisk;
   const volatile uint64_t typeAndSector[2] = {reads ? 0U : 1U, offset / kSectorBytes};
   volatile uint8_t status = 1;
-  device_.request(
-      {{typeAndSector, sizeof typeAndSector, false}, {page, kPageBytes, reads}, {&status, 1, true}});
+  device_.request({{typeAndSector, sizeof typeAndSector, false}, {words, bytes, reads}, {&status, 1, true}});
   return status == 0;
 }
 

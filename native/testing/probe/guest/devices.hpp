@@ -21,7 +21,7 @@ class Disk {
  public:
   bool attach(const char* commandLine, uint32_t nth);
   uint64_t bytes() const;
-  bool transferPage(Transfer transfer, uint64_t offset, uint32_t* page);
+  bool transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes);
 
  private:
   VirtioDevice device_;

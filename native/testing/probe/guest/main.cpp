@@ -59,7 +59,11 @@ class VirtualMachine final : public Machine {
   }
 
   bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) override {
-    return disks_[disk].transferPage(transfer, offset, page);
+    return disks_[disk].transfer(transfer, offset, page, kPageBytes);
+  }
+
+  bool writeTile(uint32_t disk, uint64_t offset) override {
+    return disks_[disk].transfer(Transfer::ToDisk, offset, writable(0), kTileBytes);
   }
 
  private:
