@@ -119,7 +119,7 @@ async function compareStorage(lab: Lab, image: string, compare: Compare): Promis
 }
 
 async function compareAccess(lab: Lab, image: string, compare: Compare): Promise<void> {
-  const [spanMiB, depth] = lab.quick ? [1, 4] : [64, 200];
+  const [spanMiB, depth] = lab.quick ? [1, 4] : [32, 200];
   lab.progress(`reads and writes, at depths 1 and ${depth}`);
   await using served = await openHost(lab, { dir: lab.diskDir });
   await using plain = await openHost(lab, { dir: lab.diskDir, disks: 'cloned' });

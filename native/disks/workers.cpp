@@ -4,7 +4,6 @@
 #include <poll.h>
 
 #include "disks/fuse.hpp"
-#include "os/busy-poll.hpp"
 
 namespace vmfork::disks {
 namespace {
@@ -26,18 +25,14 @@ void Workers::work() {
   nameThread("vmfork-serve");
   setSlice(0, Slice::Short);
   FuseSession session(device_, control_);
-  BusyPoll busyPoll;
-  const auto receive = [&] { return session.receive(); };
   for (;;) {
     if (listening_++ > 0) {
-      // One that is behind needs every thread, and each takes a request as long as there are any.
-      const bool hasWork = receive();
+      // Another thread listens, so this one stays only while requests queue up.
+      const bool hasWork = session.receive();
       if (--listening_ > 0 && !hasWork) rest();
       if (!hasWork) continue;
     } else {
-      if (!busyPoll.tryBriefly(receive)) {
-        while (!hasRequest(-1) || !receive()) continue;
-      }
+      while (!hasRequest(-1) || !session.receive()) continue;
       --listening_;
     }
     if (!wasActive_.exchange(true)) wasActive_.notify_one();
