@@ -5,8 +5,16 @@ import { worthMerging } from '../../merge-policy.js';
 import type { Holder, MergeCandidate, Restacking, Stack } from '../records.js';
 import type { Connection } from './connection.js';
 import { encodeStack, type FileColumns, fileNumbersIn, numbersIn, stacksIn } from './file-columns.js';
-import { adoptFiles, changeFiles, countUses, type FileRow, type FilesChanged, filesNamed } from './files.js';
-import { countHolders, idsByNumber, numbersByName } from './states.js';
+import {
+  adoptFiles,
+  changeFiles,
+  countUses,
+  type FileRow,
+  type FilesChanged,
+  filesNamed,
+  numbersByName,
+} from './files.js';
+import { countHolders, idsByNumber } from './states.js';
 
 type StackRow = FileColumns & { id: string; memory_bytes: number };
 

@@ -9,7 +9,7 @@ import type { Sizes, StateEntry, Totals } from '../records.js';
 import type { Connection } from './connection.js';
 import { damagedStore } from './failures.js';
 import { type EncodedStack, encodeStack, type FileColumns, fileNumbersIn } from './file-columns.js';
-import { adoptFiles, type Change, countUses, type FileRow, filesNamed, filesNumbered } from './files.js';
+import { adoptFiles, type Change, countUses, type FileRow, filesNumbered, numbersByName } from './files.js';
 
 interface StateRow extends FileColumns {
   memory_bytes: number;
@@ -65,10 +65,6 @@ function recordChecksum(db: Connection, { id, name, checksum }: StoredFile): voi
 
 export function hasState(db: Connection, id: string): boolean {
   return db.first('SELECT 1 FROM states WHERE id = ?', id) !== undefined;
-}
-
-export function numbersByName(db: Connection, names: readonly string[]): Map<string, number> {
-  return new Map(filesNamed(db, names).map(({ name, number }) => [name, number]));
 }
 
 /** How many names and suspended VMs hold a state. */
