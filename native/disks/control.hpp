@@ -38,7 +38,7 @@ class Control {
   Table<Stack> stacks_;
   Table<Drive> drives_;
   // A request may wait for its drive or the host's disk, and must hold up no other.
-  TaskPool requests_{"vmfork-control", 256, Slice::Short};
+  TaskPool requests_{"vmfork-control", 256};
 };
 
 }  // namespace vmfork::disks

@@ -39,7 +39,6 @@ void raiseFileLimit() {
     ::_exit(1);
   }
   control.greet(mount.root.get());
-  setSlice(0, Slice::Short);
   control.serve();
   ::_exit(0);
 }

@@ -23,7 +23,6 @@ Workers::Workers(int device, const Control& control) : device_(device), control_
 // A failure here means that the mount is gone, and ends the process.
 void Workers::work() {
   nameThread("vmfork-serve");
-  setSlice(0, Slice::Short);
   FuseSession session(device_, control_);
   for (;;) {
     if (listening_++ > 0) {
@@ -49,7 +48,6 @@ void Workers::rest() {
 
 void Workers::watch() {
   nameThread("vmfork-watch");
-  setSlice(0, Slice::Short);
   for (;;) {
     std::this_thread::sleep_for(kWatchPeriod);
     const bool wasActive = wasActive_.exchange(false);

@@ -18,7 +18,7 @@ test.each([
   [TypeError, 'MemoryImage.open', () => new MemoryImage('memory')],
   [RangeError, 'size', () => MemoryImage.zeros(0)],
   [RangeError, 'multiple', () => MemoryImage.zeros(page + 1)],
-  [RangeError, 'size', () => MemoryImage.zeros(2 ** 41)],
+  [RangeError, 'size', () => MemoryImage.zeros(2 ** 43)],
   [TypeError, 'offset', (image) => image.read(0n, 1)],
   [TypeError, 'length', (image) => image.read(0)],
   [RangeError, 'offset', (image) => image.read(-1, 1)],

@@ -194,6 +194,7 @@ describe('keeping', () => {
     const a = await keep(store, 'a', 64, fill(0, 32, 1));
     const b = await capture(store, a, [...fill(2, 3, 2), [10, 1], [20, 0], [40, 0]]);
     expect(await store.snapshots.diff('a', b)).toEqual({
+      disks: {},
       ranges: [
         { offset: 2 * page, length: 3 * page },
         { offset: 20 * page, length: page },

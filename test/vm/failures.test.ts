@@ -10,6 +10,7 @@ import {
   bytesHeld,
   childOf,
   childPids,
+  diskServerPids,
   eventually,
   expectConsistent,
   expectFailure,
@@ -102,7 +103,7 @@ onEachBench((binary) => {
         else aborts++;
         await expectSeeds(vm, 1, 2 + round);
         expect([vm.state, host.vms.list()]).toEqual(['running', [vm]]);
-        expect(childPids()).toEqual([vm.pid]);
+        expect(new Set(childPids())).toEqual(new Set([vm.pid, ...diskServerPids()]));
         await using child = await childOf(vm);
         await expectSeeds(child, 1, 2 + round);
       }
