@@ -1,9 +1,10 @@
 import { createReadStream } from 'node:fs';
-import { open } from 'node:fs/promises';
-import type { Readable } from 'node:stream';
+import { open, stat } from 'node:fs/promises';
+import { Readable } from 'node:stream';
 import { setImmediate } from 'node:timers/promises';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { streamTool, type Tool } from '../base/run-tool.js';
+import type { Content } from './tree.js';
 
 export interface Compression extends Tool {
   magic: Buffer;
@@ -39,31 +40,41 @@ export async function readHead(path: string | Buffer, length: number, position =
   }
 }
 
-/** A file to read, or the part of it from `start` up to `end`. */
-export interface Input {
-  path: string | Buffer;
+export interface Input extends Content {
   /** What to call it in errors. */
   label: string;
-  part?: { start: number; end: number; compression: Compression };
+}
+
+export async function wholeFile(source: string | Buffer): Promise<Content> {
+  return { source, offset: 0, size: (await stat(source)).size };
+}
+
+export function readStart({ source, offset, size }: Content, length: number): Promise<Buffer> {
+  return readHead(source, Math.min(length, size), offset);
+}
+
+export function streamOf({ source, offset, size }: Content): Readable {
+  if (size === 0) return Readable.from([]);
+  return createReadStream(source, { highWaterMark: 2 ** 20, start: offset, end: offset + size - 1 });
+}
+
+export async function findCompression(content: Content): Promise<Compression | undefined> {
+  return compressionOf(await readStart(content, tarMagic.end));
 }
 
 /** Hands `read` the plain bytes of a file, whether it is compressed or not. */
 export async function readDecompressed<Result>(
-  { path, label, part }: Input,
+  file: Input,
   signal: AbortSignal | undefined,
   read: (plain: Readable) => Promise<Result>,
 ): Promise<Result> {
-  const compression = part?.compression ?? compressionOf(await readHead(path, tarMagic.end));
-  const input = createReadStream(path, {
-    highWaterMark: 2 ** 20,
-    start: part?.start,
-    end: part && part.end - 1,
-  });
+  const compression = await findCompression(file);
+  const input = streamOf(file);
   try {
     return await (compression ? streamTool(compression, ['-dc'], { input, signal }, read) : read(input));
   } catch (error) {
     if (!hasCode(error, 'TOOL_FAILED')) throw error;
-    const message = `${label} is damaged or cut short (${(error as Error).message}). Get a new copy of it.`;
+    const message = `${file.label} is damaged or cut short (${(error as Error).message}). Get a new copy of it.`;
     throw new VmforkError('INVALID_FILE', message, { cause: error });
   } finally {
     input.destroy();

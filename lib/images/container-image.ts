@@ -1,13 +1,13 @@
 import { createHash } from 'node:crypto';
-import { createReadStream } from 'node:fs';
 import { VmforkError } from '../base/errors.js';
 import { throwIfAborted } from '../base/waiting.js';
+import { readStart, streamOf } from './compression.js';
 import { type ImageConfig, readJson, toImageConfig } from './image-config.js';
 import { type FileNode, type Tree, toRawPath } from './tree.js';
 
 export interface ContainerImage {
-  /** Tars, the lowest first. */
-  layers: FileNode[];
+  /** The lowest first. `open` checks and gives the tar, which need not be there if nobody asks for it. */
+  layers: { diffId: string | undefined; open(): Promise<FileNode> }[];
   config: ImageConfig;
 }
 
@@ -21,8 +21,10 @@ type Json = Readonly<Record<string, unknown>>;
 
 const hostArchitecture: string = process.arch === 'x64' ? 'amd64' : process.arch;
 const maxIndexDepth = 8;
+const maxManifests = 1000;
+const maxLayers = 1000;
 
-/** Reads a tree as an OCI layout or the output of `docker save`. Gives undefined if it is neither. */
+/** Reads a tree as an OCI layout, or what `docker save` or skopeo's `dir:` writes. Gives undefined for others. */
 export async function openContainerImage(
   archive: Tree,
   label: string,
@@ -30,15 +32,36 @@ export async function openContainerImage(
 ): Promise<ContainerImage | undefined> {
   const manifest = (await dockerManifest(archive, label)) ?? (await ociManifest(archive, label));
   if (!manifest) return undefined;
+  if (manifest.layers.length > maxLayers) {
+    const message = `${label} has more than ${maxLayers} layers. Squash some of them.`;
+    throw new VmforkError('RESOURCE_LIMIT', message, { maxLayers });
+  }
 
   await checkedBlob(archive, manifest.config, label, signal);
-  const { config, architecture, os } = await readObject(archive, manifest.config, label);
+  const document = await readObject(archive, manifest.config, label);
+  const { config, architecture, os, rootfs } = document;
   if (!runsHere({ architecture, os })) throw wrongPlatform(label, [`${os}/${architecture}`]);
   const { Env, WorkingDir, User } = asObject(config);
 
-  const layers: FileNode[] = [];
-  for (const path of manifest.layers) layers.push(await checkedBlob(archive, path, label, signal));
+  const diffIds = diffIdsOf(document);
+  if (asArray(asObject(rootfs).diff_ids).length > 0 && diffIds?.length !== manifest.layers.length) {
+    throw damaged(label, 'its diff_ids do not list its layers');
+  }
+  const layers = manifest.layers.map((path, index) => ({
+    diffId: diffIds?.[index],
+    open: () => checkedBlob(archive, path, label, signal),
+  }));
   return { layers, config: toImageConfig(`The configuration of ${label}`, Env, WorkingDir, User) };
+}
+
+/** The digests of an image's uncompressed layers, unless its configuration has no usable list of them. */
+export function diffIdsOf(config: unknown): string[] | undefined {
+  const { diff_ids: list } = asObject(asObject(config).rootfs);
+  return Array.isArray(list) && list.length <= maxLayers && list.every(isDigest) ? list : undefined;
+}
+
+export function isDigest(value: unknown): value is string {
+  return typeof value === 'string' && /^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/.test(value);
 }
 
 async function dockerManifest(archive: Tree, label: string): Promise<Manifest | undefined> {
@@ -50,44 +73,65 @@ async function dockerManifest(archive: Tree, label: string): Promise<Manifest | 
 }
 
 async function ociManifest(archive: Tree, label: string): Promise<Manifest | undefined> {
-  if (!archive.find('oci-layout')) return undefined;
-  let document = await readObject(archive, 'index.json', label);
+  const isLayout = archive.find('oci-layout') !== undefined;
+  if (!isLayout && !(await isSkopeoDirectory(archive))) return undefined;
+  const pathOf = (descriptor: unknown, suffix = ''): string => {
+    const { digest } = asObject(descriptor);
+    if (!isDigest(digest)) throw damaged(label, 'a digest is missing or malformed');
+    return isLayout ? `blobs/${digest.replace(':', '/')}` : `${digest.split(':')[1]}${suffix}`;
+  };
+  const read = (descriptor: Json): Promise<Json> => readObject(archive, pathOf(descriptor, '.manifest.json'), label);
+
+  let document = await readObject(archive, isLayout ? 'index.json' : 'manifest.json', label);
   for (let depth = 0; depth < maxIndexDepth && !Array.isArray(document.layers); depth++) {
-    document = await readObject(archive, chooseManifest(document, label), label);
+    document = await chooseManifest(document, read, label);
   }
-  const layers = asArray(document.layers).map((layer) => blobPath(layer, label));
-  return { config: blobPath(document.config, label), layers };
+  return { config: pathOf(document.config), layers: asArray(document.layers).map((layer) => pathOf(layer)) };
 }
 
-function chooseManifest(index: Json, label: string): string {
+async function isSkopeoDirectory(archive: Tree): Promise<boolean> {
+  const [version, mark] = [archive.find('version'), 'Directory Transport Version'];
+  return version?.type === 'file' && (await readStart(version, mark.length)).toString() === mark;
+}
+
+async function chooseManifest(index: Json, read: (descriptor: Json) => Promise<Json>, label: string): Promise<Json> {
   const offered = asArray(index.manifests).map(asObject);
-  if (offered.length === 0) throw damaged(label, 'its index lists no image');
-  const usable = offered.filter(({ platform }) => runsHere(asObject(platform)));
-  // One image may be listed under several tags.
-  const paths = [...new Set(usable.map((descriptor) => blobPath(descriptor, label)))];
-  if (paths[0] === undefined) {
-    const platforms = offered.map(({ platform }) => asObject(platform));
+  const platforms = offered.map(({ platform }) => asObject(platform));
+  if (offered.length > 0 && !platforms.some(runsHere)) {
     throw wrongPlatform(
       label,
       platforms.map(({ os, architecture }) => `${os}/${architecture}`),
     );
   }
-  // Variants of one platform, such as amd64/v3, follow the baseline.
-  const isVariant = ({ platform }: Json): boolean => asObject(platform).variant !== undefined;
-  if (paths.length > 1 && !usable.slice(1).every(isVariant)) throw severalImages(label, paths.length);
-  return paths[0];
+  // One image may be listed under several tags. Variants of one platform, such as amd64/v3, follow the baseline.
+  const images = new Map<unknown, Json>();
+  for (const descriptor of offered.slice(0, maxManifests)) {
+    const platform = asObject(descriptor.platform);
+    if (!runsHere(platform) || (images.size > 0 && platform.variant !== undefined)) continue;
+    const document = await read(descriptor);
+    if (!isArtifact(document)) images.set(descriptor.digest, document);
+  }
+  const [first] = images.values();
+  if (!first) throw damaged(label, 'its index lists no image');
+  if (images.size > 1) throw severalImages(label, images.size);
+  return first;
+}
+
+/** Such as a signature or an SBOM, which registries keep beside an image. */
+function isArtifact({ artifactType, config, layers }: Json): boolean {
+  const hasOtherType = (descriptor: unknown, expected: RegExp): boolean => {
+    const { mediaType } = asObject(descriptor);
+    return typeof mediaType === 'string' && !expected.test(mediaType);
+  };
+  return (
+    artifactType !== undefined ||
+    hasOtherType(config, /image\.(config\.)?v1\+json$/) ||
+    asArray(layers).some((layer) => hasOtherType(layer, /\btar\b/))
+  );
 }
 
 function runsHere({ os, architecture }: Json): boolean {
   return (os || 'linux') === 'linux' && (architecture || hostArchitecture) === hostArchitecture;
-}
-
-function blobPath(descriptor: unknown, label: string): string {
-  const { digest } = asObject(descriptor);
-  if (typeof digest !== 'string' || !/^sha(256|512):[0-9a-f]+$/.test(digest)) {
-    throw damaged(label, 'a digest is missing or malformed');
-  }
-  return `blobs/${digest.replace(':', '/')}`;
 }
 
 async function checkedBlob(
@@ -101,7 +145,7 @@ async function checkedBlob(
   const [, algorithm, digest] = /^blobs\/(sha256|sha512)\/(\w+)$/.exec(path) ?? [];
   if (!algorithm) return node;
   const hash = createHash(algorithm);
-  for await (const chunk of createReadStream(node.content, { highWaterMark: 2 ** 20 })) {
+  for await (const chunk of streamOf(node)) {
     throwIfAborted(signal);
     hash.update(chunk);
   }

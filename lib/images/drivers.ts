@@ -1,9 +1,9 @@
-import { readFile } from 'node:fs/promises';
 import { basename } from 'node:path';
 import { VmforkError } from '../base/errors.js';
+import { type Input, readWhole, wholeFile } from './compression.js';
 import { findText } from './kernel-image.js';
 import { type KernelModule, moduleName, readModule } from './kernel-module.js';
-import type { Kernel } from './kernel-source.js';
+import type { Kernel, ModuleFile } from './kernel-source.js';
 
 export interface Drivers {
   /** Each after those that it depends on. */
@@ -35,16 +35,18 @@ const drivers: readonly Driver[] = [
   { name: 'overlay', need: 'boot', marker: 'overlayfs: ' },
 ];
 
+export const driverNames: readonly string[] = drivers.map(({ name }) => name);
+
 /** ext4 has this complaint only when it was built without CONFIG_FS_DAX. */
 const noDaxMarker = 'dax option not supported';
 
 /** Picks the modules that a guest needs, or says which drivers the kernel lacks. */
 export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefined): Promise<Drivers> {
-  const files = new Map<string, string | Buffer>();
+  const files = new Map<string, ModuleFile>();
   for (const [file, path] of kernel.moduleFiles) {
     if (/\.ko(\.\w+)?$/.test(file)) files.set(moduleName(file), path);
   }
-  const builtIn = await builtInDrivers(kernel);
+  const builtIn = await builtInDrivers(kernel, signal);
   const absent = drivers.filter(({ name }) => !builtIn.has(name) && !files.has(name));
   const missing = absent.filter(({ need }) => need === 'boot').map(({ name }) => name);
   if (missing.length > 0) throw lacking(kernel, missing);
@@ -56,7 +58,7 @@ export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefi
     visited.add(name);
     const path = files.get(name);
     if (!path) throw lacking(kernel, [name]);
-    const module = await readModule(name, { path, label: `The module ${name} of ${kernel.label}` }, signal);
+    const module = await readModule(name, await inputOf(path, `The module ${name} of ${kernel.label}`), signal);
     if (module.release !== kernel.release) {
       const message = `The module ${name} is for Linux ${module.release}, but ${kernel.label} is ${kernel.release}. Set modules to that kernel's own.`;
       throw new VmforkError('INVALID_FILE', message);
@@ -73,10 +75,16 @@ export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefi
   };
 }
 
-async function builtInDrivers({ elf, moduleFiles }: Kernel): Promise<Set<string>> {
+async function inputOf(file: ModuleFile, label: string): Promise<Input> {
+  return { ...(typeof file === 'string' ? await wholeFile(file) : file), label };
+}
+
+async function builtInDrivers({ elf, label, moduleFiles }: Kernel, signal: AbortSignal | undefined): Promise<Set<string>> {
   const list = moduleFiles.get('modules.builtin');
-  if (list)
-    return new Set((await readFile(list, 'utf8')).split('\n').map((path) => moduleName(basename(path))));
+  if (list) {
+    const text = await readWhole(await inputOf(list, `The list of built-in modules of ${label}`), signal);
+    return new Set(text.toString().split('\n').map((path) => moduleName(basename(path))));
+  }
   const found = new Set<string>();
   for (const { name, marker } of drivers) {
     if (marker && (await findText(elf, marker)) !== -1) found.add(name);

@@ -1,5 +1,6 @@
-import { readFile } from 'node:fs/promises';
+import { writeFile } from 'node:fs/promises';
 import { VmforkError } from '../base/errors.js';
+import { readStart } from './compression.js';
 import { type Tree, toRawPath } from './tree.js';
 import type { Workspace } from './workspace.js';
 
@@ -17,7 +18,7 @@ const maxJsonBytes = 4 * 2 ** 20;
 export async function readJson(tree: Tree, path: string): Promise<unknown> {
   const node = tree.find(toRawPath(path));
   if (node?.type !== 'file' || node.size > maxJsonBytes) return undefined;
-  const text = new TextDecoder().decode(await readFile(node.content));
+  const text = new TextDecoder().decode(await readStart(node, node.size));
   try {
     return JSON.parse(text);
   } catch {
@@ -49,14 +50,16 @@ export async function readOwnConfig(tree: Tree): Promise<ImageConfig> {
 
 export async function addConfig(tree: Tree, config: ImageConfig, workspace: Workspace): Promise<void> {
   const bytes = Buffer.from(`${JSON.stringify(config)}\n`);
-  const content = await workspace.store([bytes]);
+  const source = workspace.newPath();
+  await writeFile(source, bytes);
   tree.add(configPath, {
     type: 'file',
     mode: 0o644,
     uid: 0,
     gid: 0,
     mtimeSeconds: 0,
+    source,
+    offset: 0,
     size: bytes.length,
-    content,
   });
 }

@@ -1,9 +1,6 @@
-export {
-  type BootFiles,
-  type BootFilesOptions,
-  type BuildProgress,
-  prepareBootFiles,
-  type RootKind,
-} from './boot-files.js';
+export { type BootFiles, type BootFilesOptions, prepareBootFiles } from './boot-files.js';
+export type { BuildProgress, SourceOptions } from './build-steps.js';
 export { makeOverlayDisk } from './ext4.js';
 export type { ImageConfig } from './image-config.js';
+export { type LayeredFiles, prepareLayeredFiles } from './layered-files.js';
+export { affordableKinds, deviceName, type RootKind, rootBootArgs } from './root-devices.js';

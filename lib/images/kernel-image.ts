@@ -1,6 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
 import { VmforkError } from '../base/errors.js';
-import { compressionOf, type Input, readHead, readWhole } from './compression.js';
+import { compressionOf, type Input, readStart, readWhole } from './compression.js';
 
 export interface KernelImage {
   /** Uncompressed, as Firecracker loads it. */
@@ -32,7 +32,7 @@ export async function findText(elf: Buffer, text: string, from = 0): Promise<num
 
 /** Reads a vmlinux, or the one inside a vmlinuz. */
 export async function readKernelImage(file: Input, signal: AbortSignal | undefined): Promise<KernelImage> {
-  const head = await readHead(file.path, setupHeader.end);
+  const head = await readStart(file, setupHeader.end);
   const isBzImage =
     head.length === setupHeader.end && head.toString('latin1', setupHeader.magic).startsWith('HdrS');
   if (!isBzImage && !isElf(head) && !compressionOf(head)) throw notAKernel(file);
@@ -52,14 +52,14 @@ async function payloadOf(file: Input, head: Buffer): Promise<Input> {
   const setupSectors = head.readUInt8(setupHeader.sectors) || 4;
   const start = (setupSectors + 1) * sectorBytes + head.readUInt32LE(setupHeader.payloadOffset);
   const length = head.readUInt32LE(setupHeader.payloadLength);
-  const compression = length > 8 ? compressionOf(await readHead(file.path, 8, start)) : undefined;
+  const payload = { ...file, offset: file.offset + start, size: Math.min(length, file.size - start) };
+  const compression = payload.size > 8 ? compressionOf(await readStart(payload, 8)) : undefined;
   if (!compression) {
     const message = `${file.label} is not compressed with gzip, bzip2, xz, lz4 or zstd. Pass its vmlinux instead.`;
     throw new VmforkError('INVALID_FILE', message);
   }
   // The kernel's build appends the plain size, which only gzip's format has a place for.
-  const end = start + length - (compression.program === 'gzip' ? 0 : 4);
-  return { ...file, part: { start, end, compression } };
+  return { ...payload, size: Math.min(payload.size, length - (compression.program === 'gzip' ? 0 : 4)) };
 }
 
 async function releaseOf(elf: Buffer): Promise<string | undefined> {

@@ -3,16 +3,19 @@ import { release as hostRelease } from 'node:os';
 import { basename, dirname, join, resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { streamTool, type Tool } from '../base/run-tool.js';
-import { readHead } from './compression.js';
+import { readHead, wholeFile } from './compression.js';
 import { type KernelImage, readKernelImage } from './kernel-image.js';
-import { readTar } from './read-tar.js';
-import { Tree } from './tree.js';
+import { unpackStream } from './read-archive.js';
+import type { Content } from './tree.js';
 import { Budget, type Workspace } from './workspace.js';
+
+/** A path on the host, or the bytes of a file in a package. */
+export type ModuleFile = string | Content;
 
 export interface Kernel extends KernelImage {
   label: string;
-  /** The paths of the files in its module directory, by base name. Empty if it has none. */
-  moduleFiles: Map<string, string | Buffer>;
+  /** The files in its module directory, by base name. Empty if it has none. */
+  moduleFiles: Map<string, ModuleFile>;
 }
 
 export const dpkgDeb: Tool = { program: 'dpkg-deb', debianPackage: 'dpkg' };
@@ -35,20 +38,24 @@ export async function findHostKernel(): Promise<string> {
   throw new VmforkError('FILE_NOT_FOUND', message, { path: candidates[0] });
 }
 
+export async function isKernelPackage(path: string): Promise<boolean> {
+  if (!(await stat(path)).isFile()) {
+    const message = `${path} is not a regular file. Name a vmlinux, a vmlinuz or a Debian kernel package.`;
+    throw new VmforkError('INVALID_FILE', message, { path });
+  }
+  return (await readHead(path, debMagic.length)).toString('latin1') === debMagic;
+}
+
 export async function openKernel(
   path: string,
   modules: string | undefined,
   workspace: Workspace,
 ): Promise<Kernel> {
-  if (!(await stat(path)).isFile()) {
-    const message = `${path} is not a regular file. Name a vmlinux, a vmlinuz or a Debian kernel package.`;
-    throw new VmforkError('INVALID_FILE', message, { path });
-  }
-  if ((await readHead(path, debMagic.length)).toString('latin1') === debMagic) {
+  if (await isKernelPackage(path)) {
     const kernel = await openPackage(path, workspace);
     return modules ? { ...kernel, moduleFiles: await listModules(modules, kernel.release) } : kernel;
   }
-  const image = await readKernelImage({ path, label: path }, workspace.signal);
+  const image = await readKernelImage({ ...(await wholeFile(path)), label: path }, workspace.signal);
   modules ??= await findModules(dirname(await realpath(path)), image.release);
   return {
     ...image,
@@ -59,24 +66,22 @@ export async function openKernel(
 
 async function openPackage(path: string, workspace: Workspace): Promise<Kernel> {
   const { signal } = workspace;
-  const tree = new Tree();
-  const destination = { tree, workspace, budget: new Budget(maxPackageMiB), label: path, isLayer: false };
-  await streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, (tar) =>
-    readTar(tar, destination),
+  const tree = await streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, (tar) =>
+    unpackStream(tar, { workspace, budget: new Budget(maxPackageMiB), label: path }),
   );
 
   const moduleFiles: Kernel['moduleFiles'] = new Map();
-  let vmlinuz: string | Buffer | undefined;
+  let vmlinuz: Content | undefined;
   for (const [name, node] of tree.walk()) {
     if (node.type !== 'file') continue;
-    if (/^vmlinu[xz](-|$)/.test(basename(name))) vmlinuz = node.content;
-    else if (name.includes('lib/modules/')) moduleFiles.set(basename(name), node.content);
+    if (/^vmlinu[xz](-|$)/.test(basename(name))) vmlinuz = node;
+    else if (name.includes('lib/modules/')) moduleFiles.set(basename(name), node);
   }
   if (!vmlinuz) {
     const message = `${path} holds no kernel. If it is a meta-package, use the linux-image package that it depends on.`;
     throw new VmforkError('INVALID_FILE', message, { path });
   }
-  return { ...(await readKernelImage({ path: vmlinuz, label: path }, signal)), label: path, moduleFiles };
+  return { ...(await readKernelImage({ ...vmlinuz, label: path }, signal)), label: path, moduleFiles };
 }
 
 /** Looks where distributions, unpacked packages and `make modules_install` put them. */

@@ -1,30 +1,42 @@
-import { readdir, stat } from 'node:fs/promises';
-import { join, resolve } from 'node:path';
+import { mkdir, readdir, stat, writeFile } from 'node:fs/promises';
+import { dirname, join, resolve } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { unless, VmforkError } from '../base/errors.js';
 import { runTool, type Tool } from '../base/run-tool.js';
 import { linkSignals } from '../base/scope.js';
 import { ended } from '../base/waiting.js';
+import { diffIdsOf, isDigest } from './container-image.js';
 import { Budget, type Workspace } from './workspace.js';
 
-export interface PullLimits {
+export interface PullOptions {
   maxMiB: number;
   /** How long the download may stand still. */
   stallMs?: number;
+  /** Says which layers need no download, by the digest of the uncompressed tar. */
+  isKnown?: (diffId: string) => Promise<boolean>;
 }
 
 export const skopeo: Tool = { program: 'skopeo', debianPackage: 'skopeo' };
 const pollMs = 500;
+const defaultStallMs = 300_000;
 
-/** Downloads an image into an OCI layout. */
-export async function pull(reference: string, workspace: Workspace, limits: PullLimits): Promise<string> {
+/** Downloads an image into an OCI layout, in which the blobs of known layers are empty. */
+export async function pull(given: string, workspace: Workspace, options: PullOptions): Promise<string> {
+  // skopeo refuses a tag beside a digest, and other tools ignore it.
+  const reference = given.replace(/:[\w.-]+@/, '@');
   const layout = resolve(workspace.dir, 'pulled');
+  // skopeo fetches no blob whose name the layout already has.
+  for (const digest of await knownBlobs(reference, workspace, options)) {
+    const path = join(layout, 'blobs', ...digest.split(':'));
+    await mkdir(dirname(path), { recursive: true });
+    await writeFile(path, '');
+  }
   // A relative name, because skopeo would take a colon in the path for the start of a tag.
   const args = ['copy', '--quiet', '--remove-signatures', '--', reference, 'oci:pulled:image'];
   using stop = linkSignals(workspace.signal);
   const copying = runTool(skopeo, args, { cwd: workspace.dir, signal: stop.signal });
   try {
-    await Promise.race([copying, enforce(limits, reference, layout, stop.signal)]);
+    await Promise.race([copying, enforce(options, reference, layout, stop.signal)]);
     await copying;
     return layout;
   } finally {
@@ -33,9 +45,26 @@ export async function pull(reference: string, workspace: Workspace, limits: Pull
   }
 }
 
+/** The digests that the registry has for known layers, which depend on how it compressed them. */
+async function knownBlobs(
+  reference: string,
+  { signal }: Workspace,
+  { isKnown, stallMs: timeoutMs = defaultStallMs }: PullOptions,
+): Promise<string[]> {
+  if (!isKnown) return [];
+  const inspect = async (flag: string): Promise<Record<string, unknown>> =>
+    JSON.parse(await runTool(skopeo, ['inspect', flag, '--', reference], { signal, timeoutMs }));
+  const known: boolean[] = [];
+  for (const diffId of diffIdsOf(await inspect('--config')) ?? []) known.push(await isKnown(diffId));
+  if (!known.includes(true)) return [];
+  const { Layers: blobs } = await inspect('--no-tags');
+  if (!Array.isArray(blobs) || blobs.length !== known.length) return [];
+  return blobs.filter((digest, index) => known[index] && isDigest(digest));
+}
+
 /** skopeo has no limit on size, and its own on time would also end a slow download that makes progress. */
 async function enforce(
-  { maxMiB, stallMs = 300_000 }: PullLimits,
+  { maxMiB, stallMs = defaultStallMs }: PullOptions,
   reference: string,
   layout: string,
   signal: AbortSignal,

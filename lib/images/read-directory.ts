@@ -47,10 +47,11 @@ async function describe(path: Buffer, stats: BigIntStats): Promise<TreeNode | un
     mtimeSeconds: Number(stats.mtimeMs / 1000n),
   };
   if (stats.isDirectory()) return emptyDirectory(attributes);
-  if (stats.isFile()) return { ...attributes, type: 'file', size: Number(stats.size), content: path };
+  if (stats.isFile()) return { ...attributes, type: 'file', source: path, offset: 0, size: Number(stats.size) };
   if (stats.isSymbolicLink())
     return { ...attributes, type: 'symlink', target: await readlink(path, 'latin1') };
-  if (stats.isCharacterDevice()) return { ...attributes, type: 'character-device', device: stats.rdev };
-  if (stats.isBlockDevice()) return { ...attributes, type: 'block-device', device: stats.rdev };
-  return stats.isFIFO() ? { ...attributes, type: 'fifo', device: 0n } : undefined;
+  const device = Number(stats.rdev);
+  if (stats.isCharacterDevice()) return { ...attributes, type: 'character-device', device };
+  if (stats.isBlockDevice()) return { ...attributes, type: 'block-device', device };
+  return stats.isFIFO() ? { ...attributes, type: 'fifo', device } : undefined;
 }

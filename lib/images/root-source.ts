@@ -1,11 +1,12 @@
 import { realpath, stat } from 'node:fs/promises';
-import { resolve } from 'node:path';
+import { basename, dirname, join, resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
-import { readDecompressed } from './compression.js';
-import { openContainerImage } from './container-image.js';
+import { applyChange, costOf } from './changes.js';
+import { type ContainerImage, openContainerImage } from './container-image.js';
 import { type ImageConfig, readOwnConfig } from './image-config.js';
+import type { Layer, Layers } from './layers.js';
+import { readArchive } from './read-archive.js';
 import { readDirectory } from './read-directory.js';
-import { readTar } from './read-tar.js';
 import { Tree } from './tree.js';
 import { Budget, type Workspace } from './workspace.js';
 
@@ -18,6 +19,16 @@ export interface RootSource {
 export interface RootContents {
   tree: Tree;
   config: ImageConfig;
+  /** Those of a container image, once each and the lowest first. */
+  layers: Layer[];
+}
+
+export interface RootReading {
+  /** What to call the source in errors. */
+  label: string;
+  maxMiB: number;
+  layers: Layers;
+  workspace: Workspace;
 }
 
 const registryScheme = 'docker://';
@@ -29,8 +40,18 @@ const reference = new RegExp(`^(${hostPattern}/)?${namePattern}(/${namePattern})
 const endsInVersion = /:[^/]+$/;
 const endsLikeArchive = /\.(tar|tgz|gz|bz2|xz|lz4|zst)$/;
 
+/** `dir` is where the build will write. */
+export async function identifyRootSource(from: string, dir: string): Promise<RootSource> {
+  const source = await identify(from);
+  const { kind, location } = source;
+  if (kind === 'directory' && join(await futureRealPath(dir), '/').startsWith(join(location, '/'))) {
+    throw new RangeError(`dir must lie outside the directory that the image is built from, ${location}.`);
+  }
+  return source;
+}
+
 /** Only the scheme, a tag or a digest makes a reference, so that a mistyped path never goes to a registry. */
-export async function identifyRootSource(from: string): Promise<RootSource> {
+async function identify(from: string): Promise<RootSource> {
   if (from.startsWith(registryScheme)) {
     if (reference.test(from.slice(registryScheme.length))) return { kind: 'registry', location: from };
     throw new TypeError(
@@ -53,37 +74,45 @@ export async function identifyRootSource(from: string): Promise<RootSource> {
   throw new VmforkError('FILE_NOT_FOUND', message, { path: from });
 }
 
+async function futureRealPath(path: string): Promise<string> {
+  return realpath(path).catch(async (error: unknown) => {
+    if (!hasCode(error, 'ENOENT')) throw error;
+    return join(await futureRealPath(dirname(path)), basename(path));
+  });
+}
+
 /** Reads a directory or archive, and applies its layers if it turns out to hold a container image. */
-export async function readRoot(
-  source: RootSource,
-  label: string,
-  workspace: Workspace,
-  maxMiB: number,
-): Promise<RootContents> {
-  const { signal } = workspace;
-  let outer = new Tree();
-  if (source.kind === 'directory') outer = await readDirectory(source.location, new Budget(maxMiB), signal);
-  else {
-    const destination = { tree: outer, workspace, budget: new Budget(maxMiB), label, isLayer: false };
-    await readDecompressed({ path: source.location, label }, signal, (plain) => readTar(plain, destination));
-    outer = withoutWrapper(outer);
-  }
+export async function readRoot({ kind, location }: RootSource, reading: RootReading): Promise<RootContents> {
+  const { label, maxMiB, workspace } = reading;
+  const outer =
+    kind === 'directory'
+      ? await readDirectory(location, new Budget(maxMiB), workspace.signal)
+      : withoutWrapper(await readArchive(location, { workspace, budget: new Budget(maxMiB), label }));
   if (outer.root.entries.size === 0) {
     throw new VmforkError('INVALID_FILE', `${label} is empty. Name a root file system or a container image.`);
   }
+  const image = await openContainerImage(outer, label, workspace.signal);
+  return image ? stackLayers(image, reading) : { tree: outer, config: await readOwnConfig(outer), layers: [] };
+}
 
-  const image = await openContainerImage(outer, label, signal);
-  if (!image) return { tree: outer, config: await readOwnConfig(outer) };
-
-  const tree = new Tree();
-  const budget = new Budget(maxMiB);
-  for (const [index, { content }] of image.layers.entries()) {
-    const layer = { path: content, label: `Layer ${index + 1} of ${label}` };
-    const destination = { tree, workspace, budget, label: layer.label, isLayer: true };
+async function stackLayers(image: ContainerImage, reading: RootReading): Promise<RootContents> {
+  const { workspace } = reading;
+  const [tree, budget, layers] = [new Tree(), new Budget(reading.maxMiB), new Set<Layer>()];
+  for (const [index, { diffId, open }] of image.layers.entries()) {
+    const label = `Layer ${index + 1} of ${reading.label}`;
+    const known = diffId === undefined ? undefined : await reading.layers.find(diffId);
+    const layer = known ?? (await reading.layers.convert({ ...(await open()), label }, diffId, budget));
     tree.startLayer();
-    await readDecompressed(layer, signal, (plain) => readTar(plain, destination));
+    for (const change of layer.changes) {
+      await workspace.pace();
+      if (known) budget.spend(...costOf(change));
+      applyChange(tree, change);
+    }
+    // A layer that occurs again takes its later place.
+    layers.delete(layer);
+    layers.add(layer);
   }
-  return { tree, config: image.config };
+  return { tree, config: image.config, layers: [...layers] };
 }
 
 /** `tar cf image.tar rootfs` puts everything in one directory, which the user does not mean to keep. */

@@ -3,18 +3,26 @@ import { VmforkError } from '../base/errors.js';
 /** A file name or path with one character per byte, because Linux names need not be UTF-8. */
 export type RawPath = string;
 
+/** Extended attributes, with one character per byte. */
+export type Xattrs = readonly (readonly [name: string, value: string])[];
+
 export interface Attributes {
   mode: number;
   uid: number;
   gid: number;
   mtimeSeconds: number;
+  xattrs?: Xattrs;
 }
 
-export interface FileNode extends Attributes {
-  type: 'file';
+/** A run of bytes in a file on the host. */
+export interface Content {
+  source: string | Buffer;
+  offset: number;
   size: number;
-  /** Where the bytes are on the host. A Buffer names a file of the user's; a string, one of our own. */
-  content: string | Buffer;
+}
+
+export interface FileNode extends Attributes, Content {
+  type: 'file';
 }
 
 export interface DirectoryNode extends Attributes {
@@ -29,13 +37,14 @@ export interface SymlinkNode extends Attributes {
 
 export interface SpecialNode extends Attributes {
   type: 'character-device' | 'block-device' | 'fifo';
-  device: bigint;
+  /** As makedev(3) packs it. */
+  device: number;
 }
 
 /** Hard links are entries that share a node. */
 export type TreeNode = FileNode | DirectoryNode | SymlinkNode | SpecialNode;
 
-interface Entry {
+export interface Entry {
   node: TreeNode;
   /** The last layer that wrote this entry or anything below it. */
   layer: number;
@@ -50,7 +59,6 @@ interface Location {
 export const maxEntries = 2_000_000;
 const maxSymlinkHops = 40;
 const maxNameBytes = 255;
-/** Leaves room, within PATH_MAX, for the directory in which the tree is laid out. */
 const maxPathBytes = 3072;
 
 export function toRawPath(text: string): RawPath {
@@ -78,6 +86,7 @@ export function emptyDirectory(attributes?: Attributes): DirectoryNode {
     uid: 0,
     gid: 0,
     mtimeSeconds: 0,
+    xattrs: undefined,
     ...attributes,
     type: 'directory',
     entries: new Map(),

@@ -63,12 +63,29 @@ void waitForDevice(const std::string& path) {
   }
 }
 
+// Mounts each "device[:options]" of a list, and returns the mount points, each after a colon.
+std::string mountLayers(const std::string& list) {
+  std::string targets;
+  if (list.empty()) return targets;
+  size_t count = 0;
+  for (const std::string& layer : split(list, ',')) {
+    const size_t colon = layer.find(':');
+    const std::string device = layer.substr(0, colon);
+    const std::string target = "/layers/" + std::to_string(++count);
+    waitForDevice(device);
+    mountAt(target, "ext4", MS_RDONLY, colon == std::string::npos ? "" : layer.substr(colon + 1), device);
+    targets += ":" + target;
+  }
+  return targets;
+}
+
 void mountRoot(const BootArguments& arguments) {
   const std::string root = valueOf(arguments, "vmfork.root");
   if (root.empty()) throw Error("INVALID_STATE", "The kernel's command line has no vmfork.root=.");
   waitForDevice(root);
   mountAt("/image", valueOf(arguments, "vmfork.rootfstype", "ext4"), MS_RDONLY,
           valueOf(arguments, "vmfork.rootflags"), root);
+  const std::string lower = "/image" + mountLayers(valueOf(arguments, "vmfork.layers"));
 
   if (const std::string disk = valueOf(arguments, "vmfork.overlay"); disk.empty()) {
     mountAt("/writes", "tmpfs", MS_NOATIME, "mode=755,size=75%");
@@ -86,7 +103,7 @@ void mountRoot(const BootArguments& arguments) {
   }
   // Without redirect_dir, a directory of the image could not be renamed.
   mountAt("/merged", "overlay", MS_NOATIME,
-          "lowerdir=/image,upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on");
+          "lowerdir=" + lower + ",upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on");
 }
 
 void switchRoot() {
@@ -107,11 +124,17 @@ void mountScratch(const std::string& path, const std::string& options) {
   if (namesIn(path).empty()) mountAt(path, "tmpfs", kPlain, options);
 }
 
-void mountUsualFileSystems() {
+// It stays a part of the root, whose writes go to the disk. An image may lack it, or leave its mode to a mount.
+void leaveTmpOnDisk() {
+  makeDirectories("/tmp");
+  if (namesIn("/tmp").empty()) check(chmod("/tmp", 01777), "chmod", "/tmp");
+}
+
+void mountUsualFileSystems(bool hasDisk) {
   attempt([] { mountAt("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"); });
   attempt([] { mountAt("/dev/shm", "tmpfs", kPlain, "mode=1777"); });
   attempt([] { mountScratch("/run", "mode=755"); });
-  attempt([] { mountScratch("/tmp", "mode=1777"); });
+  attempt([&] { hasDisk ? leaveTmpOnDisk() : mountScratch("/tmp", "mode=1777"); });
   attempt([] { mountAt("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC); });
   constexpr std::array<std::pair<const char*, const char*>, 4> kLinks{{{"/proc/self/fd", "/dev/fd"},
                                                                        {"/proc/self/fd/0", "/dev/stdin"},
@@ -133,7 +156,7 @@ BootArguments boot() {
   loadModules();
   mountRoot(arguments);
   switchRoot();
-  mountUsualFileSystems();
+  mountUsualFileSystems(!valueOf(arguments, "vmfork.overlay").empty());
   return arguments;
 }
 

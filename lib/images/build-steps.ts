@@ -1,0 +1,92 @@
+// What is the same for a root in one file and a root in layers.
+import { checkChoice, checkInteger, checkText, wrongType } from '../base/arguments.js';
+import { VmforkError } from '../base/errors.js';
+import type { WaitOptions } from '../base/waiting.js';
+import type { BuildCache } from './cache.js';
+import { addConfig } from './image-config.js';
+import { type KernelFiles, makeKernelFiles } from './kernel-files.js';
+import { findHostKernel } from './kernel-source.js';
+import { Layers } from './layers.js';
+import { pull } from './pull.js';
+import { type RootKind, rootBootArgs } from './root-devices.js';
+import { type RootContents, type RootSource, readRoot } from './root-source.js';
+import type { Workspace } from './workspace.js';
+
+export interface BuildProgress {
+  step: 'kernel' | 'pull' | 'unpack' | 'filesystem';
+  message: string;
+}
+
+export interface SourceOptions extends WaitOptions {
+  /** A directory, a tar, a `docker save` or OCI archive, an OCI layout, or a registry reference. */
+  from: string;
+  /** A vmlinux, a vmlinuz or a Debian kernel package. Default: the host's. */
+  kernel?: string;
+  /** The kernel's module directory, if it is not beside the kernel. */
+  modules?: string;
+  /** The guest's init, a static executable. Default: vmfork's agent. */
+  agent?: string;
+  /** The device for the root. Default: pmem if the kernel supports DAX. */
+  root?: RootKind;
+  /** Refuses an image that unpacks to more. Default: 32768. */
+  maxRootMiB?: number;
+  onProgress?: (progress: BuildProgress) => void;
+}
+
+const commonBootArgs: readonly string[] = [
+  'console=ttyS0 8250.nr_uarts=1 quiet',
+  // Firecracker exits when its guest reboots through the keyboard controller.
+  'reboot=k panic=-1',
+  // Probes, self-tests and buffers for hardware that a microVM lacks.
+  'i8042.noaux i8042.nokbd no_timer_check cryptomgr.notests swiotlb=noforce',
+];
+
+/** The same file systems boot from either kind of device. */
+export function bootArgsFor(...kinds: RootKind[]): string {
+  return [...commonBootArgs, rootBootArgs(kinds)].join(' ');
+}
+
+export function checkSourceOptions(options: SourceOptions): void {
+  checkText('from', options.from);
+  for (const name of ['kernel', 'modules', 'agent'] as const) {
+    if (options[name] !== undefined) checkText(name, options[name]);
+  }
+  if (options.root !== undefined) checkChoice('root', options.root, ['pmem', 'block']);
+  if (options.maxRootMiB !== undefined) checkInteger('maxRootMiB', options.maxRootMiB, 1, 2 ** 22);
+  if (options.onProgress !== undefined && typeof options.onProgress !== 'function') {
+    throw wrongType('onProgress', 'a function', options.onProgress);
+  }
+}
+
+export async function prepareKernel(
+  options: SourceOptions,
+  workspace: Workspace,
+  cache?: BuildCache,
+): Promise<KernelFiles> {
+  const kernel = options.kernel ?? (await findHostKernel());
+  options.onProgress?.({ step: 'kernel', message: `Reading the kernel ${kernel}` });
+  const files = await makeKernelFiles({ ...options, kernel }, workspace, cache);
+  if (options.root !== 'pmem' || files.supportsDax) return files;
+  const message = `${kernel} cannot mount a root from pmem: it needs CONFIG_VIRTIO_PMEM, CONFIG_BLK_DEV_PMEM and CONFIG_FS_DAX. Use root: 'block'.`;
+  throw new VmforkError('UNSUPPORTED', message);
+}
+
+/** Does all but the last step, which it announces. */
+export async function prepareContents(
+  { from, maxRootMiB: maxMiB = 32_768, onProgress }: SourceOptions,
+  source: RootSource,
+  workspace: Workspace,
+  cache?: BuildCache,
+): Promise<RootContents> {
+  const layers = new Layers(workspace, cache);
+  if (source.kind === 'registry') {
+    onProgress?.({ step: 'pull', message: `Pulling ${from}` });
+    const isKnown = cache && (async (diffId: string) => (await layers.find(diffId)) !== undefined);
+    source = { kind: 'directory', location: await pull(source.location, workspace, { maxMiB, isKnown }) };
+  }
+  onProgress?.({ step: 'unpack', message: `Unpacking ${from}` });
+  const contents = await readRoot(source, { label: from, maxMiB, layers, workspace });
+  await addConfig(contents.tree, contents.config, workspace);
+  onProgress?.({ step: 'filesystem', message: 'Making the root file system' });
+  return contents;
+}

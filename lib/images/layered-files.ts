@@ -1,0 +1,52 @@
+import { mkdir } from 'node:fs/promises';
+import { rethrow } from '../base/errors.js';
+import { throwIfAborted } from '../base/waiting.js';
+import { bootArgsFor, checkSourceOptions, prepareContents, prepareKernel, type SourceOptions } from './build-steps.js';
+import { BuildCache } from './cache.js';
+import type { FileSystem } from './ext4-writer.js';
+import { makeLayeredRoot } from './layered-root.js';
+import { affordableKinds, checkFitsPmem, type RootKind } from './root-devices.js';
+import { identifyRootSource } from './root-source.js';
+import { Workspace } from './workspace.js';
+
+export interface LayeredOptions extends SourceOptions {
+  /** A new directory, which holds the results until the caller removes it. */
+  dir: string;
+  /** Where builds share their layers, on the file system of `dir`. */
+  cacheDir: string;
+  /** The guest's, which decides how much of the root goes on pmem. */
+  memoryMiB: number;
+  maxDevices: number;
+}
+
+export interface LayeredFiles {
+  kernel: string;
+  initrd: string;
+  bootArgs: string;
+  /** Attach these read-only, in this order and before any other drive. They must never be written to. */
+  root: (FileSystem & { kind: RootKind })[];
+}
+
+/** As `prepareBootFiles`, with a root of several file systems that other images share. */
+export async function prepareLayeredFiles(options: LayeredOptions): Promise<LayeredFiles> {
+  checkSourceOptions(options);
+  throwIfAborted(options.signal);
+  return prepare(options).catch(rethrow);
+}
+
+async function prepare(options: LayeredOptions): Promise<LayeredFiles> {
+  const source = await identifyRootSource(options.from, options.dir);
+  await mkdir(options.dir, { mode: 0o700 });
+  const workspace = new Workspace(options.dir, options.signal);
+  const cache = new BuildCache(options.cacheDir, workspace);
+  const { kernel, initrd, supportsDax } = await prepareKernel(options, workspace, cache);
+  const contents = await prepareContents(options, source, workspace, cache);
+  const fileSystems = await makeLayeredRoot(contents, options.maxDevices, cache, workspace);
+
+  const sizes = fileSystems.map(({ bytes }) => bytes);
+  const forced = supportsDax ? options.root : 'block';
+  if (forced === 'pmem') checkFitsPmem(sizes, options.memoryMiB);
+  const kinds = forced ? sizes.map(() => forced) : affordableKinds(sizes, options.memoryMiB);
+  const root = fileSystems.map((fileSystem, index) => ({ ...fileSystem, kind: kinds[index] as RootKind }));
+  return { kernel, initrd, bootArgs: bootArgsFor(...kinds), root };
+}

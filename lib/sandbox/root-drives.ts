@@ -1,0 +1,58 @@
+import { stat } from 'node:fs/promises';
+import { join } from 'node:path';
+import { rethrow } from '../base/errors.js';
+import { affordableKinds, type BootFiles, type LayeredFiles, prepareLayeredFiles, rootBootArgs } from '../images/index.js';
+import type { DriveOptions } from '../index.js';
+import { imageCacheDir } from '../store/index.js';
+import { type BuildImageOptions, defaultMemoryMiB } from './build-options.js';
+
+/** What boots an image, with its root as drives that must be attached before any other. */
+export interface PreparedRoot {
+  kernel: string;
+  initrd: string;
+  bootArgs: string;
+  drives: DriveOptions[];
+}
+
+/** Firecracker has an interrupt for so many virtio devices. */
+const maxDevices = 17;
+/** vsock, entropy, the network, the balloon and the writable disk. */
+const reservedDevices = 5;
+
+/** Images that differ in their other devices get the same root, unless one has several drives of its own. */
+export function maxRootDevices(ownDrives: number): number {
+  return maxDevices - reservedDevices - Math.max(ownDrives, 1);
+}
+
+/** `dir` is a scratch directory of the store. Its files are needed until the VM has booted. */
+export async function prepareRoot(storeDir: string, dir: string, options: BuildImageOptions): Promise<PreparedRoot> {
+  const { from, kernel, modules, root, maxRootMiB, memoryMiB = defaultMemoryMiB, onProgress, signal } = options;
+  if (typeof from !== 'string') return fromBootFiles(from, memoryMiB);
+  const files = await prepareLayeredFiles({
+    ...{ from, kernel, modules, root, maxRootMiB, memoryMiB, onProgress, signal },
+    dir: join(dir, 'image'),
+    cacheDir: join(storeDir, imageCacheDir),
+    maxDevices: maxRootDevices(options.drives?.length ?? 0),
+  });
+  return { ...files, drives: drivesOf(files.root) };
+}
+
+export function drivesOf(root: LayeredFiles['root']): DriveOptions[] {
+  return root.map(({ path, id, kind }, depth) => ({
+    id: depth === 0 ? 'root' : `layer${depth}`,
+    path,
+    kind,
+    readOnly: true,
+    sharedAs: id,
+  }));
+}
+
+/** These were made with no guest's memory in mind, and they stay the user's to change. */
+async function fromBootFiles(files: BootFiles, memoryMiB: number): Promise<PreparedRoot> {
+  const { kernel, initrd, root: path, rootKind } = files;
+  const { size } = await stat(path).catch(rethrow);
+  const [kind = rootKind] = rootKind === 'pmem' ? affordableKinds([size], memoryMiB) : [];
+  // The agent takes the last value of each argument.
+  const bootArgs = kind === rootKind ? files.bootArgs : `${files.bootArgs} ${rootBootArgs([kind])}`;
+  return { kernel, initrd, bootArgs, drives: [{ id: 'root', path, kind, readOnly: true, copy: true }] };
+}
