@@ -4,7 +4,13 @@ import { checkOptions, checkText } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import { rethrow, unless, VmforkError } from '../base/errors.js';
 import { throwIfAborted } from '../base/waiting.js';
-import { bootArgsFor, checkSourceOptions, prepareContents, prepareKernel, type SourceOptions } from './build-steps.js';
+import {
+  bootArgsFor,
+  checkSourceOptions,
+  prepareContents,
+  prepareKernel,
+  type SourceOptions,
+} from './build-steps.js';
 import { writeFileSystem } from './ext4-writer.js';
 import type { ImageConfig } from './image-config.js';
 import type { RootKind } from './root-devices.js';
@@ -52,7 +58,12 @@ async function prepare(options: BootFilesOptions): Promise<BootFiles> {
       const { tree, config } = await prepareContents(options, source, workspace);
       const { path: root } = await writeFileSystem(tree, workspace.newPath(), workspace);
       const rootKind = options.root ?? (supportsDax ? 'pmem' : 'block');
-      return { ...(await publish({ kernel, initrd, root }, dir)), rootKind, bootArgs: bootArgsFor(rootKind), config };
+      return {
+        ...(await publish({ kernel, initrd, root }, dir)),
+        rootKind,
+        bootArgs: bootArgsFor(rootKind),
+        config,
+      };
     } finally {
       await workspace.remove();
     }

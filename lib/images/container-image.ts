@@ -80,7 +80,8 @@ async function ociManifest(archive: Tree, label: string): Promise<Manifest | und
     if (!isDigest(digest)) throw damaged(label, 'a digest is missing or malformed');
     return isLayout ? `blobs/${digest.replace(':', '/')}` : `${digest.split(':')[1]}${suffix}`;
   };
-  const read = (descriptor: Json): Promise<Json> => readObject(archive, pathOf(descriptor, '.manifest.json'), label);
+  const read = (descriptor: Json): Promise<Json> =>
+    readObject(archive, pathOf(descriptor, '.manifest.json'), label);
 
   let document = await readObject(archive, isLayout ? 'index.json' : 'manifest.json', label);
   for (let depth = 0; depth < maxIndexDepth && !Array.isArray(document.layers); depth++) {
@@ -94,7 +95,11 @@ async function isSkopeoDirectory(archive: Tree): Promise<boolean> {
   return version?.type === 'file' && (await readStart(version, mark.length)).toString() === mark;
 }
 
-async function chooseManifest(index: Json, read: (descriptor: Json) => Promise<Json>, label: string): Promise<Json> {
+async function chooseManifest(
+  index: Json,
+  read: (descriptor: Json) => Promise<Json>,
+  label: string,
+): Promise<Json> {
   const offered = asArray(index.manifests).map(asObject);
   const platforms = offered.map(({ platform }) => asObject(platform));
   if (offered.length > 0 && !platforms.some(runsHere)) {

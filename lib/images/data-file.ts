@@ -15,7 +15,7 @@ const zeros = Buffer.alloc(64 * 1024);
 /** A new file that is written front to back. Each part starts at a block, and runs of zeros become holes. */
 export class DataFile implements AsyncDisposable {
   readonly path: string;
-  /** Takes in all that is appended. */
+  /** Takes in each run of bytes that is written, with its place. */
   readonly hash: Hash = createHash('sha256');
   readonly #file: FileHandle;
   readonly #signal: AbortSignal | undefined;
@@ -73,7 +73,6 @@ export class DataFile implements AsyncDisposable {
   async flush(): Promise<void> {
     throwIfAborted(this.#signal);
     const bytes = this.#buffer.subarray(0, this.#buffered);
-    this.hash.update(bytes);
     let start = 0;
     for (let at = 0; at < bytes.length; at += zeros.length) {
       if (!zeros.equals(bytes.subarray(at, at + zeros.length))) continue;
@@ -110,6 +109,7 @@ export class DataFile implements AsyncDisposable {
   }
 
   async #write(bytes: Buffer, position: number): Promise<void> {
+    if (bytes.length > 0) this.hash.update(`${position}+${bytes.length}:`).update(bytes);
     for (let done = 0; done < bytes.length; ) {
       done += (await this.#file.write(bytes, done, bytes.length - done, position + done)).bytesWritten;
     }

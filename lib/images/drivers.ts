@@ -58,7 +58,11 @@ export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefi
     visited.add(name);
     const path = files.get(name);
     if (!path) throw lacking(kernel, [name]);
-    const module = await readModule(name, await inputOf(path, `The module ${name} of ${kernel.label}`), signal);
+    const module = await readModule(
+      name,
+      await inputOf(path, `The module ${name} of ${kernel.label}`),
+      signal,
+    );
     if (module.release !== kernel.release) {
       const message = `The module ${name} is for Linux ${module.release}, but ${kernel.label} is ${kernel.release}. Set modules to that kernel's own.`;
       throw new VmforkError('INVALID_FILE', message);
@@ -79,11 +83,19 @@ async function inputOf(file: ModuleFile, label: string): Promise<Input> {
   return { ...(typeof file === 'string' ? await wholeFile(file) : file), label };
 }
 
-async function builtInDrivers({ elf, label, moduleFiles }: Kernel, signal: AbortSignal | undefined): Promise<Set<string>> {
+async function builtInDrivers(
+  { elf, label, moduleFiles }: Kernel,
+  signal: AbortSignal | undefined,
+): Promise<Set<string>> {
   const list = moduleFiles.get('modules.builtin');
   if (list) {
     const text = await readWhole(await inputOf(list, `The list of built-in modules of ${label}`), signal);
-    return new Set(text.toString().split('\n').map((path) => moduleName(basename(path))));
+    return new Set(
+      text
+        .toString()
+        .split('\n')
+        .map((path) => moduleName(basename(path))),
+    );
   }
   const found = new Set<string>();
   for (const { name, marker } of drivers) {

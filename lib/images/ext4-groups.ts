@@ -11,6 +11,8 @@ const inodesPerBlock = blockBytes / inodeBytes;
 const alignmentBlocks = alignmentBytes / blockBytes;
 const descriptorBytes = 32;
 const superblockOffset = 1024;
+/** Where the UUID lies in the file. */
+export const uuidAt: number = superblockOffset + 0x68;
 
 /** ext_attr and sparse_super2, by which there are no spare superblocks among the data. */
 const compatibleFeatures = 0x8 | 0x200;
@@ -126,7 +128,7 @@ export class Groups {
       s_log_groups_per_flex: [0x174, 1, 4],
     };
     for (const [offset, bytes, value] of Object.values(fields)) into.writeUIntLE(value, offset, bytes);
-    uuid.copy(into, 0x68);
+    uuid.copy(into, uuidAt - superblockOffset);
   }
 }
 

@@ -1,7 +1,9 @@
 // mke2fs wants its files laid out on the host first, and cannot be told their owners or attributes without root.
 // This writes each byte once, as it arrives, and says where it went.
+import { stat } from 'node:fs/promises';
+import { readHead } from './compression.js';
 import { blockBytes, type Chunks, DataFile } from './data-file.js';
-import { alignmentBytes, firstFreeInode, Groups } from './ext4-groups.js';
+import { alignmentBytes, firstFreeInode, Groups, uuidAt } from './ext4-groups.js';
 import {
   type DirectoryEntry,
   deviceMap,
@@ -92,7 +94,9 @@ export class Ext4Writer implements AsyncDisposable {
 
   /** A directory's entries get numbers in a row, so that a listing reads few blocks of the table. */
   async #numberInodes(root: DirectoryNode): Promise<Map<TreeNode, Inode>> {
-    const inodes = new Map<TreeNode, Inode>([[root, { number: rootInode, path: '', parent: rootInode, links: 2 }]]);
+    const inodes = new Map<TreeNode, Inode>([
+      [root, { number: rootInode, path: '', parent: rootInode, links: 2 }],
+    ]);
     for (const [directory, parent] of inodes) {
       if (directory.type !== 'directory') continue;
       for (const [name, { node }] of directory.entries) {
@@ -134,7 +138,11 @@ export class Ext4Writer implements AsyncDisposable {
   }
 
   /** A place in this file, or bytes that go into the inode itself. */
-  async #dataOf(node: TreeNode, inode: Inode, inodes: ReadonlyMap<TreeNode, Inode>): Promise<Content | Buffer> {
+  async #dataOf(
+    node: TreeNode,
+    inode: Inode,
+    inodes: ReadonlyMap<TreeNode, Inode>,
+  ): Promise<Content | Buffer> {
     switch (node.type) {
       case 'file':
         return node.source === this.#file.path ? node : this.#file.copy(node);
@@ -158,13 +166,21 @@ export async function writeFileSystem(
   return await writer.finish(tree, salt);
 }
 
+/** Of one that was written earlier. */
+export async function describeFileSystem(path: string): Promise<FileSystem> {
+  return { path, id: (await readHead(path, 16, uuidAt)).toString('hex'), bytes: (await stat(path)).size };
+}
+
 /** A source directory is often private, which the guest's root must not be. e2fsck demands lost+found. */
 function rootOf({ root }: Tree): DirectoryNode {
   const lostAndFound = { node: { ...emptyDirectory(), mode: 0o700 }, layer: 0 };
   return { ...root, mode: 0o755, entries: new Map([['lost+found', lostAndFound], ...root.entries]) };
 }
 
-function* entriesOf(directory: DirectoryNode, inodes: ReadonlyMap<TreeNode, Inode>): Generator<DirectoryEntry> {
+function* entriesOf(
+  directory: DirectoryNode,
+  inodes: ReadonlyMap<TreeNode, Inode>,
+): Generator<DirectoryEntry> {
   const { number, parent } = inodes.get(directory) as Inode;
   yield { name: '.', inode: number, type: 'directory' };
   yield { name: '..', inode: parent, type: 'directory' };

@@ -20,7 +20,9 @@ export function isKept(name: string): boolean {
 }
 
 function prefixOf(name: string): (typeof prefixes)[number] | undefined {
-  return prefixes.find(({ prefix, isAcl }) => name.startsWith(prefix) && (name === prefix) === Boolean(isAcl));
+  return prefixes.find(
+    ({ prefix, isAcl }) => name.startsWith(prefix) && (name === prefix) === Boolean(isAcl),
+  );
 }
 
 /** The block that holds one inode's extended attributes: entries from the front, and values from the back. */
@@ -59,7 +61,8 @@ export function xattrBlock(path: RawPath, xattrs: Xattrs): Buffer {
 
 /** The system call's form is version 2, with an id in every entry. ext4's is version 1, with ids where needed. */
 function toStoredAcl(path: RawPath, acl: Buffer): Buffer {
-  if (acl.length % 8 !== 4 || acl.readUInt32LE(0) !== 2) throw invalidEntry(path, 'has a damaged access list');
+  if (acl.length % 8 !== 4 || acl.readUInt32LE(0) !== 2)
+    throw invalidEntry(path, 'has a damaged access list');
   const parts: Buffer[] = [Buffer.from([1, 0, 0, 0])];
   for (let at = 4; at < acl.length; at += 8) {
     parts.push(acl.subarray(at, at + (namedAclTags.includes(acl.readUInt16LE(at)) ? 8 : 4)));

@@ -7,25 +7,16 @@ import type { WaitOptions } from '../base/waiting.js';
 
 export const mke2fs: Tool = { program: 'mke2fs', debianPackage: 'e2fsprogs' };
 
-const mebibyte = 2 ** 20;
-const blockBytes = 4096;
-const inodeBytes = 256;
-
-/** Spelt out, since the host's defaults may include features that the guest's kernel lacks. */
-const features =
-  'none,sparse_super,large_file,huge_file,filetype,dir_index,dir_nlink,ext_attr,extent,flex_bg,extra_isize';
-const commonArgs: readonly string[] = [
-  '-q',
-  '-F',
-  '-t',
-  'ext4',
-  '-m',
-  '0',
-  '-b',
-  `${blockBytes}`,
-  '-I',
-  `${inodeBytes}`,
-];
+/**
+ * Spelt out, since the host's defaults may include features that the guest's kernel lacks. There is no journal:
+ * a disk is only ever seen together with the memory of the same instant, so no crash is recovered from.
+ */
+const features = [
+  'none,sparse_super,sparse_super2,uninit_bg,flex_bg',
+  'large_file,huge_file,filetype,dir_index,dir_nlink,ext_attr,extent,extra_isize',
+].join();
+/** Neither spare superblocks nor inode tables are written, so an empty disk costs next to nothing. */
+const extendedOptions = 'num_backup_sb=0,lazy_itable_init=1,root_owner=0:0';
 
 /** Makes an empty, sparse ext4 file system for a sandbox's writes. The file must not exist. */
 export async function makeOverlayDisk(path: string, mib: number, options: WaitOptions = {}): Promise<void> {
@@ -34,21 +25,11 @@ export async function makeOverlayDisk(path: string, mib: number, options: WaitOp
   const { signal } = checkOptions('options', options, ['signal']);
   await (await open(disk, 'wx', 0o600).catch(rethrow)).close();
   try {
-    await truncate(disk, mib * mebibyte);
-    // Tables that are left to the guest get zeroed after it boots, which would fill the file and slow each clone.
-    // Here mke2fs finds that holes read as zeros, and marks the tables as done without writing them.
-    const extended = 'lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0';
-    const args = [
-      ...commonArgs,
-      '-O',
-      `${features},has_journal,uninit_bg`,
-      '-i',
-      '16384',
-      '-E',
-      extended,
-      disk,
-    ];
-    await runTool(mke2fs, args, { signal });
+    await truncate(disk, mib * 2 ** 20);
+    const sizes = ['-b', '4096', '-I', '256', '-i', '16384', '-m', '0'];
+    await runTool(mke2fs, ['-qF', '-t', 'ext4', ...sizes, '-O', features, '-E', extendedOptions, disk], {
+      signal,
+    });
   } catch (error) {
     await rm(disk, { force: true });
     rethrow(error);

@@ -1,5 +1,6 @@
 export { type BootFiles, type BootFilesOptions, prepareBootFiles } from './boot-files.js';
 export type { BuildProgress, SourceOptions } from './build-steps.js';
+export type { BuildCache } from './cache.js';
 export { makeOverlayDisk } from './ext4.js';
 export type { ImageConfig } from './image-config.js';
 export { type LayeredFiles, prepareLayeredFiles } from './layered-files.js';

@@ -48,7 +48,9 @@ export async function readIndex(path: string, fileSystem: string): Promise<Layer
     if ((error as NodeJS.ErrnoException).syscall) throw error;
     return undefined;
   }
-  return header?.bytes === (await stat(fileSystem)).size ? { ...header, path: fileSystem, changes } : undefined;
+  return header?.bytes === (await stat(fileSystem)).size
+    ? { ...header, path: fileSystem, changes }
+    : undefined;
 }
 
 function locatedIn(fileSystem: string, change: Change): Change {

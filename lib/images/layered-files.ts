@@ -1,8 +1,14 @@
 import { mkdir } from 'node:fs/promises';
 import { rethrow } from '../base/errors.js';
 import { throwIfAborted } from '../base/waiting.js';
-import { bootArgsFor, checkSourceOptions, prepareContents, prepareKernel, type SourceOptions } from './build-steps.js';
-import { BuildCache } from './cache.js';
+import {
+  bootArgsFor,
+  checkSourceOptions,
+  prepareContents,
+  prepareKernel,
+  type SourceOptions,
+} from './build-steps.js';
+import type { BuildCache } from './cache.js';
 import type { FileSystem } from './ext4-writer.js';
 import { makeLayeredRoot } from './layered-root.js';
 import { affordableKinds, checkFitsPmem, type RootKind } from './root-devices.js';
@@ -10,12 +16,12 @@ import { identifyRootSource } from './root-source.js';
 import { Workspace } from './workspace.js';
 
 export interface LayeredOptions extends SourceOptions {
-  /** A new directory, which holds the results until the caller removes it. */
+  /** A new directory on the cache's file system, which holds the results until the caller removes it. */
   dir: string;
-  /** Where builds share their layers, on the file system of `dir`. */
-  cacheDir: string;
+  cache: BuildCache;
   /** The guest's, which decides how much of the root goes on pmem. */
   memoryMiB: number;
+  /** At least 3. */
   maxDevices: number;
 }
 
@@ -35,10 +41,10 @@ export async function prepareLayeredFiles(options: LayeredOptions): Promise<Laye
 }
 
 async function prepare(options: LayeredOptions): Promise<LayeredFiles> {
+  const { cache } = options;
   const source = await identifyRootSource(options.from, options.dir);
   await mkdir(options.dir, { mode: 0o700 });
   const workspace = new Workspace(options.dir, options.signal);
-  const cache = new BuildCache(options.cacheDir, workspace);
   const { kernel, initrd, supportsDax } = await prepareKernel(options, workspace, cache);
   const contents = await prepareContents(options, source, workspace, cache);
   const fileSystems = await makeLayeredRoot(contents, options.maxDevices, cache, workspace);

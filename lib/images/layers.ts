@@ -51,7 +51,10 @@ export class Layers {
     const changes: Change[] = [];
     await readDecompressed(tar, workspace.signal, async (plain) => {
       const options = { workspace, budget, label, isLayer: true };
-      for await (const change of readTar(hashing(plain, hash), { ...options, keep: ({ body }) => writer.append(body) })) {
+      for await (const change of readTar(hashing(plain, hash), {
+        ...options,
+        keep: ({ body }) => writer.append(body),
+      })) {
         changes.push(change);
       }
     });

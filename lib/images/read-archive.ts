@@ -21,7 +21,9 @@ export async function unpackStream(
   const { workspace } = reading;
   await using copies = await DataFile.create(workspace.newPath(), 0, workspace.signal);
   const keep = ({ offset, size, body }: TarEntry): Content | Promise<Content> =>
-    plainPath === undefined || offset === undefined ? copies.append(body) : { source: plainPath, offset, size };
+    plainPath === undefined || offset === undefined
+      ? copies.append(body)
+      : { source: plainPath, offset, size };
   const tree = new Tree();
   for await (const change of readTar(plain, { ...reading, isLayer: false, keep })) applyChange(tree, change);
   await copies.finish();

@@ -47,7 +47,8 @@ async function describe(path: Buffer, stats: BigIntStats): Promise<TreeNode | un
     mtimeSeconds: Number(stats.mtimeMs / 1000n),
   };
   if (stats.isDirectory()) return emptyDirectory(attributes);
-  if (stats.isFile()) return { ...attributes, type: 'file', source: path, offset: 0, size: Number(stats.size) };
+  if (stats.isFile())
+    return { ...attributes, type: 'file', source: path, offset: 0, size: Number(stats.size) };
   if (stats.isSymbolicLink())
     return { ...attributes, type: 'symlink', target: await readlink(path, 'latin1') };
   const device = Number(stats.rdev);

@@ -33,7 +33,10 @@ const specialTypes: Readonly<Record<string, SpecialNode['type']>> = {
 };
 
 /** Gives what each entry of an uncompressed tar does. */
-export async function* readTar(plain: AsyncIterable<Buffer>, options: TarOptions): AsyncGenerator<Change, void> {
+export async function* readTar(
+  plain: AsyncIterable<Buffer>,
+  options: TarOptions,
+): AsyncGenerator<Change, void> {
   try {
     for await (const entry of tarEntries(plain, { needsEndMarker: !options.isLayer })) {
       await options.workspace.pace();
@@ -57,12 +60,16 @@ async function toChange(entry: TarEntry, { isLayer, keep }: TarOptions): Promise
   if (whiteout) return whiteout;
   const isOldSparse = !isSparse(pax) && [...pax.keys()].some((key) => key.startsWith('GNU.sparse.'));
   if (isOldSparse || !/[0-7]/.test(type)) {
-    throw invalidEntry(path, "is of an unsupported kind, such as those of tar's --sparse without --format=pax");
+    throw invalidEntry(
+      path,
+      "is of an unsupported kind, such as those of tar's --sparse without --format=pax",
+    );
   }
 
   const attributes = attributesOf(entry);
   const special = specialTypes[type];
-  if (special) return { kind: 'node', path, node: { ...attributes, type: special, device: deviceNumber(entry) } };
+  if (special)
+    return { kind: 'node', path, node: { ...attributes, type: special, device: deviceNumber(entry) } };
   if (type === '5') return { kind: 'directory', path, attributes };
   if (type === '1') {
     if (climbsOut(target)) throw invalidEntry(path, 'is a hard link that points outside the root');

@@ -6,6 +6,8 @@ export type RootKind = 'pmem' | 'block';
 const descriptorShare = 1 / 64;
 /** The share of its memory that those descriptors may take by default. */
 const affordableShare = 1 / 8;
+/** What Linux needs beside them to get through its boot. */
+const minBootMiB = 64;
 
 /** Puts on pmem what a guest can afford, starting with the last, which the most images have in common. */
 export function affordableKinds(sizes: readonly number[], memoryMiB: number): RootKind[] {
@@ -21,7 +23,7 @@ export function affordableKinds(sizes: readonly number[], memoryMiB: number): Ro
 /** Such a guest would die in its boot, with nothing to say why. */
 export function checkFitsPmem(sizes: readonly number[], memoryMiB: number): void {
   const neededMiB = Math.ceil((descriptorShare * sizes.reduce((sum, bytes) => sum + bytes, 0)) / 2 ** 20);
-  if (neededMiB < memoryMiB) return;
+  if (neededMiB + minBootMiB <= memoryMiB || neededMiB <= affordableShare * memoryMiB) return;
   const message = `This root on pmem would take ${neededMiB} MiB of the guest's ${memoryMiB} MiB. Leave root unset, or raise memoryMiB.`;
   throw new VmforkError('RESOURCE_LIMIT', message, { neededMiB, memoryMiB });
 }

@@ -92,7 +92,9 @@ export async function readRoot({ kind, location }: RootSource, reading: RootRead
     throw new VmforkError('INVALID_FILE', `${label} is empty. Name a root file system or a container image.`);
   }
   const image = await openContainerImage(outer, label, workspace.signal);
-  return image ? stackLayers(image, reading) : { tree: outer, config: await readOwnConfig(outer), layers: [] };
+  return image
+    ? stackLayers(image, reading)
+    : { tree: outer, config: await readOwnConfig(outer), layers: [] };
 }
 
 async function stackLayers(image: ContainerImage, reading: RootReading): Promise<RootContents> {

@@ -44,7 +44,11 @@ export async function* tarEntries(
   const input = new ByteReader(chunks);
   let [pax, extensionBytes, emptyBytes] = [new Map<string, string>(), 0, 0];
   let hasEnded = false;
-  for (let block = await input.readUpTo(blockBytes); block.length > 0; block = await input.readUpTo(blockBytes)) {
+  for (
+    let block = await input.readUpTo(blockBytes);
+    block.length > 0;
+    block = await input.readUpTo(blockBytes)
+  ) {
     hasEnded = block.equals(emptyBlock.subarray(0, block.length));
     if (hasEnded) {
       emptyBytes += blockBytes;
@@ -103,7 +107,8 @@ function parseHeader(block: Buffer): TarHeader {
 
 /** Octal text, or with the top bit set a big-endian number whose sign is the next bit. */
 function parseNumber(field: Buffer): number {
-  if ((field[0] as number) < 0x80) return Number.parseInt(field.toString('latin1').replace(/^\0+/, '') || '0', 8) || 0;
+  if ((field[0] as number) < 0x80)
+    return Number.parseInt(field.toString('latin1').replace(/^\0+/, '') || '0', 8) || 0;
   return Number(BigInt.asIntN(8 * field.length - 1, BigInt(`0x${field.toString('hex')}`)));
 }
 
@@ -148,7 +153,8 @@ async function sparseData(
   const damaged = (): FormatError => new FormatError("A sparse file's map is damaged");
   const numbers: number[] = [];
   for (let rest = ''; numbers.length <= 2 * (numbers[0] ?? 0); ) {
-    if (left() < blockBytes || rest.length > blockBytes || input.position - start > maxSparseMapBytes) throw damaged();
+    if (left() < blockBytes || rest.length > blockBytes || input.position - start > maxSparseMapBytes)
+      throw damaged();
     const lines = (rest + (await input.read(blockBytes)).toString('latin1')).split('\n');
     rest = lines.pop() as string;
     numbers.push(...lines.map((line) => checkSize(Number(line))));

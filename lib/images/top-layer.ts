@@ -29,7 +29,10 @@ export async function topLayer(wanted: Tree, lower: readonly Tree[], workspace: 
     }
   }
 
-  async function difference(directory: DirectoryNode, shown: DirectoryNode | undefined): Promise<DirectoryNode> {
+  async function difference(
+    directory: DirectoryNode,
+    shown: DirectoryNode | undefined,
+  ): Promise<DirectoryNode> {
     const entries = new Map<string, Entry>();
     for (const name of shown?.entries.keys() ?? []) {
       if (!directory.entries.has(name)) entries.set(name, { node: whiteout(), layer: 0 });

@@ -3,17 +3,24 @@ import { join } from 'node:path';
 import { hasCode, rethrow, VmforkError } from '../base/errors.js';
 import { Lease } from '../base/lease.js';
 import { abortable } from '../base/waiting.js';
-import { type BootFiles, makeOverlayDisk, prepareBootFiles } from '../images/index.js';
+import { deviceName, makeOverlayDisk } from '../images/index.js';
 import { type DriveOptions, guestNetwork, type Host, type SnapshotInfo, type Vm } from '../index.js';
-import { type BuildImageOptions, checkBuildOptions, stepsOf } from './build-options.js';
+import {
+  type BuildImageOptions,
+  checkBuildOptions,
+  defaultDiskMiB,
+  defaultMemoryMiB,
+  stepsOf,
+} from './build-options.js';
 import { checkSandboxSupport } from './firecracker-version.js';
 import { toLabels } from './label.js';
 import type { Overrides } from './options.js';
+import { prepareRoot } from './root-drives.js';
 import { checkHost, Sandbox } from './sandbox.js';
 
 /**
  * Boots a Linux guest once, sets it up, and keeps it as a named snapshot for `Sandbox.create`. That depends on
- * no file outside the store. A failure leaves nothing behind.
+ * no file outside the store. A failure leaves only converted layers behind, for the next build or `gc`.
  * @throws CommandExitError if a set-up command fails
  */
 export async function buildImage(host: Host, options: BuildImageOptions): Promise<SnapshotInfo> {
@@ -26,19 +33,19 @@ export async function buildImage(host: Host, options: BuildImageOptions): Promis
 
   // The lifetime is for the image's sandboxes, and must not cut the build short.
   const { lifetimeMs, ...whileBuilding } = settings;
-  const [vm, files] = await boot(host, options, { envs, settings: whileBuilding });
+  const [vm, devices] = await boot(host, options, { envs, settings: whileBuilding });
   await using _vm = vm;
   const [sandbox, agent] = await Sandbox.fromBooted(vm, signal);
   if (network) {
     const { address, prefix, gateway, dns } = guestNetwork;
     await agent.configureNetwork({ address, prefix, gateway, dns: [dns], signal });
   }
-  await mountDrives(sandbox, files, options);
+  await mountDrives(sandbox, devices, options);
   await runSetup(sandbox, options);
 
   onProgress?.({ step: 'snapshot', message: `Keeping the image as ${name}` });
   // Otherwise each sandbox would write the same pages to its own disk.
-  if (options.diskMiB) await agent.sync({ signal, requestTimeoutMs: 0 });
+  if (options.diskMiB !== 0) await agent.sync({ signal, requestTimeoutMs: 0 });
   agent.setDescendantLifetime(lifetimeMs ?? 0);
   await using snapshot = await sandbox.snapshot({ name, metadata, replace, signal });
   return await snapshot.info();
@@ -55,53 +62,50 @@ async function checkNameIsFree(host: Host, { name, signal }: BuildImageOptions):
   throw new VmforkError('ALREADY_EXISTS', message, { snapshot: name });
 }
 
-/** The VM gets its own copy of each drive, so the files that were made for it go once it runs. */
-async function boot(host: Host, options: BuildImageOptions, overrides: Overrides): Promise<[Vm, BootFiles]> {
-  const { from, kernel, modules, root, maxRootMiB, diskMiB, onProgress, signal } = options;
+/** Gives the VM, and the guest's devices for `options.drives`. The files that were made for it go once it runs. */
+async function boot(host: Host, options: BuildImageOptions, overrides: Overrides): Promise<[Vm, string[]]> {
+  const { diskMiB = defaultDiskMiB, onProgress, signal } = options;
   // The store sweeps this directory if the process dies.
   const lease = await Lease.create(join(host.dir, 'scratch')).catch(rethrow);
   try {
-    const dir = join(lease.dir, 'image');
-    const files =
-      typeof from === 'string'
-        ? await prepareBootFiles({ from, dir, kernel, modules, root, maxRootMiB, onProgress, signal })
-        : from;
-    const drives: DriveOptions[] = [{ id: 'root', path: files.root, kind: files.rootKind, readOnly: true }];
-    if (diskMiB) {
-      drives.push({ id: 'disk', path: join(lease.dir, 'disk') });
-      await makeOverlayDisk(join(lease.dir, 'disk'), diskMiB, { signal });
-    }
-    drives.push(...(options.drives ?? []).map(({ path }, i) => ({ id: `drive${i}`, path, readOnly: true })));
+    const { kernel, initrd, bootArgs, drives } = await prepareRoot(host.dir, lease.dir, options);
+    const attach = (drive: DriveOptions): string => {
+      const index = drives.filter(({ kind }) => kind !== 'pmem').length;
+      drives.push({ ...drive, copy: true });
+      return deviceName('block', index);
+    };
+    const disk = join(lease.dir, 'disk');
+    if (diskMiB) await makeOverlayDisk(disk, diskMiB, { signal });
+    const overlay = diskMiB ? ` vmfork.overlay=${attach({ id: 'disk', path: disk })}` : '';
+    const devices = (options.drives ?? []).map(({ path }, i) =>
+      attach({ id: `drive${i}`, path, readOnly: true }),
+    );
 
     onProgress?.({ step: 'boot', message: 'Booting the guest' });
-    const { memoryMiB = 512, vcpus, network, limits, balloon, bootTimeoutMs } = options;
+    const { memoryMiB = defaultMemoryMiB, vcpus, network, limits, balloon, bootTimeoutMs } = options;
     const vm = await host.boot({
-      kernel: files.kernel,
-      initrd: files.initrd,
-      bootArgs: diskMiB ? `${files.bootArgs} vmfork.overlay=${deviceName(files, 0)}` : files.bootArgs,
-      drives: drives.map((drive) => ({ ...drive, copy: true })),
+      ...{ kernel, initrd, bootArgs: bootArgs + overlay, drives },
       ...{ memoryMiB, vcpus, network, limits, balloon, vsock: true, entropy: true },
       ready: 'vmfork-agent ready',
       readyTimeoutMs: bootTimeoutMs,
       labels: toLabels({ ...overrides, positions: [] }),
       signal,
     });
-    return [vm, files];
+    return [vm, devices];
   } finally {
     await lease.close();
   }
 }
 
-/** Linux names block devices in the order in which they were attached. `index` counts from after the root. */
-function deviceName({ rootKind }: BootFiles, index: number): string {
-  return `/dev/vd${String.fromCharCode('a'.charCodeAt(0) + index + (rootKind === 'block' ? 1 : 0))}`;
-}
-
-async function mountDrives(sandbox: Sandbox, files: BootFiles, options: BuildImageOptions): Promise<void> {
-  const { drives = [], diskMiB, signal } = options;
-  for (const [index, { mountAt }] of drives.entries()) {
+async function mountDrives(
+  sandbox: Sandbox,
+  devices: readonly string[],
+  options: BuildImageOptions,
+): Promise<void> {
+  const { drives = [], signal } = options;
+  for (const [index, device] of devices.entries()) {
+    const mountAt = drives[index]?.mountAt;
     if (mountAt === undefined) continue;
-    const device = deviceName(files, index + (diskMiB ? 1 : 0));
     await sandbox.files.makeDir(mountAt, { user: 'root', signal });
     await sandbox.commands.run(['mount', '-o', 'ro', device, mountAt], { user: 'root', signal });
   }

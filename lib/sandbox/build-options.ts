@@ -48,7 +48,7 @@ export interface BuildImageOptions extends SandboxOptions, RootOptions {
   memoryMiB?: number;
   /** Default: 1. */
   vcpus?: number;
-  /** Puts writes on a disk of this size, in place of the guest's memory. */
+  /** The size of the thin disk that takes all writes, or 0 to keep them in the guest's memory. Default: 32768. */
   diskMiB?: number;
   drives?: readonly ImageDrive[];
   network?: boolean | NetworkOptions;
@@ -65,6 +65,8 @@ export interface BuildImageOptions extends SandboxOptions, RootOptions {
 }
 
 export const rootOptionNames = ['kernel', 'modules', 'root', 'maxRootMiB'] as const;
+export const defaultMemoryMiB = 512;
+export const defaultDiskMiB = 32_768;
 const maxDrives = 8;
 
 /** Finds what is wrong before the minutes that a build can take. */
@@ -81,7 +83,7 @@ export function checkBuildOptions(options: BuildImageOptions): Overrides {
   for (const step of stepsOf(options)) if (typeof step !== 'function') commandFields(step);
   checkInteger('memoryMiB', options.memoryMiB ?? maxMemoryMiB, 64, maxMemoryMiB);
   checkInteger('vcpus', options.vcpus ?? 1, 1, maxVcpus);
-  checkInteger('diskMiB', options.diskMiB ?? 16, 16, 2 ** 22);
+  if (options.diskMiB !== 0) checkInteger('diskMiB', options.diskMiB ?? defaultDiskMiB, 16, 2 ** 22);
   if (!Array.isArray(drives)) throw wrongType('drives', 'an array', drives);
   if (drives.length > maxDrives) throw outOfRange('drives', `at most ${maxDrives} drives`, drives);
   for (const drive of drives) checkDrive(drive);

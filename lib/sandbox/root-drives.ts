@@ -1,9 +1,15 @@
 import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { rethrow } from '../base/errors.js';
-import { affordableKinds, type BootFiles, type LayeredFiles, prepareLayeredFiles, rootBootArgs } from '../images/index.js';
+import {
+  affordableKinds,
+  type BootFiles,
+  type LayeredFiles,
+  prepareLayeredFiles,
+  rootBootArgs,
+} from '../images/index.js';
 import type { DriveOptions } from '../index.js';
-import { imageCacheDir } from '../store/index.js';
+import { StoreBuildCache } from './build-cache.js';
 import { type BuildImageOptions, defaultMemoryMiB } from './build-options.js';
 
 /** What boots an image, with its root as drives that must be attached before any other. */
@@ -20,24 +26,37 @@ const maxDevices = 17;
 const reservedDevices = 5;
 
 /** Images that differ in their other devices get the same root, unless one has several drives of its own. */
-export function maxRootDevices(ownDrives: number): number {
+function maxRootDevices(ownDrives: number): number {
   return maxDevices - reservedDevices - Math.max(ownDrives, 1);
 }
 
 /** `dir` is a scratch directory of the store. Its files are needed until the VM has booted. */
-export async function prepareRoot(storeDir: string, dir: string, options: BuildImageOptions): Promise<PreparedRoot> {
-  const { from, kernel, modules, root, maxRootMiB, memoryMiB = defaultMemoryMiB, onProgress, signal } = options;
+export async function prepareRoot(
+  storeDir: string,
+  dir: string,
+  options: BuildImageOptions,
+): Promise<PreparedRoot> {
+  const {
+    from,
+    kernel,
+    modules,
+    root,
+    maxRootMiB,
+    memoryMiB = defaultMemoryMiB,
+    onProgress,
+    signal,
+  } = options;
   if (typeof from !== 'string') return fromBootFiles(from, memoryMiB);
   const files = await prepareLayeredFiles({
     ...{ from, kernel, modules, root, maxRootMiB, memoryMiB, onProgress, signal },
     dir: join(dir, 'image'),
-    cacheDir: join(storeDir, imageCacheDir),
+    cache: new StoreBuildCache(storeDir, dir),
     maxDevices: maxRootDevices(options.drives?.length ?? 0),
   });
   return { ...files, drives: drivesOf(files.root) };
 }
 
-export function drivesOf(root: LayeredFiles['root']): DriveOptions[] {
+function drivesOf(root: LayeredFiles['root']): DriveOptions[] {
   return root.map(({ path, id, kind }, depth) => ({
     id: depth === 0 ? 'root' : `layer${depth}`,
     path,

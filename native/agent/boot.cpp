@@ -16,6 +16,12 @@ namespace {
 
 constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
 
+// No path leads there once the root is switched.
+Descriptor& diskRoot() {
+  static Descriptor root;
+  return root;
+}
+
 void mountAt(const std::string& target, const std::string& type, unsigned long flags,
              const std::string& options = "", const std::string& device = "") {
   makeDirectories(target);
@@ -91,7 +97,9 @@ void mountRoot(const BootArguments& arguments) {
     mountAt("/writes", "tmpfs", MS_NOATIME, "mode=755,size=75%");
   } else {
     waitForDevice(disk);
-    mountAt("/writes", "ext4", MS_NOATIME, "", disk);
+    // Zeroing the inode tables would fill a thin disk.
+    mountAt("/writes", "ext4", MS_NOATIME, "noinit_itable", disk);
+    diskRoot() = openFile("/writes", O_RDONLY | O_DIRECTORY);
   }
   makeDirectories("/writes/work");
   if (makeDirectories("/writes/upper")) {
@@ -101,9 +109,10 @@ void mountRoot(const BootArguments& arguments) {
     check(chown("/writes/upper", status.st_uid, status.st_gid), "chown", "the root");
     check(chmod("/writes/upper", status.st_mode & 07777), "chmod", "the root");
   }
-  // Without redirect_dir, a directory of the image could not be renamed.
+  // Without redirect_dir, a directory of the image could not be renamed. Without xino, the files of each
+  // layer would seem to lie on a device of their own, and `du -x` would skip them.
   mountAt("/merged", "overlay", MS_NOATIME,
-          "lowerdir=" + lower + ",upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on");
+          "lowerdir=" + lower + ",upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on,xino=auto");
 }
 
 void switchRoot() {
@@ -124,7 +133,8 @@ void mountScratch(const std::string& path, const std::string& options) {
   if (namesIn(path).empty()) mountAt(path, "tmpfs", kPlain, options);
 }
 
-// It stays a part of the root, whose writes go to the disk. An image may lack it, or leave its mode to a mount.
+// It stays a part of the root, whose writes go to the disk. An image may lack it, or leave its mode to a
+// mount.
 void leaveTmpOnDisk() {
   makeDirectories("/tmp");
   if (namesIn("/tmp").empty()) check(chmod("/tmp", 01777), "chmod", "/tmp");
@@ -156,8 +166,12 @@ BootArguments boot() {
   loadModules();
   mountRoot(arguments);
   switchRoot();
-  mountUsualFileSystems(!valueOf(arguments, "vmfork.overlay").empty());
+  mountUsualFileSystems(writableDisk() >= 0);
   return arguments;
+}
+
+int writableDisk() {
+  return diskRoot().get();
 }
 
 void endMachine() {

@@ -11,6 +11,10 @@ using BootArguments = std::map<std::string, std::string>;
 // Takes the guest from the initrd to its own root, with the usual file systems mounted.
 BootArguments boot();
 
+// The root directory of the file system that takes the guest's writes, or -1 if they go to memory. It stays
+// open.
+int writableDisk();
+
 // Ends the VM: Firecracker exits when its guest reboots.
 [[noreturn]] void endMachine();
 

@@ -1,9 +1,11 @@
 #include "agent/files.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
+#include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 #include "agent/trees.hpp"
 
@@ -73,6 +75,13 @@ void FileRequest::openForReading(Handles& handles) const {
 void FileRequest::openForWriting(Handles& handles) const {
   const CreatingAs owner(account_);
   makeParentDirectories(path_);
+  if (access(path_.c_str(), F_OK) == 0) {
+    Descriptor file = openRegular(path_, O_WRONLY);
+    // What one request holds needs no room on the disk.
+    Descriptor spool =
+        request_.flag("end") ? Descriptor(memfd_create("write", MFD_CLOEXEC)) : openSpoolBeside(path_);
+    if (spool) return handles.addSpooledFile(request_, std::move(spool), std::move(file), path_);
+  }
   handles.addFile(request_, openRegular(path_, O_WRONLY | O_CREAT | O_TRUNC), path_);
 }
 

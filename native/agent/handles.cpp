@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
+#include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 
 namespace vmfork::agent {
@@ -17,6 +18,12 @@ Handles::Handle& Handles::find(const Request& request) {
 
 void Handles::addFile(const Request& request, Descriptor file, const std::string& name) {
   open_[request.number("handle")] = {.descriptor = std::move(file), .name = name};
+}
+
+void Handles::addSpooledFile(const Request& request, Descriptor spool, Descriptor file,
+                             const std::string& name) {
+  open_[request.number("handle")] = {
+      .descriptor = std::move(spool), .name = name, .destination = std::move(file)};
 }
 
 void Handles::addText(const Request& request, std::string_view text) {
@@ -73,6 +80,7 @@ Answer Handles::write(Request& request) {
   if (handle.isSocket) {
     shutdown(handle.descriptor.get(), SHUT_WR);
   } else {
+    if (handle.destination) overwrite(handle.destination, handle.descriptor, handle.name);
     close(request);
   }
   return reply;

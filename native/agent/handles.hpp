@@ -11,8 +11,10 @@ namespace vmfork::agent {
 // The files and sockets that a session has open, under numbers that the host chose.
 class Handles {
  public:
-  // Each of these three opens the request's handle, and is followed by a read or write of it.
+  // Each of these four opens the request's handle, and is followed by a read or write of it.
   void addFile(const Request& request, Descriptor file, const std::string& name);
+  // Writes gather in `spool`, and replace the file's contents only at their end.
+  void addSpooledFile(const Request& request, Descriptor spool, Descriptor file, const std::string& name);
   void addText(const Request& request, std::string_view text);
   // Connects to a port of the guest's own.
   Answer connect(Request& request);
@@ -28,6 +30,8 @@ class Handles {
     Descriptor descriptor;
     std::string name;
     bool isSocket = false;
+    // The file that `descriptor` is the spool of, if any.
+    Descriptor destination{};
   };
 
   Handle& find(const Request& request);

@@ -8,6 +8,7 @@
 #include <ctime>
 
 #include "agent/network.hpp"
+#include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 
 namespace vmfork::agent {
@@ -36,6 +37,17 @@ std::string hostsNaming(const std::string& name, const std::string& previous) {
   }
   if (hosts.find("localhost") == std::string::npos) hosts += "127.0.0.1 localhost\n::1 localhost\n";
   return hosts.append("127.0.1.1 ").append(name).append(kMark).append("\n");
+}
+
+// A full disk has no room for a new file, but the old one's block can be written again. If the guest has
+// removed that too, it goes without: it must still fork and roll back.
+void replaceEvenIfFull(const std::string& path, const std::string& text) {
+  try {
+    replaceText(path, text);
+  } catch (const Error& error) {
+    if (error.errorNumber() != ENOSPC) throw;
+    attempt([&] { overwrite(openFile(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK), text, path); });
+  }
 }
 
 std::string normalize(const std::string& path) {
@@ -94,16 +106,16 @@ std::string OperatingSystem::resolve(const std::string& path, const Account& acc
 
 void OperatingSystem::setHostname(const std::string& name) const {
   if (isInit()) check(sethostname(name.data(), name.size()), "sethostname", name.c_str());
-  replaceText(root_ + "/etc/hostname", name + "\n");
+  replaceEvenIfFull(root_ + "/etc/hostname", name + "\n");
   const std::string hosts = root_ + "/etc/hosts";
-  replaceText(hosts, hostsNaming(name, readText(hosts).value_or("")));
+  replaceEvenIfFull(hosts, hostsNaming(name, readText(hosts).value_or("")));
 }
 
 void OperatingSystem::renew(const Request& request) {
   if (isInit()) reseed(request.body);
   setTime(request);
   setHostname(request.text("hostname"));
-  replaceText(root_ + "/etc/machine-id", request.text("machineId") + "\n");
+  replaceEvenIfFull(root_ + "/etc/machine-id", request.text("machineId") + "\n");
   for (const auto& [name, value] : request.variables("envs")) variables_[name] = value;
 }
 

@@ -50,8 +50,13 @@ void replaceText(const std::string& path, std::string_view text) {
   makeParentDirectories(path);
   const std::string draft = path + ".vmfork";
   unlink(draft.c_str());
-  writeAll(openFile(draft, O_WRONLY | O_CREAT | O_EXCL, 0644).get(), text, path);
-  check(rename(draft.c_str(), path.c_str()), "rename", path.c_str());
+  try {
+    writeAll(openFile(draft, O_WRONLY | O_CREAT | O_EXCL, 0644).get(), text, path);
+    check(rename(draft.c_str(), path.c_str()), "rename", path.c_str());
+  } catch (const Error&) {
+    unlink(draft.c_str());
+    throw;
+  }
 }
 
 std::string joinPath(const std::string& directory, const std::string& name) {

@@ -15,7 +15,7 @@ export async function needing(
   title: string,
   ...programs: string[]
 ): Promise<{ title: string; skip: boolean }> {
-  for (const program of ['mke2fs', 'fakeroot', ...programs]) {
+  for (const program of ['mke2fs', ...programs]) {
     const found = await findTool({ program, debianPackage: program }).catch(() => undefined);
     if (!found) return { title: `${title} (skipped: ${program} is not installed)`, skip: true };
   }

@@ -7,7 +7,7 @@ import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import type { Host } from 'vmfork';
 import type { Sandbox } from 'vmfork/sandbox';
 import { runTool } from '#lib/base/run-tool.js';
-import { bootArgsFor } from '#lib/images/boot-files.js';
+import { bootArgsFor } from '#lib/images/build-steps.js';
 import { fixtures, guestTimeoutMs, runDir } from './fixtures.js';
 import { create, image, isRoot, openHost, program, sh } from './sandboxes.js';
 

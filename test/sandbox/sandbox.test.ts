@@ -40,7 +40,7 @@ describe('wrong arguments', () => {
     [{ setup: 5 }, TypeError, /setup must be/],
     [{ setup: [['echo', 5]] }, TypeError, /cmd\[1\]/],
     [{ memoryMiB: 1 }, RangeError, /memoryMiB/],
-    [{ diskMiB: 0 }, RangeError, /diskMiB/],
+    [{ diskMiB: 15 }, RangeError, /diskMiB/],
     [{ drives: [{ path: 'd', mountAt: '-o' }] }, RangeError, /absolute/],
     [{ network: { allow: ['example.test'] } }, RangeError, /network\.allow/],
     [{ limits: { cpus: 0 } }, RangeError, /limits\.cpus/],

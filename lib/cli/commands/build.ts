@@ -40,7 +40,7 @@ export function addBuild(program: Command): void {
     .optionsGroup('The machine:')
     .option('-m, --memory <size>', "the guest's memory (default: 512M)", parseMiB)
     .option('--vcpus <count>', 'its processors (default: 1)', integerFrom(1, 32))
-    .option('--disk <size>', 'put writes on a disk of this size, and not in memory', parseMiB)
+    .option('--disk <size>', 'the thin disk for writes, or 0 to keep them in memory (default: 32G)', parseMiB)
     .option('--drive <file[:/mount]>', 'a read-only disk that all of its VMs share; repeatable', collect)
     .option('--kernel <file>', "a vmlinux, a vmlinuz or a Debian package (default: the host's)")
     .option('--modules <directory>', "the kernel's modules (default: found beside it)")
