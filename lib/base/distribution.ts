@@ -11,7 +11,7 @@ export interface Distribution {
 
 const families = ['ubuntu', 'debian', 'rhel', 'fedora'] as const;
 const rpmNames: Readonly<Record<string, string>> = { 'xz-utils': 'xz', iproute2: 'iproute' };
-const onlyInEpel: readonly string[] = ['fakeroot', 'dpkg'];
+const onlyInEpel: readonly string[] = ['dpkg'];
 const ubuntuVersions: Readonly<Record<string, string>> = { focal: '20.04', jammy: '22.04', noble: '24.04' };
 
 export async function currentDistribution(): Promise<Distribution> {

@@ -124,7 +124,7 @@ export class Ext4Writer implements AsyncDisposable {
     };
     const storeBlock = async (block: Buffer): Promise<number> => use(await this.append([block]))[0];
 
-    const data = await this.#dataOf(node, inode, inodes);
+    const data = await this.#dataOf(node, inodes);
     const isInline = Buffer.isBuffer(data);
     return {
       // One stands for "too many to count", which only a directory can reach.
@@ -138,11 +138,7 @@ export class Ext4Writer implements AsyncDisposable {
   }
 
   /** A place in this file, or bytes that go into the inode itself. */
-  async #dataOf(
-    node: TreeNode,
-    inode: Inode,
-    inodes: ReadonlyMap<TreeNode, Inode>,
-  ): Promise<Content | Buffer> {
+  async #dataOf(node: TreeNode, inodes: ReadonlyMap<TreeNode, Inode>): Promise<Content | Buffer> {
     switch (node.type) {
       case 'file':
         return node.source === this.#file.path ? node : this.#file.copy(node);

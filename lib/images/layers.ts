@@ -4,6 +4,7 @@ import { hasCode, VmforkError } from '../base/errors.js';
 import type { BuildCache } from './cache.js';
 import { applyChange, type Change } from './changes.js';
 import { type Input, readDecompressed } from './compression.js';
+import { blockBytes } from './data-file.js';
 import { Ext4Writer } from './ext4-writer.js';
 import { type LayerContents, readIndex, writeIndex } from './layer-index.js';
 import { readTar } from './read-tar.js';
@@ -64,8 +65,11 @@ export class Layers {
       throw new VmforkError('INVALID_FILE', message, { expected: diffId, actual: digest });
     }
 
+    const tree = await standAlone(changes, workspace);
+    // One deep name implies over a thousand directories, and each layer stores its own.
+    for (let count = tree.directoriesImplied; count > 0; count--) budget.spend(blockBytes);
     const key = keyOf(digest);
-    const made = { key, changes, ...(await writer.finish(await standAlone(changes, workspace), key)) };
+    const made = { key, changes, ...(await writer.finish(tree, key)) };
     if (this.#cache) {
       await writeIndex(join(dir, indexFile), made);
       const shared = await this.#cache.share(key, dir, fileNames);

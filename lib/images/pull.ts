@@ -52,12 +52,13 @@ async function knownBlobs(
   { isKnown, stallMs: timeoutMs = defaultStallMs }: PullOptions,
 ): Promise<string[]> {
   if (!isKnown) return [];
-  const inspect = async (flag: string): Promise<Record<string, unknown>> =>
-    JSON.parse(await runTool(skopeo, ['inspect', flag, '--', reference], { signal, timeoutMs }));
+  const inspect = async (...flags: string[]): Promise<Record<string, unknown>> =>
+    JSON.parse(await runTool(skopeo, ['inspect', ...flags, '--', reference], { signal, timeoutMs }));
   const known: boolean[] = [];
   for (const diffId of diffIdsOf(await inspect('--config')) ?? []) known.push(await isKnown(diffId));
   if (!known.includes(true)) return [];
-  const { Layers: blobs } = await inspect('--no-tags');
+  // Listing the tags is slow, but skopeo before 1.6 cannot be told to leave it.
+  const { Layers: blobs } = (await inspect('--no-tags').catch(unless('TOOL_FAILED'))) ?? (await inspect());
   if (!Array.isArray(blobs) || blobs.length !== known.length) return [];
   return blobs.filter((digest, index) => known[index] && isDigest(digest));
 }

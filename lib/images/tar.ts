@@ -22,13 +22,14 @@ export interface TarEntry extends TarHeader {
   offset: number | undefined;
   /** Valid until the next entry is asked for. */
   body: AsyncIterable<Buffer>;
-  /** What its name and extended headers take. */
+  /** What its names, extended headers and map of holes take. */
   headerBytes: number;
 }
 
 const blockBytes = 512;
 const emptyBlock = Buffer.alloc(blockBytes);
 const zeros = Buffer.alloc(2 ** 16);
+const maxExtensions = 8;
 const maxExtensionBytes = 2 ** 20;
 const maxEmptyBytes = 2 ** 26;
 const maxSparseMapBytes = 2 ** 22;
@@ -42,7 +43,7 @@ export async function* tarEntries(
   { needsEndMarker }: { needsEndMarker: boolean },
 ): AsyncGenerator<TarEntry, void> {
   const input = new ByteReader(chunks);
-  let [pax, extensionBytes, emptyBytes] = [new Map<string, string>(), 0, 0];
+  let [pax, extensions, extensionBytes, emptyBytes] = [new Map<string, string>(), 0, 0, 0];
   let hasEnded = false;
   for (
     let block = await input.readUpTo(blockBytes);
@@ -57,22 +58,24 @@ export async function* tarEntries(
     }
     const header = parseHeader(block);
     if ('xgLK'.includes(header.type)) {
-      extensionBytes += blockBytes + header.size;
-      if (extensionBytes > maxExtensionBytes) throw new FormatError('An extended header is too large');
+      extensionBytes += header.size;
+      if (extensionBytes > maxExtensionBytes || ++extensions > maxExtensions)
+        throw new FormatError('An extended header is too large');
       const text = (await input.read(header.size)).toString('latin1');
       const key = longNameKeys[header.type];
       if (key) pax.set(key, untilNul(text));
       else if (header.type === 'x') parseRecords(text, pax);
     } else {
       const entry = withRecords(header, pax);
-      const end = input.position + entry.size;
+      const [start, end] = [input.position, input.position + entry.size];
       const data = isSparse(pax)
         ? await sparseData(input, entry)
         : { offset: input.position, body: input.stream(entry.size) };
-      const textBytes = [...pax].reduce((sum, [key, value]) => sum + key.length + value.length, 0);
-      yield { ...entry, ...data, headerBytes: header.path.length + textBytes };
+      const headerBytes =
+        header.path.length + header.linkTarget.length + extensionBytes + input.position - start;
+      yield { ...entry, ...data, headerBytes };
       await input.skip(end - input.position);
-      [pax, extensionBytes] = [new Map(), 0];
+      [pax, extensions, extensionBytes] = [new Map(), 0, 0];
     }
     await input.readUpTo(-input.position & (blockBytes - 1));
   }
@@ -159,6 +162,8 @@ async function sparseData(
     rest = lines.pop() as string;
     numbers.push(...lines.map((line) => checkSize(Number(line))));
   }
+  // The rest is read even if no run names it, and only `size` is charged for.
+  if (left() > size + blockBytes) throw damaged();
 
   async function* body(): AsyncGenerator<Buffer, void> {
     const runs = [...numbers.slice(1, 1 + 2 * (numbers[0] as number)), size, 0];

@@ -106,6 +106,11 @@ export class Tree {
     this.root = root;
   }
 
+  /** How many directories were made because a path led through them. */
+  get directoriesImplied(): number {
+    return this.#directoriesImplied;
+  }
+
   /** What has been added so far becomes subject to whiteouts. */
   startLayer(): void {
     this.#layer++;

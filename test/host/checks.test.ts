@@ -101,17 +101,17 @@ describe('advice for another machine', () => {
     ['arch', ''],
   ])('on %s, only the missing image tools are installed, lz4 among them', async (name, expected) => {
     const bin = await makeDirectory();
-    for (const tool of ['mke2fs', 'fakeroot', 'gzip', 'bzip2', 'zstd', 'dpkg-deb']) {
+    for (const tool of ['mke2fs', 'gzip', 'bzip2', 'zstd', 'dpkg-deb']) {
       writeFileSync(join(bin, tool), '', { mode: 0o755 });
     }
     vi.stubEnv('PATH', bin);
     expect(await advice(() => checkImageTools(machine(name)))).toBe(expected);
   });
 
-  test.each(['rhel', 'rocky'])('on %s, fakeroot comes from EPEL', async (name) => {
+  test.each(['rhel', 'rocky'])('on %s, dpkg comes from EPEL', async (name) => {
     vi.stubEnv('PATH', await makeDirectory());
     expect(await advice(() => checkImageTools(machine(name)))).toMatch(
-      /^sudo dnf install \S+epel-release-latest-9\S+ && sudo dnf install .*fakeroot/,
+      /^sudo dnf install \S+epel-release-latest-9\S+ && sudo dnf install .*dpkg/,
     );
   });
 

@@ -3,7 +3,7 @@ import { chmodSync, readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
 import { type BootFilesOptions, makeOverlayDisk } from '#lib/images/index.js';
-import { build, checkFileSystem, failure, listRoot, needing, saved, scratch } from './harness.js';
+import { build, checkFileSystem, debugfs, failure, listRoot, needing, saved, scratch } from './harness.js';
 import { builtIn, tarOf, tarOfFiles, vmlinux, writeFiles } from './samples.js';
 
 const root = await tarOfFiles({ file: '' });
@@ -87,11 +87,14 @@ const disks = await needing('makeOverlayDisk');
 describe.skipIf(disks.skip)(disks.title, () => {
   test('makes a sound file system that takes little space', async () => {
     const disk = join(scratch(), '-disk');
-    await makeOverlayDisk(disk, 4096);
+    await makeOverlayDisk(disk, 32_768);
     await checkFileSystem(disk);
     const { size, blocks } = statSync(disk);
-    expect(size).toBe(2 ** 32);
-    expect(blocks * 512).toBeLessThan(8 * 2 ** 20);
+    expect(size).toBe(2 ** 35);
+    expect(blocks * 512).toBeLessThan(2 ** 20);
+    const summary = await debugfs(disk, 'stats -h');
+    expect(summary).toMatch(/^Reserved block count: +0$.*^Block size: +4096$/ms);
+    expect(summary).not.toContain('has_journal');
   });
 
   test('never overwrites a file', async () => {

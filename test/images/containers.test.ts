@@ -1,13 +1,20 @@
 import { execFileSync } from 'node:child_process';
-import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
-import { createServer } from 'node:http';
-import type { AddressInfo } from 'node:net';
 import { join } from 'node:path';
-import { afterEach, describe, expect, onTestFinished, test, vi } from 'vitest';
+import { describe, expect, test } from 'vitest';
 import type { BootFiles } from '#lib/images/index.js';
 import { build, failure, listRoot, needing, pathsIn, readFromRoot, scratch } from './harness.js';
-import { compress, dockerSave, type Files, ociLayout, tarOf, tarOfFiles, writeFiles } from './samples.js';
+import { serveRegistry } from './registry.js';
+import {
+  compress,
+  dockerSave,
+  type Files,
+  ociLayout,
+  sha256,
+  tarOf,
+  tarOfFiles,
+  writeFiles,
+} from './samples.js';
 
 const empty = await tarOf([]);
 const image = {
@@ -37,6 +44,14 @@ async function expectTheImage(files: BootFiles) {
   expect([await readFromRoot(files, 'changed'), await readFromRoot(files, 'twin')]).toEqual(['new', 'old']);
   expect(files.config).toEqual({ env: image.config.Env, workdir: '/work dir', user: '1000:1000' });
   expect(JSON.parse(await readFromRoot(files, 'etc/vmfork/image.json'))).toEqual(files.config);
+}
+
+function dockerFiles(layer: Buffer): Files {
+  return {
+    'layer.tar': layer,
+    'config.json': JSON.stringify({ rootfs: { diff_ids: [`sha256:${sha256(layer)}`] } }),
+    'manifest.json': JSON.stringify([{ Config: 'config.json', Layers: ['layer.tar'] }]),
+  };
 }
 
 const archives = await needing('a root from a container image');
@@ -93,6 +108,24 @@ describe.skipIf(archives.skip)(archives.title, () => {
     await expect(build(archive)).rejects.toMatchObject(failure('INVALID_FILE', 'does not match its digest'));
   });
 
+  test('is refused when a layer is cut between two entries', async () => {
+    const layer = await tarOfFiles({ a: '', b: '' });
+    const files = { ...dockerFiles(layer), 'layer.tar': layer.subarray(0, 512) };
+    await expect(build(await tarOfFiles(files))).rejects.toMatchObject(failure('INVALID_FILE', 'diff_ids'));
+  });
+
+  test('reads a layer that ends with its last byte of data', async () => {
+    const layer = (await tarOfFiles({ a: 'data' })).subarray(0, 512 + 4);
+    expect(await readFromRoot(await build(await tarOfFiles(dockerFiles(layer))), 'a')).toBe('data');
+  });
+
+  test('counts the directories that deep names imply', async () => {
+    const layers = [await tarOfFiles({ [`${'d/'.repeat(1000)}file`]: '' })];
+    await expect(build(await dockerSave({ layers }), { maxRootMiB: 1 })).rejects.toMatchObject(
+      failure('RESOURCE_LIMIT', '1 MiB'),
+    );
+  });
+
   test('counts all its layers against maxRootMiB', async () => {
     const layer = await tarOfFiles({ zeros: Buffer.alloc(700_000) });
     const archive = await tarOfFiles(ociLayout({ layers: [layer, layer] }));
@@ -100,44 +133,34 @@ describe.skipIf(archives.skip)(archives.title, () => {
   });
 });
 
-/** Serves a layout as `team/app:v1` over plain HTTP, which a configuration in a new home tells skopeo to accept. */
-async function serveRegistry(files: Files): Promise<string> {
-  const [{ digest, mediaType }] = JSON.parse(files['index.json'] as string).manifests;
-  const server = createServer(({ url = '' }, response) => {
-    const [, kind, name] = /^\/v2\/team\/app\/(manifests|blobs)\/(.+)$/.exec(url) ?? [];
-    const body = url === '/v2/' ? '{}' : files[`blobs/${(name === 'v1' ? digest : name)?.replace(':', '/')}`];
-    response.writeHead(body ? 200 : 404, {
-      'content-type': kind === 'manifests' ? mediaType : 'application/json',
-    });
-    response.end(body ?? '{"errors":[{"code":"MANIFEST_UNKNOWN","message":"manifest unknown"}]}');
-  });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  onTestFinished(() => void server.close());
-  const address = `127.0.0.1:${(server.address() as AddressInfo).port}`;
-  const settings = `[[registry]]\nlocation = "${address}"\ninsecure = true\n`;
-  vi.stubEnv('HOME', writeFiles(scratch(), { '.config/containers/registries.conf': settings }));
-  return address;
-}
-
 const registries = await needing('a root through skopeo', 'skopeo');
 describe.skipIf(registries.skip)(registries.title, () => {
-  afterEach(() => void vi.unstubAllEnvs());
-
   test.for(['', 'docker://'])('is pulled from a registry (scheme %j)', async (scheme) => {
     const steps: string[] = [];
-    const from = `${scheme}${await serveRegistry(ociLayout(image))}/team/app:v1`;
+    const from = `${scheme}${(await serveRegistry({ v1: ociLayout(image) })).address}/team/app:v1`;
     await expectTheImage(await build(from, { onProgress: ({ step }) => steps.push(step) }));
     expect(steps).toEqual(['kernel', 'pull', 'unpack', 'filesystem']);
   });
 
   test("fails with the registry's complaint when the tag is unknown", async () => {
-    const from = `${await serveRegistry(ociLayout(image))}/team/app:v2`;
+    const from = `${(await serveRegistry({ v1: ociLayout(image) })).address}/team/app:v2`;
     await expect(build(from)).rejects.toMatchObject(failure('TOOL_FAILED', 'manifest unknown'));
   });
 
-  test.for(['docker-archive', 'oci-archive'])('comes from the %s that skopeo writes', async (format) => {
-    const cwd = writeFiles(scratch(), ociLayout(image));
-    execFileSync('skopeo', ['copy', '--quiet', 'oci:.', `${format}:saved.tar`], { cwd });
-    await expectTheImage(await build(join(cwd, 'saved.tar')));
+  test('is pulled by a tag together with a digest', async () => {
+    const layout = ociLayout(image);
+    const [{ digest }] = JSON.parse(layout['index.json'] as string).manifests;
+    await expectTheImage(
+      await build(`${(await serveRegistry({ v1: layout })).address}/team/app:old@${digest}`),
+    );
   });
+
+  test.for(['docker-archive', 'oci-archive', 'dir'])(
+    'comes from the %s that skopeo writes',
+    async (format) => {
+      const cwd = writeFiles(scratch(), ociLayout(image));
+      execFileSync('skopeo', ['copy', '--quiet', 'oci:.', `${format}:saved.tar`], { cwd });
+      await expectTheImage(await build(join(cwd, 'saved.tar')));
+    },
+  );
 });

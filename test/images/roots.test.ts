@@ -1,9 +1,20 @@
 import { execFileSync } from 'node:child_process';
 import * as fs from 'node:fs';
 import { join } from 'node:path';
+import { text } from 'node:stream/consumers';
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
-import { build, debugfs, failure, listRoot, needing, pathsIn, readFromRoot, scratch } from './harness.js';
+import {
+  build,
+  checkFileSystem,
+  debugfs,
+  failure,
+  listRoot,
+  needing,
+  pathsIn,
+  readFromRoot,
+  scratch,
+} from './harness.js';
 import { compress, mtime, type TarEntry, tarOf, tarOfFiles, writeFiles } from './samples.js';
 
 const oddNames = [
@@ -110,11 +121,26 @@ describe.skipIf(tars.skip)(tars.title, async () => {
     await expect(build(await tarOf([]))).rejects.toMatchObject(failure('INVALID_FILE', 'is empty'));
   });
 
-  test.for(['gnu', 'pax'])('is refused when it has sparse entries in the %s format', async (format) => {
-    const dir = writeFiles(scratch(), { holes: '' });
-    fs.truncateSync(join(dir, 'holes'), 2 ** 20);
-    const archive = execFileSync('tar', ['-cS', `--format=${format}`, 'holes'], { cwd: dir });
-    await expect(build(archive)).rejects.toMatchObject(failure('INVALID_FILE', '--sparse'));
+  test("reads sparse entries in the pax format, and refuses GNU's", async () => {
+    const cwd = writeFiles(scratch(), { holes: 'start' });
+    fs.truncateSync(join(cwd, 'holes'), 300_000);
+    fs.appendFileSync(join(cwd, 'holes'), 'end');
+    const archive = (format: string) => execFileSync('tar', ['-cS', `--format=${format}`, 'holes'], { cwd });
+    expect(archive('pax').length).toBeLessThan(100_000);
+    const read = await readFromRoot(await build(archive('pax')), 'holes');
+    expect(read === fs.readFileSync(join(cwd, 'holes'), 'latin1')).toBe(true);
+    await expect(build(archive('gnu'))).rejects.toMatchObject(failure('INVALID_FILE', '--sparse'));
+  });
+
+  test("keeps extended attributes, except labels and overlay's own", async () => {
+    const names = ['user.note', 'trusted.mark', 'trusted.overlay.opaque', 'security.selinux'];
+    const pax = Object.fromEntries(names.map((name) => [`SCHILY.xattr.${name}`, 'y']));
+    const files = await build(await tarOf([{ name: 'dir', type: 'directory', pax }]));
+    await checkFileSystem(files.root);
+    const listed = (await debugfs(files.root, 'ea_list dir')).match(/\S+ \(1\) = "y"/g);
+    expect(listed).toEqual(['user.note (1) = "y"', 'trusted.mark (1) = "y"']);
+    const tooMuch = await tarOf([{ name: 'a', pax: { 'SCHILY.xattr.user.a': 'x'.repeat(5000) } }]);
+    await expect(build(tooMuch)).rejects.toMatchObject(failure('INVALID_FILE', 'extended attributes'));
   });
 
   test('is refused as soon as an entry claims an absurd size', async () => {
@@ -226,6 +252,19 @@ describe.skipIf(directories.skip)(directories.title, () => {
   test.for(['{', '[]', '{"env":{"A":"1"}}'])('is refused when that file holds %s', async (text) => {
     const dir = writeFiles(scratch(), { 'etc/vmfork/image.json': text });
     await expect(build(dir)).rejects.toMatchObject(failure('INVALID_FILE', 'image.json'));
+  });
+
+  test('holds a file of over 4 GiB, whose holes take no room', async () => {
+    const dir = writeFiles(scratch(), { large: '' });
+    const blocks = 2 ** 20 + 5;
+    fs.truncateSync(join(dir, 'large'), blocks * 4096);
+    fs.appendFileSync(join(dir, 'large'), 'the end');
+    const { root } = await build(dir);
+    await checkFileSystem(root);
+    expect(await debugfs(root, 'stat large')).toContain(`Size: ${blocks * 4096 + 7}`);
+    const offset = 4096 * Number(await debugfs(root, `bmap large ${blocks}`));
+    expect(await text(fs.createReadStream(root, { start: offset, end: offset + 6 }))).toBe('the end');
+    expect(fs.statSync(root).blocks * 512).toBeLessThan(2 ** 20);
   });
 
   test('is refused when a sparse file in it is absurdly large', async () => {

@@ -40,7 +40,11 @@ export function addBuild(program: Command): void {
     .optionsGroup('The machine:')
     .option('-m, --memory <size>', "the guest's memory (default: 512M)", parseMiB)
     .option('--vcpus <count>', 'its processors (default: 1)', integerFrom(1, 32))
-    .option('--disk <size>', 'the thin disk for writes, or 0 to keep them in memory (default: 32G)', parseMiB)
+    .option(
+      '--disk <size>',
+      'the thin disk for writes, or 0 to keep them in memory (default: 32G)',
+      parseDisk,
+    )
     .option('--drive <file[:/mount]>', 'a read-only disk that all of its VMs share; repeatable', collect)
     .option('--kernel <file>', "a vmlinux, a vmlinuz or a Debian package (default: the host's)")
     .option('--modules <directory>', "the kernel's modules (default: found beside it)")
@@ -109,6 +113,10 @@ async function build(
   });
   await output.result(info, [info.id]);
   output.remark(`Built ${name}, which takes ${formatBytes(info.ownBytes + info.sharedBytes)}.`);
+}
+
+function parseDisk(text: string): number {
+  return text.trim() === '0' ? 0 : parseMiB(text);
 }
 
 function toDrive(text: string): ImageDrive {

@@ -133,6 +133,28 @@ test('gives typed errors, and loses nothing by them', async () => {
   expect(await readdir(work)).toEqual(['fifo', 'file']);
 });
 
+test.each([5, 3 * body])('overwrites a file with %i bytes, and it stays the same file', async (length) => {
+  const { files, commands, work } = await startAgent();
+  await files.write('file', seededBytes('old', 2 * body));
+  await commands.run('chmod 750 file; ln file twin; ln -s file link');
+  const bytes = seededBytes('new', length);
+  await files.write('link', bytes);
+  expect(digest(await files.read('twin', { format: 'bytes' }))).toBe(digest(bytes));
+  expect(await files.getInfo('file')).toMatchObject({ mode: 0o750, size: length });
+  expect(await readdir(work)).toEqual(['file', 'link', 'twin']);
+});
+
+test('keeps the old file when a write breaks off', async () => {
+  const { files, work } = await startAgent();
+  await files.write('file', 'precious');
+  async function* breaking() {
+    yield Buffer.alloc(3 * body);
+    throw new Error('broken');
+  }
+  await expect(files.write('file', Readable.from(breaking()))).rejects.toThrow('broken');
+  expect([await files.read('file'), await readdir(work)]).toEqual(['precious', ['file']]);
+});
+
 test('streams with little memory, and closes what is given up', async () => {
   const { files, client, agent, work } = await startAgent();
   const descriptors = async () => (await readdir(`/proc/${agent.pid}/fd`)).length;
