@@ -8,7 +8,7 @@ export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PA
 
 step_system() {
   local packages=(
-    build-essential python3 git cmake libgtest-dev clang-format clang-tidy shellcheck
+    build-essential python3 python3-pip git cmake libgtest-dev clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
     kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
   )

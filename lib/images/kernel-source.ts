@@ -66,8 +66,9 @@ export async function openKernel(
 
 async function openPackage(path: string, workspace: Workspace): Promise<Kernel> {
   const { signal } = workspace;
-  const tree = await streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, (tar) =>
-    unpackStream(tar, { workspace, budget: new Budget(maxPackageMiB), label: path }),
+  const tree = await unpackStream(
+    (read) => streamTool(dpkgDeb, ['--fsys-tarfile', resolve(path)], { signal }, read),
+    { workspace, budget: new Budget(maxPackageMiB), label: path },
   );
 
   const moduleFiles: Kernel['moduleFiles'] = new Map();

@@ -10,6 +10,7 @@ import { prepareGuestFiles } from './guest-files.mjs';
 import { kvmBootsLinux } from './native-host.mjs';
 import { prepareRelease } from './release.mjs';
 import { saveHost } from './saved-host.mjs';
+import { fetchWheels } from './wheels.mjs';
 
 const signalNames = ['SIGINT', 'SIGTERM', 'SIGHUP'];
 const interruption = new AbortController();
@@ -58,9 +59,9 @@ async function findFirecracker() {
 /**
  * Fills the cache, chooses the host, and leaves the results in the environment for the tests.
  * @param {string} firecracker
- * @param {boolean} withRelease
+ * @param {boolean} forTests
  */
-async function prepare(firecracker, withRelease) {
+async function prepare(firecracker, forTests) {
   let host = process.env.VMFORK_LINUX_HOST || 'auto';
   if (!['auto', 'native', 'emulated'].includes(host)) {
     throw new Error(`VMFORK_LINUX_HOST must be auto, native or emulated, but is ${host}.`);
@@ -68,7 +69,10 @@ async function prepare(firecracker, withRelease) {
   // Only this part has anything to clean up. Later on, QEMU simply ends with this process.
   for (const name of signalNames) process.once(name, interrupt);
   const fixtures = await prepareGuestFiles(signal);
-  if (withRelease) fixtures.release = await prepareRelease(fixtures, signal);
+  if (forTests) {
+    fixtures.release = await prepareRelease(fixtures, signal);
+    fixtures.wheels = await fetchWheels(signal);
+  }
   if (host === 'auto')
     host = (await kvmBootsLinux(firecracker, fixtures.debian, signal)) ? 'native' : 'emulated';
   if (host === 'emulated') await saveHost(signal);

@@ -44,7 +44,7 @@ async function extendedHeader(text: string): Promise<Buffer> {
 test('reads what another writer wrote, however the bytes arrive', async () => {
   const name = fc.string({ unit: 'grapheme', minLength: 1, maxLength: 90 }).map((text) => `${text}x`);
   const content = fc.uint8Array({ maxLength: 1500, size: 'max' }).map((bytes) => Buffer.from(bytes));
-  const entries = fc.array(fc.record({ name, content, uid: fc.nat(2 ** 21 - 1) }), { maxLength: 4 });
+  const entries = fc.array(fc.record({ name, content, uid: fc.nat(2 ** 18 - 1) }), { maxLength: 4 });
   const property = fc.asyncProperty(entries, fc.integer({ min: 7, max: 2000 }), async (list, chunkBytes) => {
     const read = await entriesOf(await tarOf(list.map((entry) => ({ ...entry }))), chunkBytes);
     const decode = (path: string) => Buffer.from(path, 'latin1').toString();

@@ -10,6 +10,8 @@ export interface Fixtures {
   vmlinux: string;
   /** Commit 8f0047a, or why it is not at hand. */
   release?: Release | string;
+  /** A directory with the wheels of pip, pytest and toolz, if this machine has pip. */
+  wheels?: string;
 }
 
 export interface Release {

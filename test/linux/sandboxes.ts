@@ -36,7 +36,7 @@ export async function image(
   return options.name;
 }
 
-/** Debian on pmem, with writes in memory. Its after-fork hook logs what it sees to /hook.log. */
+/** Debian on pmem, with the default disk. Its after-fork hook logs what it sees to /hook.log. */
 export function debian(host: Host): Promise<string> {
   const hook = '#!/bin/sh\nread -r name </proc/sys/kernel/hostname\necho "$name $ROLE" >>/hook.log\n';
   return image(host, {
