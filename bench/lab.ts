@@ -16,6 +16,8 @@ export interface Lab {
   usedAtStartMiB: number;
   /** On a disk, for measuring with a cold page cache. */
   diskDir: string;
+  /** An uncompressed tar of a root, for the images suite to use as its base. */
+  base?: string;
   /** Small sizes and few samples: a check that everything runs, whose ratios mean little. */
   quick: boolean;
   progress(text: string): void;

@@ -20,6 +20,7 @@ import { diskSuite } from './suites/disks.js';
 import { axesSuite, dirtySuite } from './suites/experiment.js';
 import { faultSuite } from './suites/faults.js';
 import { forkSuite } from './suites/fork.js';
+import { imagesSuite } from './suites/images.js';
 import { loadSuite, loopSuite } from './suites/load.js';
 import { memorySuite } from './suites/memory.js';
 import { rolloutSuite } from './suites/rollouts.js';
@@ -39,6 +40,7 @@ const suites: Readonly<Record<string, Suite>> = {
   rollouts: rolloutSuite,
   store: storeSuite,
   disks: diskSuite,
+  images: imagesSuite,
   loop: loopSuite,
   load: loadSuite,
   busy: busySuite,
@@ -56,6 +58,7 @@ Options:
   --disk-dir <dir>      a directory on a disk, for cold-cache and disk figures (default: /var/tmp)
   --image <from>        run on a Linux image, given as to "vmfork build", and not on the probe guest
   --kernel <path>       the kernel for --image
+  --base <tar>          an uncompressed root as the base in the images suite (default: a made-up one)
   --firecracker <path>  the binary to measure
   --simulator           use the simulator, whose figures say nothing about Firecracker
   --json                print the results as JSON
@@ -72,6 +75,7 @@ const options = {
   'disk-dir': { type: 'string', default: '/var/tmp' },
   image: { type: 'string' },
   kernel: { type: 'string' },
+  base: { type: 'string' },
   firecracker: { type: 'string' },
   simulator: { type: 'boolean', default: false },
   json: { type: 'boolean', default: false },
@@ -106,6 +110,7 @@ export async function main(args: readonly string[]): Promise<void> {
       dir: files.dir,
       usedAtStartMiB: await usedMiB(files.dir),
       diskDir: disk.dir,
+      base: values.base,
       quick: values.quick,
       progress: (text) => console.error(`${name}: ${text}`),
     };

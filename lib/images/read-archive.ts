@@ -16,14 +16,21 @@ export async function readArchive(path: string, reading: TarReading): Promise<Tr
 }
 
 /** `plainPath` names a file that has the stream's bytes, which then need no copy. */
-export async function unpackStream(source: StreamSource, reading: TarReading, plainPath?: string): Promise<Tree> {
+export async function unpackStream(
+  source: StreamSource,
+  reading: TarReading,
+  plainPath?: string,
+): Promise<Tree> {
   const { workspace } = reading;
   await using copies = await DataFile.create(workspace.newPath(), 0, workspace.signal);
   const keep = ({ offset, size, body }: TarEntry): Content | Promise<Content> =>
-    plainPath === undefined || offset === undefined ? copies.append(body) : { source: plainPath, offset, size };
+    plainPath === undefined || offset === undefined
+      ? copies.append(body)
+      : { source: plainPath, offset, size };
   const tree = new Tree();
   await source(async (plain) => {
-    for await (const change of readTar(plain, { ...reading, isLayer: false, keep })) applyChange(tree, change);
+    for await (const change of readTar(plain, { ...reading, isLayer: false, keep }))
+      applyChange(tree, change);
   });
   await copies.finish();
   return tree;

@@ -23,5 +23,7 @@ export async function fetchWheels(signal) {
   const pip = (...args) => runTool(python, ['-m', 'pip', ...args], { signal });
   if (!(await pip('--version').catch(unless('TOOL_FAILED', 'TOOL_MISSING')))) return undefined;
   const entry = { name: 'wheels', inputs: requirements, activity: 'fetching Python wheels', signal };
-  return cached(entry, (dir) => pip('download', '--no-deps', '--only-binary=:all:', '--dest', dir, ...requirements));
+  return cached(entry, (dir) =>
+    pip('download', '--no-deps', '--only-binary=:all:', '--dest', dir, ...requirements),
+  );
 }

@@ -60,7 +60,9 @@ describe.for([
   test('a write that fails keeps the old file, and one that fits succeeds', slow, async () => {
     const box = await full();
     for (const length of [100_000, 600_000]) {
-      await expect(box.files.write('/kept', Buffer.alloc(length))).rejects.toMatchObject({ code: 'DISK_FULL' });
+      await expect(box.files.write('/kept', Buffer.alloc(length))).rejects.toMatchObject({
+        code: 'DISK_FULL',
+      });
       expect(await box.files.read('/kept')).toBe('precious');
     }
     await box.files.write('/kept', 'fits');

@@ -3,7 +3,7 @@ import { readFileSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, expect, test } from 'vitest';
 import type { Host } from 'vmfork';
-import { type BuildImageOptions, prepareBootFiles, type Sandbox } from 'vmfork/sandbox';
+import { type BootFiles, type BuildImageOptions, prepareBootFiles, type Sandbox } from 'vmfork/sandbox';
 import { findTool } from '#lib/base/run-tool.js';
 import { saved, scratch } from '../images/harness.js';
 import { dockerSave, type TarEntry, tarOf } from '../images/samples.js';
@@ -59,8 +59,12 @@ function many(): Promise<string> {
 
 test('a guest sees whiteouts, opaque directories, links, owners and capabilities', slow, async () => {
   const box = await create(host, await few());
-  expect(await sh(box, 'echo /gon* /opaque/* /usr/lib/*')).toBe('/gon* /opaque/new /usr/lib/new /usr/lib/old');
-  expect(await sh(box, 'stat -c "%a %u:%g" /home; test /first -ef /second; cat /second')).toBe('2750 100000:7\nold');
+  expect(await sh(box, 'echo /gon* /opaque/* /usr/lib/*')).toBe(
+    '/gon* /opaque/new /usr/lib/new /usr/lib/old',
+  );
+  expect(await sh(box, 'stat -c "%a %u:%g" /home; test /first -ef /second; cat /second')).toBe(
+    '2750 100000:7\nold',
+  );
   expect(await sh(box, 'stat -c %d / /shared /own /first | uniq | wc -l')).toBe('1');
   const asNobody = { user: '65534', ...patient };
   const { stdout } = await box.commands.run(['/capable/grep', 'CapEff', '/proc/self/status'], asNobody);
@@ -74,36 +78,44 @@ test('an image of over 100 layers boots and forks', slow, async () => {
   expect(await sh(fork.children[0], script)).toBe(`${manyLayers}\n${manyLayers - 1}\nmany/57\ndrive`);
 });
 
-/** What a VM's process has mapped of its base layer. */
-function mappingOfBase({ pid }: Sandbox): { rssKiB: number; pssKiB: number } {
-  const mappings = readFileSync(`/proc/${pid}/smaps`, 'utf8').matchAll(/ r--s .*?^Rss: +(\d+).*?^Pss: +(\d+)/gms);
-  const sizes = [...mappings].map(([, rss, pss]) => ({ rssKiB: Number(rss), pssKiB: Number(pss) }));
-  return sizes.sort((a, b) => b.rssKiB - a.rssKiB)[0];
+/** The host's memory that holds a root's files: the guest's own page cache, and its share of the host's. */
+async function cachedKiB(box: Sandbox): Promise<number> {
+  const inGuest = Number(/^Cached: +(\d+)/m.exec(await box.files.read('/proc/meminfo'))?.[1]);
+  const mappings = readFileSync(`/proc/${box.pid}/smaps`, 'utf8').matchAll(/ r--s .*?^Pss: +(\d+)/gms);
+  return [...mappings].reduce((sum, [, pss]) => sum + Number(pss), inGuest);
 }
 
-test("guests of different images share the host's pages of a common layer", slow, async () => {
-  const boxes = [await create(host, await few()), await create(host, await many())];
-  for (const box of boxes) {
-    const cachedKiB = 'awk "/^Cached/ { print \\$2 }" /proc/meminfo';
-    const [before, after] = (await sh(box, `${cachedKiB}; cat /shared | wc -c >&2; ${cachedKiB}`)).split('\n');
-    console.log('MEASURE cached', before, after);
-    expect(Number(after) - Number(before)).toBeLessThan(sharedKiB / 8);
-  }
-  for (const { rssKiB, pssKiB } of boxes.map(mappingOfBase)) {
-    console.log('MEASURE', rssKiB, pssKiB);
-    expect(rssKiB).toBeGreaterThanOrEqual(sharedKiB);
-    expect(pssKiB).toBeLessThan(0.6 * rssKiB);
-  }
+async function inOneFile(name: string): Promise<BootFiles> {
+  const from = saved(await dockerSave({ layers: [base, await tarOf([ballast(name)])] }));
+  return prepareBootFiles({ from, kernel: fixtures().vmlinux, dir: join(scratch(), 'out') });
+}
+
+test.for<[string, number, (name: string) => Promise<string>]>([
+  ['layers on pmem', 1, (name) => imageOn(name, [[ballast(name)]])],
+  ['layers on block devices', 2, (name) => imageOn(name, [[ballast(name)]], { root: 'block' })],
+  ['one file on pmem', 2, async (name) => image(host, { name, from: await inOneFile(name) })],
+])('with %s, the guests of two images hold a common file %i times', slow, async ([form, copies, make]) => {
+  const boxes: Sandbox[] = [];
+  for (const index of [0, 1])
+    boxes.push(await create(host, await make(`${form.replaceAll(' ', '-')}-${index}`)));
+  const total = async () => (await cachedKiB(boxes[0])) + (await cachedKiB(boxes[1]));
+  for (const box of boxes) await sh(box, 'cat /first | wc -c');
+  const before = await total();
+  for (const box of boxes) await sh(box, 'cat /shared | wc -c');
+  console.log('MEASURE', form, (await total()) - before);
+  expect(((await total()) - before) / sharedKiB).toBeCloseTo(copies, 0);
 });
 
 test.skipIf(!isRoot)(`layers reach a jail${isRoot ? '' : ' (skipped: it needs root)'}`, slow, async () => {
   const from = await few();
   await using jailed = await openHost({ jailer: true });
-  expect(await sh(await create(jailed, from), 'tail -c 4 /own; wc -c </shared')).toBe(`owno${sharedKiB * 1024}`);
+  expect(await sh(await create(jailed, from), 'tail -c 4 /own; wc -c </shared')).toBe(
+    `owno${sharedKiB * 1024}`,
+  );
 });
 
 test('a root of 30 GiB boots with the default memory', slow, async () => {
-  const from = await prepareBootFiles({ from: saved(base), kernel: fixtures().vmlinux, dir: join(scratch(), 'out') });
+  const from = await inOneFile('large');
   // The device's size is what costs a guest memory, and holes spare the suite the writing of it.
   truncateSync(from.root, 30 * 2 ** 30);
   const box = await create(host, await image(host, { name: 'large', from, memoryMiB: undefined }));

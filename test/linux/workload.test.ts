@@ -22,35 +22,37 @@ function change(index: number): string {
     sync`;
 }
 
-test(
-  'a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children that pass its tests on their own changes',
-  { timeout: 3 * timeoutMs },
-  async ({ skip }) => {
-    const { wheels = skip('pip is not installed, so no wheels were fetched') } = fixtures();
-    await using host = await openHost();
-    const parent = await create(host, await debian(host));
-    const files = readdirSync(wheels).map((name) => ({ path: `/tmp/wheels/${name}`, data: readFileSync(join(wheels, name)) }));
-    await parent.files.write(files);
-    const install = 'install --no-index --find-links . --no-compile --break-system-packages toolz pytest';
-    expect(await run(parent, `cd /tmp/wheels; python3 "$(echo pip-*.whl)/pip" ${install}`)).toMatch(
-      /Successfully installed .*pytest-.*toolz-/,
-    );
-    const write = 'chunk = b"data" * 2**18\nwith open("/tmp/large", "wb") as f:\n  for _ in range(1024): f.write(chunk)';
-    await parent.commands.run(['python3', '-ISc', write], { timeoutMs });
+test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children that pass its tests on their own changes', {
+  timeout: 3 * timeoutMs,
+}, async ({ skip }) => {
+  const { wheels = skip('pip is not installed, so no wheels were fetched') } = fixtures();
+  await using host = await openHost();
+  const parent = await create(host, await debian(host));
+  const files = readdirSync(wheels).map((name) => ({
+    path: `/tmp/wheels/${name}`,
+    data: readFileSync(join(wheels, name)),
+  }));
+  await parent.files.write(files);
+  const install = 'install --no-index --find-links . --no-compile --break-system-packages toolz pytest';
+  expect(await run(parent, `cd /tmp/wheels; python3 "$(echo pip-*.whl)/pip" ${install}`)).toMatch(
+    /Successfully installed .*pytest-.*toolz-/,
+  );
+  const write =
+    'chunk = b"data" * 2**18\nwith open("/tmp/large", "wb") as f:\n  for _ in range(1024): f.write(chunk)';
+  await parent.commands.run(['python3', '-ISc', write], { timeoutMs });
 
-    await using fork = await parent.fork({ count: 2 });
-    for (const [index, child] of fork.children.entries()) await run(child, change(index));
-    // The first byte of MiB 0, 512, 513 and 1023, from the disk itself.
-    const sample = `stat -c %s /tmp/large
+  await using fork = await parent.fork({ count: 2 });
+  for (const [index, child] of fork.children.entries()) await run(child, change(index));
+  // The first byte of MiB 0, 512, 513 and 1023, from the disk itself.
+  const sample = `stat -c %s /tmp/large
       for at in 0 512 513 1023; do dd if=/tmp/large bs=4k skip=$((at * 256)) count=1 iflag=direct status=none | head -c 1; done`;
-    for (const [index, child] of fork.children.entries()) {
-      const output = await run(child, 'cd /tmp; python3 -m pytest -v --assert=plain --pyargs toolz.tests');
-      console.log('MEASURE', output.slice(-200));
-      expect(output.match(/test_branch_\d \w+/g)).toEqual([`test_branch_${index} PASSED`]);
-      expect(Number(/(\d+) passed/.exec(output)?.[1])).toBeGreaterThan(150);
-      expect(await run(child, sample)).toBe(`${2 ** 30}\n${['d0dd', 'dd1d'][index]}`);
-    }
-    expect(await run(parent, sample)).toBe(`${2 ** 30}\ndddd`);
-    expect(await run(parent, 'grep -c "def branch" /usr/local/lib/*/*/toolz/recipes.py || :')).toBe('0');
-  },
-);
+  for (const [index, child] of fork.children.entries()) {
+    const output = await run(child, 'cd /tmp; python3 -m pytest -v --assert=plain --pyargs toolz.tests');
+    console.log('MEASURE', output.slice(-200));
+    expect(output.match(/test_branch_\d \w+/g)).toEqual([`test_branch_${index} PASSED`]);
+    expect(Number(/(\d+) passed/.exec(output)?.[1])).toBeGreaterThan(150);
+    expect(await run(child, sample)).toBe(`${2 ** 30}\n${['d0dd', 'dd1d'][index]}`);
+  }
+  expect(await run(parent, sample)).toBe(`${2 ** 30}\ndddd`);
+  expect(await run(parent, 'grep -c "def branch" /usr/local/lib/*/*/toolz/recipes.py || :')).toBe('0');
+});
