@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { findTool, runTool } from '#lib/base/run-tool.js';
 import { withTimeout } from '#lib/base/waiting.js';
-import { readWhole } from '#lib/images/compression.js';
+import { readWhole, wholeFile } from '#lib/images/compression.js';
 import { cpioArchive } from '#lib/images/initrd.js';
 import { readKernelImage } from '#lib/images/kernel-image.js';
 import { cached } from './cache.mjs';
@@ -51,7 +51,7 @@ export async function saveHost(signal) {
 
   const entry = { name: 'saved-host', inputs, activity: 'booting and saving the emulated host', signal };
   const dir = await cached(entry, async (partial) => {
-    const { elf, release } = await readKernelImage({ path: vmlinuz, label: vmlinuz }, signal);
+    const { elf, release } = await readKernelImage({ ...(await wholeFile(vmlinuz)), label: vmlinuz }, signal);
     await writeFile(join(partial, 'vmlinux'), elf);
     const entries = [...programs, ...(await moduleEntries(modules, release, signal))];
     await writeFile(join(partial, 'initrd'), cpioArchive(entries));
@@ -83,7 +83,7 @@ async function moduleEntries(modules, release, signal) {
   const plan = await runTool(modprobe, [...args, ...preloadedModules], { signal });
   const entries = [{ name: 'modules', mode: constants.S_IFDIR | 0o755 }];
   for (const path of new Set(plan.match(/(?<=^insmod ).*\.ko(\.\w+)?/gm))) {
-    const data = await readWhole({ path, label: path }, signal);
+    const data = await readWhole({ ...(await wholeFile(path)), label: path }, signal);
     entries.push({ name: `modules/${100 + entries.length}.ko`, mode: constants.S_IFREG | 0o644, data });
   }
   return entries;
