@@ -47,14 +47,14 @@ const few = () =>
     ],
   ]);
 
-/** With every other device that a sandbox can have. */
+/** With other devices too, which must find slots beside those of the root. */
 function many(): Promise<string> {
   const layers = Array.from({ length: manyLayers }, (_, index) => [
     ballast(`many/${index}`),
     { name: 'last', content: `${index}` },
   ]);
   const drives = [{ path: saved(Buffer.alloc(2 ** 20, 'drive')) }];
-  return imageOn('many-layers', layers, { drives, balloon: true, network: isRoot });
+  return imageOn('many-layers', layers, { drives, balloon: true });
 }
 
 test('a guest sees whiteouts, opaque directories, links, owners and capabilities', slow, async () => {
