@@ -18,7 +18,6 @@ test('by default, the root and /tmp lie on a thin disk of 32 GiB', async () => {
   const [, blockBytes, available] = root.split(' ').map(Number);
   expect(blockBytes * available).toBeGreaterThan(31 * 2 ** 30);
   const { ownBytes, sharedBytes } = await (await host.snapshots.get('debian')).info();
-  console.log('MEASURE image', ownBytes, sharedBytes);
   expect(ownBytes + sharedBytes).toBeLessThan(2 ** 29);
 });
 

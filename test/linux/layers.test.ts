@@ -102,7 +102,6 @@ test.for<[string, number, (name: string) => Promise<string>]>([
   for (const box of boxes) await sh(box, 'cat /first | wc -c');
   const before = await total();
   for (const box of boxes) await sh(box, 'cat /shared | wc -c');
-  console.log('MEASURE', form, (await total()) - before);
   expect(((await total()) - before) / sharedKiB).toBeCloseTo(copies, 0);
 });
 
