@@ -138,7 +138,7 @@ async function storageFor(setting: Setting, references: readonly string[]): Prom
 async function startsByLayers(setting: Setting, host: Host): Promise<Row[]> {
   const { lab, registry } = setting;
   lab.progress('starts by the number of layers');
-  const counts = lab.quick ? [0, 3] : [0, 2, 10, 120];
+  const counts = lab.quick ? [0, 3] : [0, 1, 3, 120];
   const layers = await Promise.all(
     times(Math.max(...counts), async (index) => registry.pushLayer(await madeUpLayer(`${index}`, 20))),
   );

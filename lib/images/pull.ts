@@ -54,11 +54,19 @@ async function knownBlobs(
   if (!isKnown) return [];
   const inspect = async (...flags: string[]): Promise<Record<string, unknown>> =>
     JSON.parse(await runTool(skopeo, ['inspect', ...flags, '--', reference], { signal, timeoutMs }));
-  const known: boolean[] = [];
-  for (const diffId of diffIdsOf(await inspect('--config')) ?? []) known.push(await isKnown(diffId));
+  const findKnown = async (): Promise<boolean[]> => {
+    const known: boolean[] = [];
+    for (const diffId of diffIdsOf(await inspect('--config')) ?? []) known.push(await isKnown(diffId));
+    return known;
+  };
+  // Listing the tags is slow, but an old skopeo cannot be told to leave it.
+  const describe = async (): Promise<Record<string, unknown>> =>
+    (await inspect('--no-tags').catch(unless('TOOL_FAILED'))) ?? inspect();
+  const [finding, describing] = [findKnown(), describe()];
+  await Promise.all([ended(finding), ended(describing)]);
+  const known = await finding;
   if (!known.includes(true)) return [];
-  // Listing the tags is slow, but skopeo before 1.6 cannot be told to leave it.
-  const { Layers: blobs } = (await inspect('--no-tags').catch(unless('TOOL_FAILED'))) ?? (await inspect());
+  const { Layers: blobs } = await describing;
   if (!Array.isArray(blobs) || blobs.length !== known.length) return [];
   return blobs.filter((digest, index) => known[index] && isDigest(digest));
 }

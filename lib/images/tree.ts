@@ -205,7 +205,7 @@ export class Tree {
       }
       if (isLast) return { parent: directory, name };
 
-      if (create) {
+      if (create && entry?.layer !== this.#layer) {
         if (!entry && ++this.#directoriesImplied > maxEntries) throw tooManyEntries();
         entry = { node: entry?.node ?? emptyDirectory(), layer: this.#layer };
         directory.entries.set(name, entry);

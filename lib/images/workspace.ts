@@ -32,9 +32,9 @@ export class Workspace {
   }
 
   /** For each turn of a loop over an image's entries, which must not hold up the event loop. */
-  async pace(): Promise<void> {
-    if (++this.#turns % turnsAtOnce === 0) await setImmediate();
+  pace(): Promise<void> | undefined {
     throwIfAborted(this.signal);
+    return ++this.#turns % turnsAtOnce === 0 ? setImmediate() : undefined;
   }
 
   async remove(): Promise<void> {

@@ -24,10 +24,12 @@ export interface PreparedRoot {
 const maxDevices = 17;
 /** vsock, entropy, the network, the balloon and the writable disk. */
 const reservedDevices = 5;
+/** Each device slows every start and fork, so a root takes fewer than there is room for. */
+const usualRootDevices = 6;
 
-/** Images that differ in their other devices get the same root, unless one has several drives of its own. */
+/** Images that differ in their other devices get the same root, unless one has many drives of its own. */
 function maxRootDevices(ownDrives: number): number {
-  return maxDevices - reservedDevices - Math.max(ownDrives, 1);
+  return Math.min(usualRootDevices, maxDevices - reservedDevices - ownDrives);
 }
 
 /** `dir` is a scratch directory of the store. Its files are needed until the VM has booted. */

@@ -37,7 +37,7 @@ function prepare(store: string, from: string, options: Partial<LayeredOptions> =
   const dir = scratch();
   return prepareLayeredFiles({
     ...{ from, dir: join(dir, 'image'), cache: new StoreBuildCache(store, dir) },
-    ...{ kernel: kernel(), agent: saved('the agent'), memoryMiB: 512, maxDevices: 11, ...options },
+    ...{ kernel: kernel(), agent: saved('the agent'), memoryMiB: 512, maxDevices: 6, ...options },
   });
 }
 
@@ -69,7 +69,7 @@ describe.skipIf(layered.skip)(layered.title, () => {
     const stacks = fc.array(fc.array(entry, { minLength: 2, maxLength: 6 }), { minLength: 2, maxLength: 5 });
     const store = scratch();
     let built = 0;
-    const property = fc.asyncProperty(stacks, fc.constantFrom(3, 11), async (stack, maxDevices) => {
+    const property = fc.asyncProperty(stacks, fc.constantFrom(3, 6), async (stack, maxDevices) => {
       const seeds = [{ name: 'seed' }, { name: 'a/seed', content: 'x' }];
       const layers = stack.map((list, i) => tarOf([...(i ? [] : seeds), ...list, ballast(`ballast${i}`)]));
       const from = imageOf(...(await Promise.all(layers)));
@@ -140,7 +140,7 @@ describe.skipIf(layered.skip)(layered.title, () => {
     );
     const from = imageOf(...many, one);
     const [first, second] = [await prepare(store, from), await prepare(store, imageOf(...many, two))];
-    expect(first.root).toHaveLength(11);
+    expect(first.root).toHaveLength(6);
     expect(inodesOf(first).slice(2)).toEqual(inodesOf(second).slice(2));
     expect(first.root.slice(2).map(({ id }) => id)).toEqual(second.root.slice(2).map(({ id }) => id));
     const largest = fs.statSync(join(store, 'image-layers', `layer1-${sha256(many[7])}`, 'fs.ext4'));
