@@ -6,6 +6,7 @@ import type { Sandbox } from 'vmfork/sandbox';
 import { fixtures, guestTimeoutMs } from './fixtures.js';
 import { create, debian, openHost } from './sandboxes.js';
 
+const installed = '/usr/local/lib/python3*/dist-packages/toolz';
 const timeoutMs = 10 * guestTimeoutMs;
 
 async function run(box: Sandbox, script: string): Promise<string> {
@@ -14,7 +15,7 @@ async function run(box: Sandbox, script: string): Promise<string> {
 
 /** Adds a function to the package, and a test of it that holds in no sibling. */
 function change(index: number): string {
-  return `cd /usr/local/lib/python3*/dist-packages/toolz
+  return `cd ${installed}
     printf '\\ndef branch():\\n    return ${index}\\n' >>recipes.py
     printf '\\ndef test_branch_${index}():\\n    from toolz.recipes import branch\\n    assert branch() == ${index}\\n' \\
       >>tests/test_recipes.py
@@ -47,12 +48,11 @@ test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children 
   const sample = `stat -c %s /tmp/large
       for at in 0 512 513 1023; do dd if=/tmp/large bs=4k skip=$((at * 256)) count=1 iflag=direct status=none | head -c 1; done`;
   for (const [index, child] of fork.children.entries()) {
-    const output = await run(child, 'cd /tmp; python3 -m pytest -v --assert=plain --pyargs toolz.tests');
-    console.log('MEASURE', output.slice(-200));
+    const output = await run(child, `cd /tmp; python3 -m pytest -v --assert=plain ${installed}/tests`);
     expect(output.match(/test_branch_\d \w+/g)).toEqual([`test_branch_${index} PASSED`]);
     expect(Number(/(\d+) passed/.exec(output)?.[1])).toBeGreaterThan(150);
     expect(await run(child, sample)).toBe(`${2 ** 30}\n${['d0dd', 'dd1d'][index]}`);
   }
   expect(await run(parent, sample)).toBe(`${2 ** 30}\ndddd`);
-  expect(await run(parent, 'grep -c "def branch" /usr/local/lib/*/*/toolz/recipes.py || :')).toBe('0');
+  expect(await run(parent, `grep -c "def branch" ${installed}/recipes.py || :`)).toBe('0');
 });
