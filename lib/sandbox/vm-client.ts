@@ -1,10 +1,12 @@
 import { createHash } from 'node:crypto';
 import { report, reporting } from '../base/diagnostics.js';
-import { VmforkError } from '../base/errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
+import { linkSignals } from '../base/scope.js';
 import { abortable } from '../base/waiting.js';
 import type { Vm } from '../index.js';
 import { AgentClient } from './agent/client.js';
 import { dialVsock } from './agent/dial.js';
+import { listFreeSpace } from './agent/free-space.js';
 import { Session } from './agent/session.js';
 import { checkLimits } from './agent/settings.js';
 import { hasLabel, type Label, readLabel, toLabels } from './label.js';
@@ -12,6 +14,8 @@ import { defaultSettings, type Overrides, type SandboxSettings } from './options
 
 /** What a guest needs before it is used: nothing, the time, or all that follows a fork. */
 type Need = 'nothing' | 'time' | 'renewal';
+
+const maxFreeSpaceMs = 5000;
 
 const refusals = {
   'rolled-back': 'was rolled back, which ended all that was open. Run it again, or use commands.connect.',
@@ -50,6 +54,7 @@ export class VmClient extends AgentClient {
     this.#need = label.owner === vm.id ? 'time' : 'renewal';
     this.#restartLifetime();
     vm.observer = {
+      storing: (run, signal) => this.#dropFreeSpace(run, signal),
       interrupting: () => this.#beforeCapture(),
       interrupted: () => this.resume(),
       leaving: (reason) => this.#onLeaving(reason),
@@ -107,6 +112,17 @@ export class VmClient extends AgentClient {
       if (this.#vm.state === 'paused' && !this.#holdsForPause) this.#holdsForPause = true;
       else this.resume();
     }
+  }
+
+  /** It only saves storage, so a guest that cannot answer in time is stored as it is. */
+  async #dropFreeSpace({ disks }: Vm['run'], callerSignal: AbortSignal): Promise<void> {
+    const disk = disks.list.find(({ drive }) => drive.id === 'disk')?.writable;
+    if (!disk?.discard) return;
+    using linked = linkSignals(callerSignal, AbortSignal.timeout(maxFreeSpaceMs));
+    const { signal } = linked;
+    await this.uninterrupted(async () => disk.discard?.(() => listFreeSpace(this.session, signal), signal)).catch((error) => {
+      if (!callerSignal.aborted && !hasCode(error, 'UNSUPPORTED_VERSION')) report("asking for a guest's free space", error);
+    });
   }
 
   #beforeCapture(): void {

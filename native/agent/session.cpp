@@ -2,7 +2,9 @@
 
 #include <set>
 
+#include "agent/boot.hpp"
 #include "agent/files.hpp"
+#include "agent/free-space.hpp"
 
 namespace vmfork::agent {
 
@@ -133,6 +135,7 @@ const std::map<std::string, Session::Operation>& Session::operations() {
       {"setTime", [](Session& s, Request& r, bool) -> Answer { return s.os_.setTime(r); }},
       {"network", [](Session& s, Request& r, bool) -> Answer { return s.os_.configureNetwork(r); }},
       {"sync", [](Session& s, Request&, bool) -> Answer { return s.os_.flush(); }},
+      {"freeSpace", [](Session&, Request& r, bool) -> Answer { return listFreeSpace(writableDisk(), r); }},
       {"ping", [](Session&, Request&, bool) -> Answer { return Reply{}; }},
   };
   return kOperations;

@@ -96,6 +96,12 @@ export class AgentClient implements AsyncDisposable {
     if (this.#interruptions > 0 && --this.#interruptions === 0) this.#session.setHeld(false);
   }
 
+  /** @internal Lets requests through during `work`, for a guest that runs although it is interrupted. */
+  protected async uninterrupted(work: () => Promise<void>): Promise<void> {
+    this.#session.setHeld(false);
+    await work().finally(() => this.#session.setHeld(this.#interruptions > 0));
+  }
+
   /**
    * For when the guest is replaced, as by a rollback. All that is open rejects with `error`, and later
    * requests start afresh from `positions`. An interruption stays in force.
