@@ -120,8 +120,11 @@ export class VmClient extends AgentClient {
     if (!disk?.discard) return;
     using linked = linkSignals(callerSignal, AbortSignal.timeout(maxFreeSpaceMs));
     const { signal } = linked;
-    await this.uninterrupted(async () => disk.discard?.(() => listFreeSpace(this.session, signal), signal)).catch((error) => {
-      if (!callerSignal.aborted && !hasCode(error, 'UNSUPPORTED_VERSION')) report("asking for a guest's free space", error);
+    await this.uninterrupted(async () =>
+      disk.discard?.(() => listFreeSpace(this.session, signal), signal),
+    ).catch((error) => {
+      if (!callerSignal.aborted && !hasCode(error, 'UNSUPPORTED_VERSION'))
+        report("asking for a guest's free space", error);
     });
   }
 

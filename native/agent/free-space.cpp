@@ -35,7 +35,8 @@ Reply listFreeSpace(int fileSystem, const Request& request) {
   for (const fsmap& record : std::span(head->fmh_recs, head->fmh_entries)) {
     const uint64_t start = std::max<uint64_t>(end, record.fmr_physical);
     end = std::max<uint64_t>(end, record.fmr_physical + record.fmr_length);
-    if ((record.fmr_flags & FMR_OF_SPECIAL_OWNER) == 0 || record.fmr_owner != FMR_OWN_FREE || start >= end) continue;
+    if ((record.fmr_flags & FMR_OF_SPECIAL_OWNER) == 0 || record.fmr_owner != FMR_OWN_FREE || start >= end)
+      continue;
     const std::array<uint64_t, 2> range{start, end - start};
     reply.body.append(reinterpret_cast<const char*>(range.data()), sizeof range);
   }

@@ -19,7 +19,7 @@ const modprobe = { program: 'modprobe', debianPackage: 'kmod' };
 /** Any other module is loaded on demand, which takes seconds in every run. */
 const preloadedModules = [
   'virtio_pci virtio_console virtio_blk 9pnet_virtio 9p overlay kvm_amd',
-  'crc32c_generic ext4 loop xfs',
+  'crc32c_generic ext4 loop xfs fuse',
   'tun veth nf_tables nft_chain_nat nft_nat nft_masq nft_ct nft_reject_inet nft_fib_inet',
 ].flatMap((names) => names.split(' '));
 

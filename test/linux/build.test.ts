@@ -65,7 +65,7 @@ const reason = isEmulated
   ? ''
   : ' (skipped: it mounts a file system, which it does only in the emulated host)';
 test.skipIf(!isEmulated)(
-  `an exported image runs in a store on XFS, where disks are reflinked${reason}`,
+  `an exported image runs in a store on XFS, where cloned disks are reflinked${reason}`,
   async () => {
     const dir = scratch();
     const [archive, device, mounted] = ['image.tgz', 'xfs', 'mounted'].map((name) => join(dir, name));
@@ -74,7 +74,7 @@ test.skipIf(!isEmulated)(
     execFileSync('sh', ['-ec', script, 'sh', device, mounted]);
     onTestFinished(() => void execFileSync('umount', ['--lazy', mounted]));
 
-    await using other = await openHost({ dir: join(mounted, 'store') });
+    await using other = await openHost({ dir: join(mounted, 'store'), disks: 'cloned' });
     await (await other.snapshots.import({ archive, name: 'imported' })).close();
     await other.gc();
     await using fork = await (await create(other, 'imported')).fork();

@@ -5,11 +5,12 @@ import { existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import type { Host } from 'vmfork';
-import type { Sandbox } from 'vmfork/sandbox';
+import { Sandbox } from 'vmfork/sandbox';
 import { runTool } from '#lib/base/run-tool.js';
 import { bootArgsFor } from '#lib/images/build-steps.js';
+import { layersOf } from '#lib/store/index.js';
 import { fixtures, guestTimeoutMs, runDir } from './fixtures.js';
-import { create, image, isRoot, openHost, program, sh } from './sandboxes.js';
+import { create, debian, image, isRoot, openHost, program, sh } from './sandboxes.js';
 
 const eventually = { timeout: guestTimeoutMs, interval: 100 };
 const limits = { cpus: 1.5, memoryMiB: 400, processes: 24 };
@@ -50,8 +51,7 @@ const pathOf = (box: Sandbox, drive: string) => box.vm.drives.find(({ id }) => i
 test('a parent and two children each have their own disk, and share the read-only drives', async () => {
   const parent = await create(host, from);
   await using fork = await parent.fork({ count: 2 });
-  expect(fork).toMatchObject({ strategy: 'live', disks: [{ id: 'disk' }] });
-  expect(fork.disks[0].copiedBytes).toBeLessThan(32 << 20);
+  expect(fork).toMatchObject({ strategy: 'live', disks: [{ id: 'disk', mode: 'served', copiedBytes: 0 }] });
   const family = [parent, ...fork.children];
   await expectOwnDisks(family);
   expect(new Set(family.map((box) => pathOf(box, 'disk'))).size).toBe(3);
@@ -62,6 +62,29 @@ test('a parent and two children each have their own disk, and share the read-onl
   await parent.rollback(fork.snapshot);
   expect(readFileSync(pathOf(parent, 'disk')).includes(`${parent.id}\0\0\0\0`)).toBe(false);
   expect(await parent.files.exists('/mine')).toBe(false);
+});
+
+test('deleted files take no room in later snapshots, and the files between them stay whole', async () => {
+  const box = await create(host, await debian(host));
+  const write = 'for n in 0 1 2 3 4 5; do yes $n | head -c $((n % 2 ? 8192 : 12 << 20)) >/tmp/$n; sync; done';
+  await sh(box, write);
+  const sum = 'echo 3 >/proc/sys/vm/drop_caches; cat /tmp/[135] | cksum';
+  const expected = await sh(box, sum);
+  const heldBy = async (name) => {
+    await using snapshot = await box.snapshot({ name });
+    await using layers = await layersOf(await snapshot.state.disks['drive-disk'].layers());
+    return layers.reduce((total, { storedBytes }) => total + storedBytes, 0) / 2 ** 20;
+  };
+  await sh(box, 'rm /tmp/0');
+  expect(await heldBy('two large files')).toBeCloseTo(26, -0.8);
+  await sh(box, 'rm /tmp/2 /tmp/4');
+  await (await box.snapshot({ name: 'none' })).close();
+  await host.snapshots.delete('two large files');
+  await host.gc();
+  expect(await heldBy('still none')).toBeLessThan(4);
+  expect(await sh(await create(host, 'none'), sum)).toBe(expected);
+  await box.suspend();
+  expect(await sh(await Sandbox.wake(host, box.id), sum)).toBe(expected);
 });
 
 test.for(['live', 'copy'] as const)(

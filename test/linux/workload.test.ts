@@ -43,6 +43,7 @@ test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children 
   await parent.commands.run(['python3', '-ISc', write], { timeoutMs });
 
   await using fork = await parent.fork({ count: 2 });
+  expect(fork.disks).toMatchObject([{ mode: 'served', copiedBytes: 0 }]);
   for (const [index, child] of fork.children.entries()) await run(child, change(index));
   // The first byte of MiB 0, 512, 513 and 1023, from the disk itself.
   const sample = `stat -c %s /tmp/large

@@ -14,7 +14,8 @@ export async function* listFreeSpace(session: Session, signal: AbortSignal): Asy
     const [start, ranges]: [number, ByteRange[]] = [end, []];
     for (let at = 0; at < body.length; at += rangeBytes) {
       const [offset, length] = [Number(body.readBigUInt64LE(at)), Number(body.readBigUInt64LE(at + 8))];
-      if (offset < end || offset + length > maxDiskBytes) throw protocolError('a list of free space is out of order');
+      if (offset < end || offset + length > maxDiskBytes)
+        throw protocolError('a list of free space is out of order');
       ranges.push({ offset, length });
       end = offset + length;
     }
