@@ -136,7 +136,7 @@ describe.skipIf(layered.skip)(layered.title, () => {
   test('fits 120 layers on few devices, which images on that base share', async () => {
     const store = scratch();
     const many = await Promise.all(
-      Array.from({ length: 120 }, (_, i) => layerOf(`${i}`, i === 7 ? 8192 : 256)),
+      Array.from({ length: 120 }, (_, i) => layerOf(`${i}`, i === 7 ? 32_768 : 256)),
     );
     const from = imageOf(...many, one);
     const [first, second] = [await prepare(store, from), await prepare(store, imageOf(...many, two))];
