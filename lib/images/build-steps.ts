@@ -81,8 +81,11 @@ export async function prepareContents(
   const layers = new Layers(workspace, cache);
   if (source.kind === 'registry') {
     onProgress?.({ step: 'pull', message: `Pulling ${from}` });
-    const isKnown = cache && (async (diffId: string) => (await layers.find(diffId)) !== undefined);
-    source = { kind: 'directory', location: await pull(source.location, workspace, { maxMiB, isKnown }) };
+    const options = { maxMiB, isKnown: cache && ((diffId: string) => layers.has(diffId)) };
+    // Known layers are read during the download, which has to be repeated if one of them is damaged.
+    let location = await pull(source.location, workspace, options);
+    if (!(await layers.areSound())) location = await pull(source.location, workspace, options);
+    source = { kind: 'directory', location };
   }
   onProgress?.({ step: 'unpack', message: `Unpacking ${from}` });
   const contents = await readRoot(source, { label: from, maxMiB, layers, workspace });

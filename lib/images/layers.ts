@@ -1,6 +1,7 @@
 import { createHash, type Hash } from 'node:crypto';
 import { join } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
+import { optional } from '../base/waiting.js';
 import type { BuildCache } from './cache.js';
 import { applyChange, type Change } from './changes.js';
 import { type Input, readDecompressed } from './compression.js';
@@ -27,19 +28,31 @@ const keyOf = (diffId: string): string => `layer1-${diffId.slice(diffId.indexOf(
 export class Layers {
   readonly #workspace: Workspace;
   readonly #cache: BuildCache | undefined;
-  readonly #opened = new Map<string, Layer>();
+  readonly #opened = new Map<string, Promise<Layer | undefined>>();
 
   constructor(workspace: Workspace, cache: BuildCache | undefined) {
     this.#workspace = workspace;
     this.#cache = cache;
   }
 
-  /** A layer that was converted before. Once found, it lasts as long as the workspace. */
-  async find(diffId: string): Promise<Layer | undefined> {
+  /** Whether a layer was converted before. It begins to open it, and `find` tells whether that worked. */
+  async has(diffId: string): Promise<boolean> {
     const key = keyOf(diffId);
-    if (this.#opened.has(key)) return this.#opened.get(key);
-    const dir = await this.#cache?.take(key, fileNames);
-    return dir === undefined ? undefined : this.#open(key, dir);
+    const dir = this.#opened.has(key) ? undefined : await this.#cache?.take(key, fileNames);
+    if (dir !== undefined) this.#opened.set(key, optional(this.#open(key, dir)));
+    return this.#opened.has(key);
+  }
+
+  /** Once found, a layer lasts as long as the workspace. */
+  async find(diffId: string): Promise<Layer | undefined> {
+    return (await this.has(diffId)) ? this.#opened.get(keyOf(diffId)) : undefined;
+  }
+
+  /** Waits for those that are being opened, and forgets the damaged ones. Gives whether there were none. */
+  async areSound(): Promise<boolean> {
+    const count = this.#opened.size;
+    for (const [key, opening] of this.#opened) if (!(await opening)) this.#opened.delete(key);
+    return this.#opened.size === count;
   }
 
   /** Converts a tar, which must match `diffId` if the image gives one. */
@@ -69,22 +82,20 @@ export class Layers {
     // One deep name implies over a thousand directories, and each layer stores its own.
     for (let count = tree.directoriesImplied; count > 0; count--) budget.spend(blockBytes);
     const key = keyOf(digest);
-    const made = { key, changes, ...(await writer.finish(tree, key)) };
+    let layer: Layer = { key, changes, ...(await writer.finish(tree, key)) };
     if (this.#cache) {
-      await writeIndex(join(dir, indexFile), made);
+      await writeIndex(join(dir, indexFile), layer);
       const shared = await this.#cache.share(key, dir, fileNames);
-      const earlier = shared !== dir && (await this.#open(key, shared));
-      if (earlier) return earlier;
+      layer = (shared !== dir && (await this.#open(key, shared))) || layer;
     }
-    this.#opened.set(key, made);
-    return made;
+    this.#opened.set(key, Promise.resolve(layer));
+    return layer;
   }
 
   async #open(key: string, dir: string): Promise<Layer | undefined> {
     const contents = await readIndex(join(dir, indexFile), join(dir, fileSystemFile));
-    if (contents) this.#opened.set(key, { ...contents, key });
-    else await this.#cache?.discard(key);
-    return this.#opened.get(key);
+    if (!contents) await this.#cache?.discard(key);
+    return contents && { ...contents, key };
   }
 }
 

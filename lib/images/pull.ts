@@ -1,4 +1,4 @@
-import { mkdir, readdir, stat, writeFile } from 'node:fs/promises';
+import { mkdir, readdir, rm, stat, writeFile } from 'node:fs/promises';
 import { dirname, join, resolve } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { unless, VmforkError } from '../base/errors.js';
@@ -25,6 +25,7 @@ export async function pull(given: string, workspace: Workspace, options: PullOpt
   // skopeo refuses a tag beside a digest, and other tools ignore it.
   const reference = given.replace(/:[\w.-]+@/, '@');
   const layout = resolve(workspace.dir, 'pulled');
+  await rm(layout, { recursive: true, force: true });
   // skopeo fetches no blob whose name the layout already has.
   for (const digest of await knownBlobs(reference, workspace, options)) {
     const path = join(layout, 'blobs', ...digest.split(':'));

@@ -191,7 +191,7 @@ describe.skipIf(layered.skip)(layered.title, () => {
 });
 
 const pulled = await needing('a second image from a registry', 'skopeo');
-test.skipIf(pulled.skip)(`${pulled.title} downloads only its own layers`, async () => {
+test.skipIf(pulled.skip)(`${pulled.title} downloads only its own layers, and damaged ones`, async () => {
   const tags = { one: ociLayout({ layers: [base, one] }), two: ociLayout({ layers: [base, two] }) };
   const [store, { address, fetched }] = [scratch(), await serveRegistry(tags)];
   const downloads = (layer: Buffer) =>
@@ -200,4 +200,8 @@ test.skipIf(pulled.skip)(`${pulled.title} downloads only its own layers`, async 
   const second = await prepare(store, `${address}/team/app:two`);
   expect([base, one, two].map(downloads)).toEqual([1, 1, 1]);
   await expectSameAsOneFile(second, imageOf(base, two));
+
+  fs.truncateSync(join(store, 'image-layers', `layer1-${sha256(base)}`, 'changes.gz'), 40);
+  await expectSameAsOneFile(await prepare(store, `${address}/team/app:two`), imageOf(base, two));
+  expect([base, one, two].map(downloads)).toEqual([2, 1, 1]);
 });
