@@ -68,7 +68,7 @@ test('deleted files take no room in later snapshots, and the files between them 
   const box = await create(host, await debian(host));
   const write = 'for n in 0 1 2 3 4 5; do yes $n | head -c $((n % 2 ? 8192 : 12 << 20)) >/tmp/$n; sync; done';
   await sh(box, write);
-  const sum = 'echo 3 >/proc/sys/vm/drop_caches; cat /tmp/[135] | cksum';
+  const sum = 'echo 3 >/proc/sys/vm/drop_caches; cat /tmp/[135] | md5sum';
   const expected = await sh(box, sum);
   const heldBy = async (name) => {
     await using snapshot = await box.snapshot({ name });
