@@ -14,14 +14,17 @@ PageMapPtr zeros(uint64_t size) {
 
 }  // namespace
 
-void Control::greet(int mount) const {
-  sendMessage(socket_, "done 0 " + std::to_string(mount), std::array{flags_.file().fd()});
-}
-
-void Control::sendError(const char* kind, uint64_t id, const Error& error) const {
+void sendFailure(int socket, const char* kind, uint64_t id, const Error& error) noexcept try {
   std::ostringstream text;
   text << kind << ' ' << id << ' ' << error.code() << ' ' << error.errorNumber() << ' ' << error.what();
-  sendMessage(socket_, text.str());
+  sendMessage(socket, text.str());
+} catch (const std::exception&) {
+  // The library would wait for this answer for ever, and learns of an exit at once.
+  ::_exit(1);
+}
+
+void Control::greet(int mount) const {
+  sendMessage(socket_, "done 0 " + std::to_string(mount), std::array{flags_.file().fd()});
 }
 
 void Control::serve() {
@@ -48,7 +51,7 @@ void Control::answer(Message& message) {
     const std::vector<int> files = layer ? std::vector{layer->file().fd()} : std::vector<int>{};
     sendMessage(socket_, "done " + std::to_string(request) + ' ' + std::to_string(value), files);
   } catch (...) {
-    refuse(request, currentError());
+    sendFailure(socket_, "failed", request, currentError());
   }
 }
 

@@ -6,6 +6,8 @@
 
 namespace vmfork::disks {
 
+void sendFailure(int socket, const char* kind, uint64_t id, const Error& error) noexcept;
+
 // The server's end of its socket to the library. lib/disks/server.ts describes the messages.
 class Control {
  public:
@@ -15,9 +17,8 @@ class Control {
 
   // Answers request 0, which nobody sends, with the mount's descriptor number and the flags.
   void greet(int mount) const;
-  void refuse(uint64_t request, const Error& error) const { sendError("failed", request, error); }
   // For a failure that a guest has met.
-  void complain(uint64_t drive, const Error& error) const { sendError("fault", drive, error); }
+  void complain(uint64_t drive, const Error& error) const { sendFailure(socket_, "fault", drive, error); }
   // Returns once the library has gone.
   void serve();
 
@@ -29,7 +30,6 @@ class Control {
 
   void answer(Message& message);
   Answer perform(const std::string& operation, const std::vector<uint64_t>& numbers, Message& message);
-  void sendError(const char* kind, uint64_t id, const Error& error) const;
 
   const int socket_;
   const std::string directory_;

@@ -6,7 +6,7 @@ namespace vmfork::disks {
 namespace {
 
 // No name ever means another file, and no file changes its size.
-constexpr uint64_t kCacheSeconds = 365 * 24 * 3600;
+constexpr uint64_t kCacheSeconds = uint64_t{365} * 24 * 3600;
 constexpr uint32_t kProtocolMinor = 31;
 
 // An answer that is part of the protocol, and no failure of a drive.

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <cstdio>
 
 #include "disks/mount.hpp"
 #include "disks/workers.hpp"
@@ -26,21 +27,27 @@ void raiseFileLimit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-[[noreturn]] void serve(char** argv) {
-  Control control(kGateFd, argv[1]);
+// It unwinds nothing, since the workers use all of it until the process ends.
+[[noreturn]] void serve(char** argv) noexcept {
+  std::optional<Control> control;
   Mount mount;
   std::optional<Workers> workers;
   try {
+    control.emplace(kGateFd, argv[1]);
     mount = mountDetached(argv[2], argv[4]);
     if (std::string_view(argv[3]) == "attached") attachPrivately(mount, argv[2]);
-    workers.emplace(mount.device.get(), control);
-  } catch (...) {
-    control.refuse(0, currentError());
-    ::_exit(1);
+    workers.emplace(mount.device.get(), *control);
+    control->greet(mount.root.get());
+    control->serve();
+    ::_exit(0);
+  } catch (const Error& error) {
+    // The library hears the first while it waits for the greeting, and the second after that.
+    sendFailure(kGateFd, "failed", 0, error);
+    std::fputs(error.what(), stderr);
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
   }
-  control.greet(mount.root.get());
-  control.serve();
-  ::_exit(0);
+  ::_exit(1);
 }
 
 }  // namespace
