@@ -44,12 +44,12 @@ export interface RunFields {
   readonly tracker: Tracker;
   /** `booted` memory is Firecracker's own. */
   readonly memory: MemoryMode | 'booted';
-  readonly guest?: MemoryGuest;
+  readonly guest?: MemoryGuest | undefined;
   /** Its parent in the lineage. */
   readonly parent: string | null;
   readonly timings: Readonly<Record<string, number>>;
   /** Where it differs from the host's, as it can for an attached VM. */
-  readonly origin?: Partial<Origin>;
+  readonly origin?: Partial<Origin> | undefined;
 }
 
 export interface RunInit extends RunFields {
