@@ -34,7 +34,8 @@
       "target_name": "vmfork-disks",
       "type": "executable",
       "sources": ["<!@(cat native/disks/sources.txt)"],
-      "ldflags!": ["-rdynamic"]
+      "ldflags!": ["-rdynamic"],
+      "ldflags": ["-static"]
     }
   ]
 }

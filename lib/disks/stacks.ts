@@ -1,11 +1,11 @@
 // A disk image as the disk server holds it. The image's layers decide, and the server's stack follows them.
-import { report, reporting } from '../base/diagnostics.js';
+import { report } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { native } from '../base/native.js';
 import type { Handle } from '../base/native-types.js';
-import { abortable, ended } from '../base/waiting.js';
+import { ended } from '../base/waiting.js';
 import { MemoryImage } from '../memory/index.js';
-import { copyToLayers, DiskImage, imageBytesFor, layersOf } from '../store/index.js';
+import { copyToLayers, DiskImage, imageBytesFor, layersOf, tidyLayers } from '../store/index.js';
 import type { DiskServer } from './server.js';
 
 const maxFilesInRequest = 64;
@@ -140,10 +140,6 @@ async function finishTop(
   }
   const stacking = native().stackLayer(below.handle, file);
   await using image = MemoryImage.adopt(await stacking.finally(() => native().release(file)));
-  // A failure leaves the image as it is, and the next one tries again.
-  await abortable(
-    native().tidyImage(image.handle, server.scratchDir).catch(reporting('merging layers')),
-    signal,
-  );
+  await tidyLayers(image, server.scratchDir, signal);
   return image.clone();
 }

@@ -167,6 +167,16 @@ export async function copyToLayers(
   return image.clone();
 }
 
+/** Merges the unnamed layers that are small or mostly hidden. A failure leaves the image as it is. */
+export async function tidyLayers(
+  image: MemoryImage,
+  dir: string,
+  signal: AbortSignal | undefined,
+): Promise<MemoryImage> {
+  await abortable(native().tidyImage(image.handle, dir).catch(reporting('merging layers')), signal);
+  return image;
+}
+
 export async function writeDiskFile(
   layers: MemoryImage,
   size: number,

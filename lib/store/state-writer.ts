@@ -9,6 +9,7 @@ import { describeStack, idsOf, type Layers, layersOf, toOwnLayer } from './blobs
 import type { Catalog } from './catalog/catalog.js';
 import type { Changed, Holder, KeepRequest } from './catalog/records.js';
 import type { Compactor } from './compactor.js';
+import { tidyLayers } from './disk-image.js';
 import { writingIn } from './file-system.js';
 import { layerFile } from './layout.js';
 import { toStoredDrives } from './linked-drives.js';
@@ -90,7 +91,11 @@ export class StateWriter {
     this.#states.register(state);
 
     const disks = Object.entries(state.disks);
-    const images = [memory, ...disks.map(([, disk]) => disk.layers(signal))];
+    // A disk that was not written since its layers left the store would bring their hidden blocks back in.
+    const tidied = disks.map(async ([, disk]) =>
+      tidyLayers(await disk.layers(signal), this.#blobs.scratch.dir, signal),
+    );
+    const images = [memory, ...tidied];
     const stacks = await allOrUndo(
       images.map(async (image) => this.#layersToKeep(id, await image, replaced, signal)),
       (layers) => layers[Symbol.asyncDispose](),

@@ -180,6 +180,20 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
     expect(sums).toEqual([sumOf(2), sumOf(0, 1), sumOf(3, 4), sumOf(0, 11)]);
   });
 
+  test('blocks that left the store with a deleted snapshot do not come back with the next', async () => {
+    const { host, vm } = await withDisk(simulator);
+    const keep = async (name) => (await vm.snapshot({ name })).close();
+    await probe(vm).writeDisk({ mib: 12, seed: 2 });
+    await keep('large');
+    await probe(vm).writeDisk({ offsetMiB: 1, mib: 11, seed: 0 });
+    await keep('small');
+    await host.snapshots.delete('large');
+    await host.gc();
+    await keep('next');
+    expect((await host.stats()).store.bytes).toBeLessThan(6 * mib);
+    expect(await diskSum((await (await reopen(host)).restore('next')).children[0])).toBe(sumOf(2));
+  });
+
   test("cp takes a sparse copy of a child's drive from its path", async () => {
     const { vm } = await withDisk(simulator, {}, 64 * 1024);
     await writeDisk(vm, 2, 1000);
