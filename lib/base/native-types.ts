@@ -55,6 +55,7 @@ export interface NativeLayer {
   fileBytes: number;
   storedBytes: number;
   visibleBytes: number;
+  neededBytes: number;
 }
 
 export interface NativeView {
@@ -149,7 +150,7 @@ export interface Addon {
   overlayImage(below: Image, top: Image, everyPage: boolean, target: NativeTarget): Image;
   imageLayers(image: Image): NativeLayer[];
   /** Gives the indices of the layers that a merge should replace. */
-  worthMerging(layers: readonly Pick<NativeLayer, 'storedBytes' | 'visibleBytes'>[]): number[];
+  worthMerging(layers: readonly Pick<NativeLayer, 'storedBytes' | 'neededBytes'>[]): number[];
   compactImage(image: Image, layers: readonly Handle<'layer'>[], dir: string): Promise<void>;
   saveLayer(layer: Handle<'layer'>, path: string, durable: boolean): Promise<void>;
   findDamage(layer: Handle<'layer'>): Promise<Float64Array>;

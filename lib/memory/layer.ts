@@ -13,6 +13,8 @@ export class MemoryLayer implements AsyncDisposable {
   readonly storedBytes: number;
   /** The pages of the image that this layer decides, zeros included. */
   readonly visibleBytes: number;
+  /** @internal Those of them that are stored, which a merge would copy. */
+  readonly neededBytes: number;
   /** @internal */
   readonly handle: Handle<'layer'>;
 
@@ -22,6 +24,7 @@ export class MemoryLayer implements AsyncDisposable {
     this.fileBytes = layer.fileBytes;
     this.storedBytes = layer.storedBytes;
     this.visibleBytes = layer.visibleBytes;
+    this.neededBytes = layer.neededBytes;
     this.handle = layer.handle;
   }
 

@@ -16,7 +16,7 @@ export interface Manifest {
 
 export interface StackedLayer {
   readonly id: string;
-  readonly visibleBytes: number;
+  readonly neededBytes: number;
 }
 
 /** A writable drive. */

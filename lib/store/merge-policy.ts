@@ -2,7 +2,7 @@ import { native } from '../base/native.js';
 
 export interface LayerSizes {
   storedBytes: number;
-  visibleBytes: number;
+  neededBytes: number;
 }
 
 /** The layers that a merge should replace, by the rule in native/pages/compaction.hpp. */

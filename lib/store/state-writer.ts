@@ -171,7 +171,7 @@ export class StateWriter {
     if (chosen.length === 0 && layers.length > maxPlainStack) {
       const stored = await this.#catalog.storedBlobs(idsOf(layers).map(layerFile), signal);
       const added = layers.filter((layer) => !stored.has(layerFile(layer.id)));
-      chosen = worthMerging(affordable(layers, sum(added.map(({ visibleBytes }) => visibleBytes))));
+      chosen = worthMerging(affordable(layers, sum(added.map(({ neededBytes }) => neededBytes))));
     }
     return chosen.length > 0 && !(await this.#catalog.hasState(id, signal)) ? chosen : [];
   }
@@ -184,9 +184,9 @@ export class StateWriter {
 function affordable(layers: Layers, addedBytes: number): MemoryLayer[] {
   let budget = (mergeAllowance * addedBytes) / (1 - Math.random());
   return layers
-    .toSorted((a, b) => a.visibleBytes - b.visibleBytes)
-    .filter(({ visibleBytes }) => {
-      budget -= visibleBytes;
+    .toSorted((a, b) => a.neededBytes - b.neededBytes)
+    .filter(({ neededBytes }) => {
+      budget -= neededBytes;
       return budget >= 0;
     });
 }

@@ -162,6 +162,7 @@ Napi::Value layers(const Arguments& arguments, Runtime&) {
     item.Set("fileBytes", number(env, use.layer->file().status().st_size));
     item.Set("storedBytes", number(env, bytesIn(use.layer->storedPages())));
     item.Set("visibleBytes", number(env, bytesIn(use.visiblePages)));
+    item.Set("neededBytes", number(env, bytesIn(use.neededPages)));
     return item;
   });
 }
@@ -170,7 +171,7 @@ Napi::Value chooseMerge(const Arguments& arguments, Runtime&) {
   const auto sizes = listOf(arguments[0], [](const Napi::Value& value) {
     const auto layer = value.As<Napi::Object>();
     return LayerSizes{integerOf(layer.Get("storedBytes")) / kPageBytes,
-                      integerOf(layer.Get("visibleBytes")) / kPageBytes};
+                      integerOf(layer.Get("neededBytes")) / kPageBytes};
   });
   return arrayOf(arguments.Env(), worthMerging(sizes),
                  [&](size_t index) { return number(arguments.Env(), index); });

@@ -12,7 +12,7 @@ constexpr uint32_t kMinHiddenPages = 256;
 
 std::vector<size_t> worthMerging(std::span<const LayerSizes> layers) {
   std::multimap<uint64_t, size_t> bySize;
-  for (size_t i = 0; i < layers.size(); ++i) bySize.emplace(layers[i].visiblePages, i);
+  for (size_t i = 0; i < layers.size(); ++i) bySize.emplace(layers[i].neededPages, i);
   std::vector<size_t> chosen;
   uint64_t chosenPages = 0;
   for (const auto& [pages, index] : bySize) {
@@ -32,7 +32,7 @@ std::vector<LayerPtr> unnamedWorthMerging(const PageMap& map) {
   for (const PageMap::Use& use : map.layers()) {
     if (use.layer->hasName() || !use.layer->isHere()) continue;
     unnamed.push_back(use.layer);
-    sizes.push_back({use.layer->storedPages(), use.visiblePages});
+    sizes.push_back({use.layer->storedPages(), use.neededPages});
   }
   std::vector<LayerPtr> chosen;
   for (const size_t index : worthMerging(sizes)) chosen.push_back(unnamed[index]);
@@ -44,7 +44,7 @@ void LayerMerge::start(const PageMapPtr& map) {
   std::erase_if(layers_, [](const LayerPtr& layer) { return !layer->isHere(); });
   std::sort(layers_.begin(), layers_.end());
   uint32_t pages = 0;
-  for (const PageMap::Use& use : map->layers()) pages += isMerged({use.layer.get()}) ? use.visiblePages : 0;
+  for (const PageMap::Use& use : map->layers()) pages += isMerged({use.layer.get()}) ? use.neededPages : 0;
   buffer_ = std::make_unique<Mapping>(bytesIn(PageMap::kLeafPages));
   writer_ = std::make_unique<LayerWriter>(File::createUnnamed(directory_), map->pages(), pages);
 }

@@ -8,7 +8,7 @@ namespace vmfork {
 
 struct LayerSizes {
   uint64_t storedPages = 0;
-  uint64_t visiblePages = 0;
+  uint64_t neededPages = 0;  // those of them that no higher layer hides
 };
 
 // Gives the indices of the layers that are mostly hidden, and of the smallest when there are many. Each page

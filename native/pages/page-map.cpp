@@ -20,10 +20,11 @@ PageMapPtr PageMap::with(std::span<const LayerPtr> layers) const {
 }
 
 void PageMap::push(const LayerPtr& layer, const PageMap& base) {
-  Use added{layer, ++lastKey_, 0};
+  Use added{layer, ++lastKey_, 0, 0};
   Use* hidden = nullptr;
   for (const LayerRun& run : layer->index().runs) {
     added.visiblePages += run.pages.count;
+    added.neededPages += run.isZeros() ? 0 : run.pages.count;
     for (PageNumber page = run.pages.first; page < run.pages.end();) {
       Leaf& leaf = ownLeaf(page, base);
       const PageNumber end = std::min(run.pages.end(), (page / kLeafPages + 1) * kLeafPages);
@@ -32,6 +33,7 @@ void PageMap::push(const LayerPtr& layer, const PageMap& base) {
         if (entry.key != 0) {
           if (hidden == nullptr || hidden->key != entry.key) hidden = &uses_[indexOfUse(entry.key)];
           --hidden->visiblePages;
+          if (entry.slot != kZeroSlot) --hidden->neededPages;
         }
         entry = {added.key, run.slotOf(page)};
       }

@@ -26,6 +26,7 @@ class PageMap {
     LayerPtr layer;
     uint32_t key = 0;
     uint32_t visiblePages = 0;  // pages that no higher layer hides, zeros included
+    uint32_t neededPages = 0;   // those of them that are stored
   };
 
   static constexpr uint32_t kLeafPages = 256;

@@ -181,9 +181,11 @@ describe.skipIf(whyNoFuse)(`the disk server${whyNoFuse ? ` (skipped: ${whyNoFuse
   });
 
   test('blocks that left the store with a deleted snapshot do not come back with the next', async () => {
-    const { host, vm } = await withDisk(simulator);
+    const { host, vm } = await withDisk(simulator, {}, 24);
     const keep = async (name) => (await vm.snapshot({ name })).close();
     await probe(vm).writeDisk({ mib: 12, seed: 2 });
+    // Zeros that a layer still shows are no reason to keep its hidden blocks.
+    await probe(vm).writeDisk({ offsetMiB: 12, mib: 12, seed: 0 });
     await keep('large');
     await probe(vm).writeDisk({ offsetMiB: 1, mib: 11, seed: 0 });
     await keep('small');

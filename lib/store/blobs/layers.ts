@@ -20,7 +20,7 @@ export function idsOf(layers: readonly { id: string }[]): string[] {
 }
 
 export function describeStack(layers: readonly MemoryLayer[]): StackedLayer[] {
-  return layers.map(({ id, visibleBytes }) => ({ id, visibleBytes }));
+  return layers.map(({ id, neededBytes }) => ({ id, neededBytes }));
 }
 
 /** Whether an image consists of exactly these layers, in this order. */

@@ -9,7 +9,7 @@ export interface FileColumns {
   disks: string;
 }
 
-export type EncodedStack = [file: number, visiblePages: number][];
+export type EncodedStack = [file: number, neededPages: number][];
 
 export interface EncodedDisk {
   name: string;
@@ -21,10 +21,7 @@ export function encodeStack(
   layers: readonly StackedLayer[],
   numbers: ReadonlyMap<string, number>,
 ): EncodedStack {
-  return layers.map(({ id, visibleBytes }) => [
-    numbers.get(layerFile(id)) as number,
-    visibleBytes / pageBytes,
-  ]);
+  return layers.map(({ id, neededBytes }) => [numbers.get(layerFile(id)) as number, neededBytes / pageBytes]);
 }
 
 /** The memory's stack, which has no name, and then each disk's. */

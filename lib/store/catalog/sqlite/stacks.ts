@@ -55,7 +55,7 @@ function search(db: Connection, skipped: readonly string[]): MergeCandidate | un
       const owned = stack.layers.filter(([file]) => !seen.has(file) && seen.add(file));
       const sizes = owned.map(([file, pages]) => ({
         storedBytes: lengths.get(file) ?? 0,
-        visibleBytes: pages * pageBytes,
+        neededBytes: pages * pageBytes,
       }));
       if (skip.has(key) || worthMerging(sizes).length === 0) continue;
       const numbers = new Set(numbersIn(owned));

@@ -96,7 +96,7 @@ export async function readState(db: Connection, id: string): Promise<StateEntry 
     const files = filesNumbered(db, fileNumbersIn(row));
     const idOf = idsByNumber(db, files);
     const decode = (stack: EncodedStack): StackedLayer[] =>
-      stack.map(([file, pages]) => ({ id: idOf(file), visibleBytes: pages * pageBytes }));
+      stack.map(([file, pages]) => ({ id: idOf(file), neededBytes: pages * pageBytes }));
     const checksums = new Map(files.map(({ number, checksum }) => [number, checksum ?? undefined]));
     const vmstate = new Uint8Array(row.vmstate);
     return {
