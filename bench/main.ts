@@ -49,7 +49,7 @@ const suites: Readonly<Record<string, Suite>> = {
 const usage = `Usage: vmfork bench [options] [suite...]
 
 Measures forks on this host, and writes results.json, results.md and SVG plots.
-Suites: ${Object.keys(suites).join(', ')}. All of them take about 50 minutes and 16 GiB of memory.
+Suites: ${Object.keys(suites).join(', ')}. All of them take about an hour and 16 GiB of memory.
 
 Options:
   --quick               small sizes and one sample each, in under a minute
