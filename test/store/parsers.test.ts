@@ -72,6 +72,7 @@ test('hostile archives are refused, and write nothing', async () => {
       ['memory/0000000', undefined, { type: 'symlink', linkname: parent }],
     ]),
     'an absurd memory': tarOf(start({ memoryBytes: 2 ** 60 })),
+    'more memory than a VM may have': tarOf(start({ memoryBytes: 2 ** 40 + page })),
     'an absurd drive': tarOf(start({ drives: [{ name: 'root', bytes: 1e300 }] })),
     'an absurd entry': claimsTooMuch,
     'a huge manifest': tarOf(start({ padding: 'x'.repeat(2 ** 20) })),

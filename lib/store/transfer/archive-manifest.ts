@@ -19,6 +19,7 @@ export const maxManifestBytes = 256 * 1024;
 export const pieceBytes = 2 ** 20;
 
 export const maxFileBytes = 2 ** 42;
+const maxMemoryBytes = 2 ** 40;
 export const maxDrives = 64;
 
 export const memoryFolder = 'memory';
@@ -54,7 +55,7 @@ const archiveManifest = z.object({
   metadata: checkedBy((value) => checkMetadata(value, 'It')),
   origin: z.object({ firecracker: text, cpu: text, kernel: text }),
   machine: checkedBy((value) => checkJson(value, 'It')),
-  memoryBytes: size.positive().multipleOf(4096),
+  memoryBytes: size.positive().max(maxMemoryBytes).multipleOf(4096),
   drives: z
     .array(drive)
     .max(maxDrives)
