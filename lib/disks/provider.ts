@@ -2,10 +2,9 @@ import { stat } from 'node:fs/promises';
 import { checkChoice } from '../base/arguments.js';
 import { cloneFile } from '../base/clone-file.js';
 import { hasCode, rethrow } from '../base/errors.js';
-import { native } from '../base/native.js';
 import { abortable, ended, optional } from '../base/waiting.js';
 import { MemoryImage } from '../memory/index.js';
-import { checkDiskSize, copyToLayers, DiskImage, imageBytesFor, SharedFile } from '../store/index.js';
+import { checkDiskSize, copyPathToLayers, DiskImage, imageBytesFor, SharedFile } from '../store/index.js';
 import { ClonedDrive } from './cloned.js';
 import { type Disk, diskInPlace, newDiskPath, type Writable } from './disk.js';
 import type { DriveSpec } from './drive.js';
@@ -46,10 +45,7 @@ export class DiskProvider {
     const size = await sizeOf(path);
     if (!(await this.#serverFor(drive, signal))) return this.#clonedFrom(drive, path, signal);
     await using zeros = MemoryImage.zeros(imageBytesFor(size));
-    const file = await native().openFile(path, false);
-    await using layers = await copyToLayers(file, zeros, this.scratchDir, signal).finally(() =>
-      native().release(file),
-    );
+    await using layers = await copyPathToLayers(path, zeros, this.scratchDir, signal);
     await using image = DiskImage.ofLayers(size, layers);
     return await this.fromImage(drive, image, signal);
   }

@@ -80,12 +80,7 @@ export class ServedDrive implements Writable {
 
   async prepare(signal: AbortSignal): Promise<DiskCapture> {
     const server = this.#server;
-    if (this.#mirror)
-      await server.inTime(
-        this.#change(() => this.#catchUp()),
-        signal,
-      );
-    await server.inTime(ended(this.#changing), signal);
+    await server.inTime(this.#mirror ? this.#change(() => this.#catchUp()) : ended(this.#changing), signal);
     await this.#copy?.layers(signal);
     if (this.#stack.unsettled >= maxUnsettled) await this.#image.layers(signal);
 

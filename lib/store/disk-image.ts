@@ -79,8 +79,7 @@ export class DiskImage implements AsyncDisposable {
     const base =
       similar?.size === imageBytesFor(size) ? similar.clone() : MemoryImage.zeros(imageBytesFor(size));
     const toLayers = async (signal: AbortSignal): Promise<MemoryImage> => {
-      const opened = await native().openFile(file.path, false);
-      const layers = await copyToLayers(opened, base, dir, signal).finally(() => native().release(opened));
+      const layers = await copyPathToLayers(file.path, base, dir, signal);
       onLayers?.(layers);
       return layers;
     };
@@ -165,6 +164,16 @@ export async function copyToLayers(
   await using image = MemoryImage.adopt(await native().overlayFile(base.handle, file, dir));
   await image.waitUntilDrained({ signal });
   return image.clone();
+}
+
+export async function copyPathToLayers(
+  path: string,
+  base: MemoryImage,
+  dir: string,
+  signal: AbortSignal,
+): Promise<MemoryImage> {
+  const file = await native().openFile(path, false);
+  return copyToLayers(file, base, dir, signal).finally(() => native().release(file));
 }
 
 /** Merges the unnamed layers that are small or mostly hidden. A failure leaves the image as it is. */

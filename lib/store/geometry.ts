@@ -1,4 +1,4 @@
-export const pageBytes = 4096;
+import { pageBytes } from '../memory/options.js';
 
 /** The size of the image that holds a disk, which may end inside a page. */
 export function imageBytesFor(diskBytes: number): number {

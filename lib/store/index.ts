@@ -6,7 +6,7 @@ export type { Comparison, LineageFilter, MetadataFilter } from './catalog/filter
 export type { Amendment, Ending, NewRecord } from './catalog/history.js';
 export type { LineageRecord, SnapshotInfo, SuspendedVm } from './catalog/records.js';
 export type { Difference, SnapshotDiff } from './diff.js';
-export { checkDiskSize, copyToLayers, DiskImage, tidyLayers } from './disk-image.js';
+export { checkDiskSize, copyPathToLayers, copyToLayers, DiskImage, tidyLayers } from './disk-image.js';
 export { imageBytesFor } from './geometry.js';
 export { defaultStoreDir, imageCacheDir } from './layout.js';
 export { type DepthOptions, Lineage, type LineageReference, type LineageTree } from './lineage.js';

@@ -37,12 +37,14 @@ export async function prepareDirectory(dir: string): Promise<void> {
   const entries = await readdir(dir).catch((error: unknown) => {
     throw hasCode(error, 'ENOTDIR') ? notAStore(dir, 'it is not a directory') : error;
   });
-  if (!(await readFormat(dir))) {
+  let format = await readFormat(dir);
+  if (!format) {
     const taken = entries.find((name) => subdirectories.includes(name));
     if (taken) throw notAStore(dir, `it holds "${taken}" but no "${formatFile}" file`);
     await writeFormatFile(dir);
+    format = (await readFormat(dir)) as number;
   }
-  if (((await readFormat(dir)) as number) < storeFormat) await raiseFormat(dir);
+  if (format < storeFormat) await raiseFormat(dir);
 
   const missing = subdirectories.filter((name) => !entries.includes(name));
   for (const name of missing) await makeDirectory(join(dir, name));

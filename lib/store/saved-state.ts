@@ -1,9 +1,10 @@
 import { attemptAll } from '../base/diagnostics.js';
 import { Reference } from '../base/reference.js';
 import type { MemoryImage } from '../memory/index.js';
+import { checkFiles } from './blobs/file-checksums.js';
 import type { SharedFile } from './blobs/shared-file.js';
 import { DiskImage } from './disk-image.js';
-import type { LinkedDrive } from './linked-drives.js';
+import { checkLinkedDrives, type LinkedDrive } from './linked-drives.js';
 import type { Manifest } from './manifest.js';
 import type { Origin } from './origin.js';
 import type { Json } from './values.js';
@@ -56,6 +57,12 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
     const file = this.files[name];
     if (file && !fileImages.has(name)) fileImages.set(name, DiskImage.ofFile(file, dir));
     return this.disks[name] ?? fileImages.get(name);
+  }
+
+  /** Throws if a drive that Firecracker would read by itself has changed or is damaged. */
+  async checkPlainDrives(signal: AbortSignal): Promise<void> {
+    await checkLinkedDrives(this.linked);
+    await checkFiles(this.files, signal);
   }
 
   clone(): SavedState {

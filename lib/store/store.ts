@@ -5,7 +5,6 @@ import { toVmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { Blobs } from './blobs/blobs.js';
-import { checkFiles } from './blobs/file-checksums.js';
 import { FlatFiles } from './blobs/flat-files.js';
 import { collectUnused } from './blobs/image-cache.js';
 import { refillReserve } from './blobs/reserve.js';
@@ -18,7 +17,6 @@ import { Compactor } from './compactor.js';
 import { type Garbage, writingIn } from './file-system.js';
 import { defaultStoreDir, imageCacheDir, prepareDirectory } from './layout.js';
 import { Lineage } from './lineage.js';
-import { checkLinkedDrives } from './linked-drives.js';
 import { OpenStates } from './open-states.js';
 import { checkOrigin, type Origin } from './origin.js';
 import type { SavedState } from './saved-state.js';
@@ -144,8 +142,7 @@ export class Store implements AsyncDisposable {
   load(snapshot: SnapshotReference, { signal }: WaitOptions = {}): Promise<SavedState> {
     return this.#scope.run(signal, async (signal) => {
       await using state = await this.snapshots.stateOf(snapshot, signal);
-      await checkLinkedDrives(state.linked);
-      await checkFiles(state.files, signal);
+      await state.checkPlainDrives(signal);
       return state.clone();
     });
   }

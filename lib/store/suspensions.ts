@@ -2,11 +2,9 @@ import { attemptAll } from '../base/diagnostics.js';
 import { closedError, unless, VmforkError } from '../base/errors.js';
 import type { Scope } from '../base/scope.js';
 import { ended, type WaitOptions, withTimeout } from '../base/waiting.js';
-import { checkFiles } from './blobs/file-checksums.js';
 import type { Scratch } from './blobs/scratch.js';
 import type { Catalog } from './catalog/catalog.js';
 import type { Suspension } from './catalog/records.js';
-import { checkLinkedDrives } from './linked-drives.js';
 import { noSuchSnapshot, type OpenStates } from './open-states.js';
 import type { SavedState } from './saved-state.js';
 import type { StateWriter } from './state-writer.js';
@@ -79,8 +77,7 @@ export class Suspensions {
     try {
       state = await this.#states.acquire(claimed.state, signal);
       if (!state) throw noSuchSnapshot(claimed.state);
-      await checkLinkedDrives(state.linked);
-      await checkFiles(state.files, signal);
+      await state.checkPlainDrives(signal);
       return { vm: claimed.vm, state, info: claimed.info, commit, close, [Symbol.asyncDispose]: close };
     } catch (error) {
       await close();

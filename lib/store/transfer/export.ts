@@ -3,7 +3,6 @@ import type { Writable } from 'node:stream';
 import { checkChoice, checkOptions, checkText, wrongType } from '../../base/arguments.js';
 import { reporting } from '../../base/diagnostics.js';
 import type { WaitOptions } from '../../base/waiting.js';
-import { checkFiles } from '../blobs/file-checksums.js';
 import { writingIn } from '../file-system.js';
 import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
@@ -41,8 +40,7 @@ export async function writeExport(
   { format, to }: Destination,
   signal: AbortSignal,
 ): Promise<Exported> {
-  await checkLinkedDrives(state.linked);
-  await checkFiles(state.files, signal);
+  await state.checkPlainDrives(signal);
   try {
     if (format === 'firecracker') return { format, ...(await writeFirecrackerFiles(state, to, signal)) };
     const { writeArchive } = await import('./write-archive.js');

@@ -1,5 +1,5 @@
 // The columns of a state that name files, as docs/store-format.md describes them.
-import { pageBytes } from '../../geometry.js';
+import { pageBytes } from '../../../memory/options.js';
 import { layerFile } from '../../layout.js';
 import type { StackedLayer } from '../../manifest.js';
 

@@ -1,5 +1,6 @@
 import { basename } from 'node:path';
-import { imageBytesFor, pageBytes } from '../../geometry.js';
+import { pageBytes } from '../../../memory/options.js';
+import { imageBytesFor } from '../../geometry.js';
 import { layerFile } from '../../layout.js';
 import { worthMerging } from '../../merge-policy.js';
 import type { Holder, MergeCandidate, Restacking, Stack } from '../records.js';

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { basename } from 'node:path';
 import { VmforkError } from '../../../base/errors.js';
-import { pageBytes } from '../../geometry.js';
+import { pageBytes } from '../../../memory/options.js';
 import { diskFile, layerFile } from '../../layout.js';
 import type { StackedLayer, StoredFile, StoredManifest } from '../../manifest.js';
 import { sum } from '../../values.js';
