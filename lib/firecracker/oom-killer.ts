@@ -11,12 +11,15 @@ import { findOwnCgroup } from './own-cgroup.js';
  */
 export const oomScores = { vm: 1000, parent: 500 } as const;
 
+const maxReadingAgeMs = 100;
+
 /** Kills that a VM has been told of, by their number. All hosts of a process read the same counter. */
 const claimed = new Set<number>();
 
 /** Tells a SIGKILL from the OOM killer from any other, by the kernel's count of its kills. */
 export class OomKiller {
   readonly #counterFile: string;
+  #recent: { count: number | undefined; at: number } | undefined;
 
   private constructor(counterFile: string) {
     this.#counterFile = counterFile;
@@ -29,8 +32,14 @@ export class OomKiller {
     return new OomKiller(found || '/proc/vmstat');
   }
 
-  /** Its kills so far. */
-  count(): number | undefined {
+  /** Its kills until a moment ago. The children of a fork share one reading. */
+  recentCount(): number | undefined {
+    const at = performance.now();
+    if (!this.#recent || at - this.#recent.at > maxReadingAgeMs) this.#recent = { count: this.#count(), at };
+    return this.#recent.count;
+  }
+
+  #count(): number | undefined {
     try {
       return Number(/^oom_kill (\d+)/m.exec(readFileSync(this.#counterFile, 'latin1'))?.[1] ?? 0);
     } catch (error) {
@@ -40,7 +49,7 @@ export class OomKiller {
 
   /** Whether there has been a kill since an earlier count that no other process accounts for. */
   claim(since: number | undefined): boolean {
-    const now = this.count() ?? 0;
+    const now = this.#count() ?? 0;
     for (let kill = (since ?? now) + 1; kill <= now; kill++) {
       if (!claimed.has(kill)) return Boolean(claimed.add(kill));
     }

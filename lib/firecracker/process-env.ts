@@ -102,7 +102,7 @@ export class ProcessEnv {
 
   /** For when the process is given a VM. A jail has had the files since it was made. */
   assign(outside: ProcessSpec['outside']): void {
-    this.#oomKillsBefore = this.#context.oomKiller.count();
+    this.#oomKillsBefore = this.#context.oomKiller.recentCount();
     if (this.#jail) return;
     for (const [name, path] of Object.entries(outside)) this.share(name, path, 'read');
   }

@@ -1,7 +1,5 @@
 #include "os/cpu-shield.hpp"
 
-#include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -30,26 +28,6 @@ void move(const std::vector<pid_t>& threads, const cpu_set_t& from, const cpu_se
   for (const pid_t thread : threads) {
     if (runsOn(thread, from)) ::sched_setaffinity(thread, sizeof to, &to);
   }
-}
-
-enum class Slice { Ordinary, Short };
-
-// From Linux 6.12, a thread with short turns gets them sooner. Its share stays the same.
-void setSlice(pid_t thread, Slice slice) {
-  // Zero is the kernel's default.
-  const uint64_t nanoseconds = slice == Slice::Short ? 100'000 : 0;
-  if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
-  // The first version of struct sched_attr, which glibc does not declare.
-  struct {
-    uint32_t size, policy;
-    uint64_t flags;
-    int32_t nice;
-    uint32_t priority;
-    uint64_t sliceNanoseconds, deadline, period;
-  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, nanoseconds, 0, 0};
-  // The flag resets the slice in the threads and processes that this one starts.
-  attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
-  ::syscall(SYS_sched_setattr, thread, &attributes, 0);
 }
 
 // The scheduler takes a CPU from a busy thread only at its tick, up to 10 ms later, or when another thread

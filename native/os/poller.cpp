@@ -86,6 +86,7 @@ void Poller::stop() {
 
 void Poller::work() {
   nameThread("vmfork-fault");
+  setSlice(0, Slice::Short);
   for (;;) {
     epoll_event event{};
     if (::epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;

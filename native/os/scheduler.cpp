@@ -8,10 +8,13 @@ namespace {
 // Every so many turns go to the job that has waited longest, so that hurried ones cannot starve it.
 constexpr size_t kFairTurn = 4;
 constexpr auto kRetryDelay = std::chrono::milliseconds(20);
+constexpr auto kMaxPatience = std::chrono::milliseconds(5000);
+// A thread that wakes while all CPUs are busy may land on a guest's. It works in bursts for this long.
+constexpr auto kSettlingTime = std::chrono::milliseconds(10);
 
 // How long a new job may stand back. With one CPU, all that it got would be taken from starting children.
 Clock::duration patience() {
-  return std::chrono::milliseconds(cpuCount() == 1 ? 5000 : 400);
+  return cpuCount() == 1 ? kMaxPatience : std::chrono::milliseconds(400);
 }
 
 }  // namespace
@@ -23,9 +26,16 @@ void JobGroup::standBack(Clock::duration duration) {
   }
 }
 
+void JobGroup::standBackAnew(Clock::duration duration) {
+  renewedAt_.store(Clock::now(), std::memory_order_relaxed);
+  standBack(duration);
+}
+
 std::optional<Clock::time_point> Scheduler::Entry::dueAt() const {
   if (group->isRunning_ || (after && after->unfinished_ > 0)) return std::nullopt;
   if (isHurried()) return retryAt;
+  const Clock::time_point start = std::max(addedAt, group->renewedAt_.load(std::memory_order_relaxed));
+  const Clock::time_point patienceEnd = std::min(start + patience, addedAt + kMaxPatience);
   return std::max(retryAt, std::min(patienceEnd, group->standBackUntil_.load(std::memory_order_relaxed)));
 }
 
@@ -40,7 +50,7 @@ void Scheduler::add(std::unique_ptr<Job> job, JobGroupPtr group, JobGroupPtr aft
       if (threads_.empty()) throw;
     }
   }
-  waiting_.push_back({std::move(job), std::move(group), std::move(after), Clock::now() + patience(), {}});
+  waiting_.push_back({std::move(job), std::move(group), std::move(after), Clock::now(), patience(), {}});
   ++waiting_.back().group->unfinished_;
   changed_.notify_one();
 }
@@ -94,10 +104,15 @@ void Scheduler::stepEach() {
 void Scheduler::work() {
   nameThread("vmfork-drain");
   std::unique_lock lock(mutex_);
-  while (!stopped_) {
+  Bursts bursts;
+  for (Clock::time_point wokeAt = Clock::now(); !stopped_;) {
     auto soonest = Clock::time_point::max();
     if (const auto chosen = choose(soonest); chosen != waiting_.end()) {
       step(chosen, lock);
+      if (Clock::now() > wokeAt + kSettlingTime) continue;
+      lock.unlock();
+      bursts.breakIfDue();
+      lock.lock();
       continue;
     }
     if (soonest == Clock::time_point::max()) {
@@ -105,6 +120,7 @@ void Scheduler::work() {
     } else {
       changed_.wait_until(lock, soonest);
     }
+    wokeAt = Clock::now();
   }
 }
 

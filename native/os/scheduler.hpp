@@ -26,6 +26,8 @@ class JobGroup {
   // Leaves the CPUs to others for a while, within limits, unless the group is hurried. Idle priority would
   // not do: the kernel moves no waiting thread to a CPU that runs anything.
   void standBack(Clock::duration duration);
+  // The same, and those limits count from now, unless the job has waited very long.
+  void standBackAnew(Clock::duration duration);
   // Not counting those that must be tried again.
   uint64_t steps() const { return steps_; }
 
@@ -33,6 +35,7 @@ class JobGroup {
   friend class Scheduler;
 
   std::atomic<Clock::time_point> standBackUntil_{};
+  std::atomic<Clock::time_point> renewedAt_{};
   std::atomic<uint64_t> steps_ = 0;
   // Guarded by the scheduler's lock.
   size_t unfinished_ = 0;
@@ -69,7 +72,8 @@ class Scheduler {
     std::unique_ptr<Job> job;
     JobGroupPtr group;
     JobGroupPtr after;
-    Clock::time_point patienceEnd;
+    Clock::time_point addedAt;
+    Clock::duration patience;
     Clock::time_point retryAt;
 
     bool isHurried() const { return group->hurries_ > 0; }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -28,6 +30,30 @@ unsigned cpuCount() {
 
 void nameThread(const char* name) {
   ::pthread_setname_np(::pthread_self(), name);
+}
+
+void setSlice(pid_t thread, Slice slice) {
+  // Zero is the kernel's default.
+  const uint64_t nanoseconds = slice == Slice::Short ? 100'000 : 0;
+  if ((::sched_getscheduler(thread) & ~SCHED_RESET_ON_FORK) != SCHED_OTHER) return;
+  // The first version of struct sched_attr, which glibc does not declare.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t sliceNanoseconds, deadline, period;
+  } attributes{sizeof attributes, SCHED_OTHER, 0, ::getpriority(PRIO_PROCESS, thread), 0, nanoseconds, 0, 0};
+  // The flag resets the slice in the threads and processes that this one starts.
+  attributes.flags = 1;  // SCHED_FLAG_RESET_ON_FORK
+  ::syscall(SYS_sched_setattr, thread, &attributes, 0);
+}
+
+void Bursts::breakIfDue() {
+  if (Clock::now() < end_) return;
+  // Unlike a yield, a sleep does not cost a tick, and its end moves the thread to an idle CPU.
+  std::this_thread::sleep_for(std::chrono::microseconds(1));
+  end_ = Clock::now() + kLength;
 }
 
 void TaskPool::post(Task task) {

@@ -26,6 +26,21 @@ using Cancelled = std::atomic<bool>;
 unsigned cpuCount();
 void nameThread(const char* name);
 
+// From Linux 6.12, a thread with short turns gets them sooner. Its share stays the same.
+enum class Slice { Ordinary, Short };
+void setSlice(pid_t thread, Slice slice);
+
+// Cuts a thread's work into bursts, since a vCPU or a fault thread may be waiting for its CPU.
+class Bursts {
+ public:
+  void breakIfDue();
+
+ private:
+  static constexpr auto kLength = std::chrono::microseconds(400);
+
+  Clock::time_point end_ = Clock::now() + kLength;
+};
+
 // Runs tasks on threads that start when they are needed. All but one end again when they are not. Tasks must
 // not throw.
 class TaskPool {

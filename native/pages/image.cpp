@@ -140,6 +140,10 @@ void Image::standBack(Clock::duration duration) const {
   forEachJobGroup([&](const JobGroupPtr& group) { group->standBack(duration); });
 }
 
+void Image::standBackAnew(Clock::duration duration) const {
+  forEachJobGroup([&](const JobGroupPtr& group) { group->standBackAnew(duration); });
+}
+
 uint64_t Image::progress() const {
   uint64_t steps = 0;
   forEachJobGroup([&](const JobGroupPtr& group) { steps += group->steps(); });

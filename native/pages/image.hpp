@@ -33,6 +33,7 @@ class Image {
   // These act on the work that this image still waits for, and on no other image's.
   Scheduler::Token hurry(Scheduler& scheduler) const;
   void standBack(Clock::duration duration) const;
+  void standBackAnew(Clock::duration duration) const;
   // A number that changes as that work goes on.
   uint64_t progress() const;
 

@@ -9,7 +9,6 @@ constexpr int64_t kFewBlocks = 16;
 // that is spared the refaults of protection in the background.
 constexpr int64_t kSmallWorkingSetBlocks = 256;
 constexpr int kMaxPasses = 3;
-constexpr auto kProtectionBurst = std::chrono::microseconds(400);
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
 // After a failure the blocks stay writable, and the next freeze does the work.
 constexpr const char* kProtecting = "protecting memory in the background";
@@ -27,13 +26,9 @@ void Guest::protectAhead() {
 }
 
 void Guest::protectInSlices(std::optional<GuestPages::Tick> dueBy) {
-  auto burstEnd = Clock::now() + kProtectionBurst;
+  Bursts bursts;
   for (BlockNumber next = 0; next != BlockSet::kNone && !closing_;) {
-    if (Clock::now() > burstEnd) {
-      // The vCPU or a fault thread may be waiting for this CPU. Unlike a yield, a sleep does not cost a tick.
-      std::this_thread::sleep_for(std::chrono::microseconds(1));
-      burstEnd = Clock::now() + kProtectionBurst;
-    }
+    bursts.breakIfDue();
     // A mutex is not fair, and this loop would win it every time.
     faultWaits_.wait(true);
     const std::lock_guard lock(mutex_);

@@ -4,7 +4,7 @@ namespace vmfork {
 
 std::shared_ptr<Guest> Guest::start(Engine& engine, std::shared_ptr<Process> process, Userfault userfault,
                                     Layout layout, ImagePtr image, const GuestOptions& options) {
-  image->standBack(Engine::kLoadTime);
+  image->standBackAnew(Engine::kLoadTime);
   std::shared_ptr<Guest> guest(new Guest(engine, std::move(process), std::move(userfault), std::move(layout),
                                          std::move(image), options));
   const std::lock_guard lock(guest->lifeMutex_);
