@@ -25,6 +25,7 @@ import { loadSuite, loopSuite } from './suites/load.js';
 import { memorySuite } from './suites/memory.js';
 import { rolloutSuite } from './suites/rollouts.js';
 import { runningSuite } from './suites/running.js';
+import { sharingSuite } from './suites/sharing.js';
 import { storeSuite } from './suites/store.js';
 import { viewSuite } from './suites/views.js';
 import { describeHost, usedMiB } from './system.js';
@@ -32,6 +33,7 @@ import { describeHost, usedMiB } from './system.js';
 const suites: Readonly<Record<string, Suite>> = {
   fork: forkSuite,
   memory: memorySuite,
+  sharing: sharingSuite,
   dirty: dirtySuite,
   axes: axesSuite,
   faults: faultSuite,

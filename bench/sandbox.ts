@@ -14,7 +14,7 @@ const memoryMiB = 256;
 const children = 4;
 const firstCommand = ['echo', 'ready'];
 const wantedRatio = 3;
-const modes: readonly MemoryMode[] = ['lazy', 'mapped'];
+const modes: readonly MemoryMode[] = ['shared', 'lazy', 'mapped'];
 const holder = "import sys; held = b'x' * (64 << 20); print(flush=True); sys.stdin.read()";
 
 async function answer(commands: Commands): Promise<void> {
@@ -85,6 +85,7 @@ async function main(files: BootFiles, samples: number): Promise<void> {
   // They take turns, because an emulator's speed drifts, and depends on what ran in the same memory before.
   const ms = await sample({ atLeast: samples }, async () => ({
     cold: await bootCold(host, files),
+    shared: await forkOne(host, 'shared'),
     lazy: await forkOne(host, 'lazy'),
     mapped: await forkOne(host, 'mapped'),
   }));

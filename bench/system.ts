@@ -1,4 +1,4 @@
-import { readdir, readFile, statfs } from 'node:fs/promises';
+import { readdir, readFile, readlink, stat, statfs } from 'node:fs/promises';
 import { cpus, release, totalmem } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { unless } from '#lib/base/errors.js';
@@ -42,10 +42,12 @@ export interface MemoryUse {
   /** Pages that nobody else has. */
   privateMiB: number;
   anonymousMiB: number;
+  /** The part of its PSS that lies in files in memory. */
+  shmemMiB: number;
 }
 
 export async function memoryOf(pids: readonly (number | undefined)[]): Promise<MemoryUse> {
-  const use = { pssMiB: 0, privateMiB: 0, anonymousMiB: 0 };
+  const use = { pssMiB: 0, privateMiB: 0, anonymousMiB: 0, shmemMiB: 0 };
   for (const pid of pids) {
     const text = await readFile(`/proc/${pid}/smaps_rollup`, 'utf8');
     const field = (name: string): number =>
@@ -53,8 +55,21 @@ export async function memoryOf(pids: readonly (number | undefined)[]): Promise<M
     use.pssMiB += field('Pss');
     use.privateMiB += field('Private_Clean') + field('Private_Dirty');
     use.anonymousMiB += field('Anonymous');
+    use.shmemMiB += field('Pss_Shmem');
   }
   return use;
+}
+
+/** What the files of shared memory in this process hold, by the kernel's count. */
+export async function sharedFilesMiB(): Promise<number> {
+  const blocks = new Map<number, number>();
+  for (const fd of await readdir('/proc/self/fd')) {
+    const path = `/proc/self/fd/${fd}`;
+    if (!(await readlink(path).catch(unless('ENOENT')))?.startsWith('/memfd:vmfork-shared')) continue;
+    const file = await stat(path).catch(unless('ENOENT'));
+    if (file) blocks.set(file.ino, file.blocks);
+  }
+  return [...blocks.values()].reduce((sum, count) => sum + (count * 512) / mib, 0);
 }
 
 /** The room that is taken on a directory's file system. Unlike du, it sees files that have no name. */

@@ -74,7 +74,7 @@ export type { Strategy } from './vm/capture/trackers.js';
 export type { VmConsole } from './vm/console.js';
 export type { ForkFacts, ForkTimings, Siblings } from './vm/fork.js';
 export type { ForkOptions, RestoreOptions, VmIdentity } from './vm/options.js';
-export type { LaunchOptions } from './vm/restore/restorer.js';
+export type { LaunchOptions } from './vm/restore/memory-choice.js';
 export type { VmExit } from './vm/run.js';
 export {
   type ChildResult,

@@ -20,12 +20,17 @@ export interface NativeServerOptions extends NativeGuestOptions {
   uid: number;
   gid: number;
   handshakeTimeoutMs: number;
+  sharer: Handle<'child'> | undefined;
+  siblings: number;
 }
 
 export interface NativeGuest {
   handle: Handle<'guest'>;
   pid: number;
   whyUntracked: string;
+  isShared: boolean;
+  whyNotShared: string;
+  whyUnguarded: string;
 }
 
 export interface NativeCounters {
@@ -35,6 +40,8 @@ export interface NativeCounters {
   writeFaults: number;
   /** Copied into the guest, read-ahead and replay included. */
   filledBytes: number;
+  /** Mapped from the pages that it shares with its relatives, and so not copied. */
+  sharedBytes: number;
   /** Filled because an earlier sibling had needed them. */
   replayedBytes: number;
   /** Given back through a balloon. */
@@ -47,6 +54,12 @@ export interface NativeCounters {
   writableBytes: number;
   captures: number;
   histogram: { upToUs: number; count: number }[];
+}
+
+/** The file from which relatives map their unchanged pages. */
+export interface SharedPages {
+  id: number;
+  bytes: number;
 }
 
 export interface NativeLayer {
@@ -95,6 +108,8 @@ export interface NativePausePlan {
 export interface NativePauseResult {
   refusal?: NativeReply & { request: 'pause' | 'snapshot' | 'resume' };
   image?: Handle<'image'>;
+  /** Why that image would not outlive the guest, or empty. */
+  whyNotHeld: string;
   /** A reflink has no `copiedBytes`. */
   disks: { copiedBytes?: number; ms: number }[];
   prepareMs: number;
@@ -180,6 +195,14 @@ export interface Addon {
   /** Does not keep the process alive. */
   guestClosed(guest: Handle<'guest'>): Promise<void>;
   closeGuest(guest: Handle<'guest'>): void;
+  /** Lets its process end without waiting for its drains. */
+  abandonCaptures(guest: Handle<'guest'>): void;
+  sharedPagesOf(guest: Handle<'guest'>): SharedPages | undefined;
+  /** Whether a guest maps shared pages of this image, or of one that it came from. */
+  isImageShared(image: Image): boolean;
+  /** Kills the guest. Gives whether its memory could be read afterwards. */
+  tryEnding(guest: Handle<'guest'>): Promise<boolean>;
+  tryKernelSharing(): Promise<void>;
   guestCounters(guest: Handle<'guest'>): NativeCounters;
   protectAhead(guest: Handle<'guest'>): Promise<void>;
   freeze(guest: Handle<'guest'>, target: NativeTarget): Promise<Image>;

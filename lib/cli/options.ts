@@ -36,7 +36,12 @@ export function variableOption(): Option {
 }
 
 export function memoryModeOption(): Option {
-  return new Option('--memory-mode <mode>', 'how memory is loaded').choices(['auto', 'lazy', 'mapped']);
+  return new Option('--memory-mode <mode>', 'how memory is loaded').choices([
+    'auto',
+    'shared',
+    'lazy',
+    'mapped',
+  ]);
 }
 
 export function strategyOption(): Option {

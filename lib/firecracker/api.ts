@@ -37,7 +37,8 @@ export interface CaptureRequest extends Partial<Pick<NativePausePlan, 'disks' | 
   staysPaused?: boolean;
 }
 
-export interface PauseResult extends Pick<NativePauseResult, 'disks' | 'prepareMs' | 'pauseMs'> {
+export interface PauseResult
+  extends Pick<NativePauseResult, 'disks' | 'whyNotHeld' | 'prepareMs' | 'pauseMs'> {
   /** What was frozen. */
   image: MemoryImage | undefined;
 }

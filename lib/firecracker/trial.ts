@@ -1,8 +1,9 @@
 import { readFile } from 'node:fs/promises';
 import { release } from 'node:os';
 import { hasCode, VmforkError } from '../base/errors.js';
+import { native } from '../base/native.js';
 import { throwIfAborted } from '../base/waiting.js';
-import { MemoryImage } from '../memory/index.js';
+import { type MemoryGuest, MemoryImage } from '../memory/index.js';
 import { type FirecrackerBinary, isAtLeast } from './binary.js';
 import { haltingGuest } from './halting-guest.js';
 import { loadLazily } from './lazy-load.js';
@@ -14,6 +15,11 @@ import type { SpawnContext } from './process-env.js';
 export interface Abilities {
   whyNotLazy?: VmforkError;
   whyNotLive?: string;
+  whyNotShared?: string;
+  /** Why a parent that ends takes the children with it that still need its memory. */
+  whyNotHeld?: string;
+  /** Why a VM with a balloon forks by copy. */
+  whyUnguarded?: string;
 }
 
 /** Earlier kernels can lose a page's write protection. */
@@ -39,8 +45,8 @@ export async function abilitiesOf(
 }
 
 /**
- * Finds out by trying, with a guest that only halts: saving the vmstate alone is behaviour that Firecracker
- * does not promise. It throws if no VM can run at all, or if the host is short of something just now.
+ * Finds out by trying, with a guest that only halts: saving the vmstate alone, sharing memory and holding a
+ * process that ends are all behaviour that nobody promises. It throws if no VM can run at all, or if the host is short of something just now.
  */
 async function runTrial(pool: ProcessPool, scratchDir: string, signal: AbortSignal): Promise<Abilities> {
   const processes: FirecrackerProcess[] = [];
@@ -55,10 +61,14 @@ async function runTrial(pool: ProcessPool, scratchDir: string, signal: AbortSign
   try {
     const { alone, whole, memory } = await snapshotHaltingGuest(await take());
     await using image = await MemoryImage.open([memory]);
-    const whyNotLive = await tryLiveFork(take, image, alone, scratchDir).catch(describeUnlessPassing);
-    if (whyNotLive === undefined) return {};
+    const tryFork = (shares: boolean): Promise<Abilities | string> =>
+      tryLiveFork(take, image, alone, { dir: scratchDir, shares }).catch(describeUnlessPassing);
+    const shared = await tryFork(true);
+    if (typeof shared !== 'string') return shared;
+    const lazy = await tryFork(false);
+    if (typeof lazy !== 'string') return { ...lazy, whyNotShared: shared };
     const whyNotLazy = await tryLazyLoad(await take(), image, whole);
-    return { whyNotLazy, whyNotLive: whyNotLazy?.message ?? whyNotLive };
+    return { whyNotLazy, whyNotLive: whyNotLazy?.message ?? lazy, whyNotShared: 'It needs live forks.' };
   } finally {
     signal.removeEventListener('abort', killAll);
     await killAll();
@@ -91,17 +101,34 @@ async function tryLiveFork(
   take: () => Promise<FirecrackerProcess>,
   image: MemoryImage,
   vmstate: Buffer | Error,
-  dir: string,
-): Promise<string | undefined> {
+  { dir, shares }: { dir: string; shares: boolean },
+): Promise<Abilities | string> {
   if (!isAtLeast(release(), oldestLiveKernel)) {
     return `Live forks need Linux ${oldestLiveKernel}, and this host has ${release()}. Upgrade its kernel.`;
   }
   if (vmstate instanceof Error) throw vmstate;
+  if (shares) await native().tryKernelSharing();
   const process = await take();
-  const guest = await loadLazily(process, image, pausedLoad(process, vmstate), {});
+  const sharing = shares ? { child: process.handle, siblings: 1 } : undefined;
+  const guest = await loadLazily(process, image, pausedLoad(process, vmstate), { sharing });
   await using capture = await guest.freeze({ dir });
-  await capture.image.waitUntilDrained();
-  return undefined;
+  const changes = await capture.image.diff(image);
+  // Every load writes a new generation id, over the one that the boot wrote.
+  if (guest.isShared && (guest.stats().sharedBytes === 0 || changes.length === 0)) {
+    return "In the trial, Firecracker's own write to a shared page went unseen.";
+  }
+  const { whyNotShared, whyUnguarded } = guest;
+  return { whyNotShared, whyUnguarded, whyNotHeld: await tryEnding(guest) };
+}
+
+async function tryEnding(guest: MemoryGuest): Promise<string | undefined> {
+  try {
+    if (await native().tryEnding(guest.handle)) return undefined;
+    return 'This kernel does not stop a traced process that is killed.';
+  } catch (error) {
+    if (!hasCode(error, 'UNSUPPORTED')) throw error;
+    return (error as Error).message;
+  }
 }
 
 async function tryLazyLoad(
@@ -131,6 +158,6 @@ function pausedLoad(process: FirecrackerProcess, vmstate: Buffer): Parameters<ty
 function describeUnlessPassing(error: unknown): string {
   const wasKilled = (error as VmforkError).signal === 'SIGKILL';
   if (wasKilled || hasCode(error, 'RESOURCE_LIMIT', 'DISK_FULL', 'TIMEOUT', 'CLOSED', 'ABORTED')) throw error;
-  if (hasCode(error, 'LIVE_UNAVAILABLE')) return (error as Error).message;
+  if (hasCode(error, 'LIVE_UNAVAILABLE', 'SHARING_UNAVAILABLE')) return (error as Error).message;
   return `The trial of a live fork failed with this Firecracker. ${(error as Error).message}`;
 }

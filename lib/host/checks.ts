@@ -9,6 +9,8 @@ import {
   checkFuse,
   checkKvm,
   checkLiveFork,
+  checkParentsEnd,
+  checkSharing,
   checkUserfaultfd,
   checkVmCreation,
   checkWriteProtection,
@@ -34,6 +36,8 @@ export type HostCheckName =
   | 'userfaultfd'
   | 'write-protect'
   | 'live-fork'
+  | 'shared-memory'
+  | 'parent-exit'
   | 'vm-creation'
   | 'fuse'
   | 'reflinks'
@@ -125,6 +129,16 @@ function listChecks(machine: Machine, dir: string, firecracker: string | undefin
     },
     { name: 'write-protect', lost: lostLive, run: () => checkWriteProtection(machine) },
     { name: 'live-fork', lost: lostLive, run: () => checkLiveFork(machine, trial) },
+    {
+      name: 'shared-memory',
+      lost: 'Each child holds its own copy of every page that it reads.',
+      run: () => checkSharing(machine, trial),
+    },
+    {
+      name: 'parent-exit',
+      lost: 'A parent that ends before its fork is drained takes the children with it.',
+      run: () => checkParentsEnd(trial),
+    },
     { name: 'vm-creation', lost: 'Every VM takes longer to start.', run: () => checkVmCreation(machine) },
     {
       name: 'fuse',

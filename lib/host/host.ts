@@ -39,12 +39,12 @@ import {
   type RestoreOptions,
 } from '../vm/options.js';
 import { startEach } from '../vm/restore/fan-out.js';
-import type { LaunchOptions } from '../vm/restore/restorer.js';
+import type { LaunchOptions } from '../vm/restore/memory-choice.js';
 import { Supervisor } from '../vm/supervisor.js';
 import { type ChildResult, type Fork, type HostEvents, Vm, type VmHome } from '../vm/vm.js';
 import { HostMemory } from './available-memory.js';
 import { Vms } from './registry.js';
-import { type HostStats, usageOf } from './stats.js';
+import { type HostStats, sharedBytesOf, usageOf } from './stats.js';
 import { wake } from './wake.js';
 
 export interface HostOptions extends WaitOptions {
@@ -250,6 +250,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     return this.#call(checkOptions('options', options, ['signal']), async (signal) => ({
       store: await store.size({ signal }),
       vms: await usageOf(this.vms.list(), signal),
+      sharedBytes: sharedBytesOf(this.vms.list()),
       pool: pool.stats(),
       drains: drains.stats(),
       availableBytes: admission.availableBytes(),

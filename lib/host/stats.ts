@@ -14,14 +14,18 @@ export interface VmUsage {
   pid: number | undefined;
   /** Its resident memory, with each shared page divided among those that share it (PSS). */
   memoryBytes: number;
-  /** The part that it shares with no other process. */
+  /** What is its own, and is freed when it ends. */
   privateBytes: number;
+  /** The rest of its resident memory, counted in full. */
+  sharedBytes: number;
   /** The CPU time of its current process, the guest's included. */
   cpuMs: number;
 }
 
 export interface HostStats {
   vms: VmUsage[];
+  /** The unchanged pages of `shared` memory, each counted once. No VM's `privateBytes` has any of them. */
+  sharedBytes: number;
   pool: PoolStats;
   drains: DrainStats;
   store: StoreSize;
@@ -47,7 +51,9 @@ export async function usageOf(vms: readonly Vm[], signal: AbortSignal): Promise<
       .split(' ')
       .slice(11, 13)
       .map(Number);
-    const privateBytes = bytes('Private_Clean') + bytes('Private_Dirty');
+    // The kernel calls a shared page private while only one VM has it mapped.
+    const privateBytes =
+      vm.run.memory === 'shared' ? bytes('Anonymous') : bytes('Private_Clean') + bytes('Private_Dirty');
     usages.push({
       id,
       name,
@@ -55,10 +61,19 @@ export async function usageOf(vms: readonly Vm[], signal: AbortSignal): Promise<
       pid,
       memoryBytes: bytes('Pss'),
       privateBytes,
+      sharedBytes: bytes('Rss') - privateBytes,
       cpuMs: (user + system) * msPerTick,
     });
   }
   return usages;
+}
+
+export function sharedBytesOf(vms: readonly Vm[]): number {
+  const files = vms.flatMap(({ run }) => run.guest?.sharedPages ?? []);
+  return [...new Map(files.map(({ id, bytes }) => [id, bytes])).values()].reduce(
+    (sum, bytes) => sum + bytes,
+    0,
+  );
 }
 
 /** The process may have ended, or be another user's. */

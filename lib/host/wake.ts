@@ -1,6 +1,7 @@
 import { reporting } from '../base/diagnostics.js';
 import type { Claim } from '../store/index.js';
-import { type LaunchOptions, Restorer } from '../vm/restore/restorer.js';
+import type { LaunchOptions } from '../vm/restore/memory-choice.js';
+import { Restorer } from '../vm/restore/restorer.js';
 import type { Run } from '../vm/run.js';
 import type { Supervisor } from '../vm/supervisor.js';
 

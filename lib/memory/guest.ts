@@ -1,7 +1,7 @@
 import { checkOptions } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
 import { holding, native } from '../base/native.js';
-import type { Handle, NativeGuest } from '../base/native-types.js';
+import type { Handle, NativeGuest, SharedPages } from '../base/native-types.js';
 import { abortable, ended, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { checkTarget, type LayerTarget } from './options.js';
 import { type GuestStats, statsOf } from './stats.js';
@@ -27,6 +27,12 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
   readonly pid: number;
   /** Why `freeze` cannot work, if so. */
   readonly cannotFreeze: string | undefined;
+  /** @internal */
+  readonly isShared: boolean;
+  /** @internal Why its memory is private, if it was meant to be shared. */
+  readonly whyNotShared: string | undefined;
+  /** @internal Why a discard cannot wait until what it takes has been set aside, if so. */
+  readonly whyUnguarded: string | undefined;
   /** Settles when the process has gone. It rejects if we killed it because its memory could not be served. */
   readonly closed: Promise<void>;
   readonly #handle: Handle<'guest'>;
@@ -36,12 +42,15 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
 
   /** @internal */
   constructor(
-    { handle, pid, whyUntracked }: NativeGuest,
+    { handle, pid, whyUntracked, isShared, whyNotShared, whyUnguarded }: NativeGuest,
     toImage: (handle: Handle<'image'>) => Image,
     imageDrained: Promise<void>,
   ) {
     this.pid = pid;
     this.cannotFreeze = whyUntracked || undefined;
+    this.isShared = isShared;
+    this.whyNotShared = whyNotShared || undefined;
+    this.whyUnguarded = whyUnguarded || undefined;
     this.#handle = handle;
     this.#toImage = toImage;
     const gone = native().guestClosed(handle);
@@ -65,6 +74,16 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
   /** @internal Whether it has used so much of the budget that its next capture should wait for its drains. */
   get isPressed(): boolean {
     return !this.hasEnded && native().isGuestPressed(this.#handle);
+  }
+
+  /** @internal */
+  get sharedPages(): SharedPages | undefined {
+    return this.hasEnded ? undefined : native().sharedPagesOf(this.#handle);
+  }
+
+  /** @internal Lets its process end without waiting for its drains, which then fail. */
+  abandonCaptures(): void {
+    if (!this.hasEnded) native().abandonCaptures(this.#handle);
   }
 
   /** Write-protects dirty memory while the guest runs, so that `freeze` has little left to do. */

@@ -26,7 +26,7 @@ import {
   toRanges,
 } from './options.js';
 import { ImageServer, type ServeOptions } from './server.js';
-import { type MemoryMode, MemoryView } from './view.js';
+import { MemoryView, type ViewMode } from './view.js';
 
 export type MemoryServer = ImageServer<MemoryImage>;
 export type MemoryGuest = ServedGuest<MemoryImage>;
@@ -39,7 +39,7 @@ export interface OpenImageOptions extends WaitOptions {
 
 export interface MapOptions extends FillOptions, WaitOptions {
   /** Default: `mapped`, which no later damage to the image's files can reach, or `lazy` with its options. */
-  mode?: MemoryMode | 'auto';
+  mode?: ViewMode | 'auto';
   offset?: number;
   length?: number;
 }
@@ -54,7 +54,8 @@ interface Shared {
   handle: Handle<'image'>;
   drain: Drain;
   flatCopies: FlatCopies;
-  trail?: Handle<'trail'>;
+  /** Shared guests take other faults than private ones do. */
+  trails: Partial<Record<'shared' | 'private', Handle<'trail'>>>;
 }
 
 export const maxImageBytes = 2 ** 42;
@@ -115,6 +116,11 @@ export class MemoryImage implements AsyncDisposable {
    */
   get drained(): Promise<void> {
     return this.drain.ended;
+  }
+
+  /** @internal Whether a guest maps shared pages of this image, or of one that it came from. */
+  get isShared(): boolean {
+    return native().isImageShared(this.handle);
   }
 
   /** Lets the drain go first until it ends. Gives the bytes that it wrote. */
@@ -199,7 +205,11 @@ export class MemoryImage implements AsyncDisposable {
     const { length = this.size - checkInteger('offset', offset, 0, this.size - 1) } = options;
     checkChoice('mode', mode, ['auto', 'lazy', 'mapped']);
     this.#checkRange(offset, length, 1);
-    const fill = { ...checkFill(options, () => this.#trail), track: false, protectAhead: false };
+    const fill = {
+      ...checkFill(options, () => this.#trailFor('private')),
+      track: false,
+      protectAhead: false,
+    };
     const first = Math.floor(offset / pageBytes);
     const pages = Math.ceil((offset + length) / pageBytes) - first;
     const part = { offset: offset % pageBytes, length };
@@ -217,7 +227,8 @@ export class MemoryImage implements AsyncDisposable {
 
   /** Listens on a new Unix socket: the `backend_path` for any number of Uffd loads. */
   async serve(socketPath: string, options: ServeOptions = {}): Promise<MemoryServer> {
-    const image = { handle: this.handle, drained: this.drained, trail: () => this.#trail };
+    const trail = (): Handle<'trail'> => this.#trailFor(options.sharing ? 'shared' : 'private');
+    const image = { handle: this.handle, drained: this.drained, trail };
     return ImageServer.start(image, MemoryImage.adopt, socketPath, options);
   }
 
@@ -230,10 +241,10 @@ export class MemoryImage implements AsyncDisposable {
     return this.close();
   }
 
-  get #trail(): Handle<'trail'> {
-    const shared = this.#reference.value;
-    shared.trail ??= native().newTrail();
-    return shared.trail;
+  #trailFor(guests: keyof Shared['trails']): Handle<'trail'> {
+    const { trails } = this.#reference.value;
+    trails[guests] ??= native().newTrail();
+    return trails[guests];
   }
 
   /** The latest copy outlives its views, so that mapping one range again and again copies it once. */
@@ -256,6 +267,6 @@ export class MemoryImage implements AsyncDisposable {
 }
 
 function share(handle: Handle<'image'>): Reference<Shared> {
-  const shared = { handle, drain: new Drain(handle), flatCopies: new FlatCopies(handle) };
+  const shared = { handle, drain: new Drain(handle), flatCopies: new FlatCopies(handle), trails: {} };
   return Reference.to<Shared>('image', shared, () => native().release(handle));
 }

@@ -15,5 +15,5 @@ export type { MemoryLayer } from './layer.js';
 export type { ByteRange, FillOptions, LayerTarget } from './options.js';
 export type { ImageServer, ServeOptions } from './server.js';
 export type { FaultLatency, GuestStats } from './stats.js';
-export type { MemoryMode, MemoryView, ViewStats } from './view.js';
+export type { MemoryMode, MemoryView, ViewMode, ViewStats } from './view.js';
 export { saveVmstate } from './vmstate.js';

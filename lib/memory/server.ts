@@ -19,6 +19,8 @@ export interface ServeOptions extends FillOptions, WaitOptions {
   budget?: SetAsideBudget;
   /** Default: 5000. */
   handshakeTimeoutMs?: number;
+  /** @internal Serves shared memory, to this child of ours alone. `siblings` start in all. */
+  sharing?: { child: Handle<'child'>; siblings: number };
 }
 
 const optionNames = [
@@ -30,6 +32,7 @@ const optionNames = [
   'protectAhead',
   'budget',
   'handshakeTimeoutMs',
+  'sharing',
   'signal',
 ] as const;
 const maxUnacceptedFailures = 64;
@@ -74,6 +77,7 @@ export class ImageServer<Image extends Drainable> implements AsyncDisposable {
       protectAhead = true,
       handshakeTimeoutMs = 5000,
       budget,
+      sharing,
       signal,
     } = options;
     if (budget !== undefined && !(budget instanceof SetAsideBudget))
@@ -85,6 +89,8 @@ export class ImageServer<Image extends Drainable> implements AsyncDisposable {
     const nativeOptions = {
       ...checkFill(options, trail),
       budget: budget?.handle,
+      sharer: sharing?.child,
+      siblings: sharing?.siblings ?? 1,
       serverId: server.#id,
       uid: uid === undefined ? -1 : checkInteger('uid', uid, 0, 2 ** 32 - 2),
       gid: gid === undefined ? -1 : checkInteger('gid', gid, 0, 2 ** 32 - 2),

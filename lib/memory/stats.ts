@@ -28,6 +28,7 @@ export function noFaults(): GuestStats {
     missingFaults: 0,
     writeFaults: 0,
     filledBytes: 0,
+    sharedBytes: 0,
     replayedBytes: 0,
     discardedBytes: 0,
     preservedBytes: 0,

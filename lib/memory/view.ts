@@ -7,14 +7,17 @@ import type { ByteRange } from './options.js';
 import type { GuestStats } from './stats.js';
 
 /** `lazy` memory is filled through userfaultfd; `mapped` memory is a private mapping of a flat file. */
-export type MemoryMode = 'lazy' | 'mapped';
+export type ViewMode = 'lazy' | 'mapped';
+
+/** `shared` memory is filled through userfaultfd too, but relatives hold one copy of what none has changed. */
+export type MemoryMode = 'shared' | ViewMode;
 
 /** The kernel serves a mapped view's faults, so it has no counters. */
 export type ViewStats = ({ mode: 'lazy' } & GuestStats) | ({ mode: 'mapped' } & Partial<GuestStats>);
 
 /** A private, copy-on-write copy of an image's bytes. */
 export class MemoryView implements AsyncDisposable {
-  readonly mode: MemoryMode;
+  readonly mode: ViewMode;
   readonly bytes: Uint8Array;
   /**
    * Settles when the view has closed. It rejects if a file changes under a lazy view. A thread cannot be

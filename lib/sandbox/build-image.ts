@@ -82,7 +82,8 @@ async function boot(host: Host, options: BuildImageOptions, overrides: Overrides
     );
 
     onProgress?.({ step: 'boot', message: 'Booting the guest' });
-    const { memoryMiB = defaultMemoryMiB, vcpus, network, limits, balloon, bootTimeoutMs } = options;
+    const { memoryMiB = defaultMemoryMiB, vcpus, network, limits, bootTimeoutMs } = options;
+    const balloon = options.balloon ?? (await staysLiveWithBalloon(host, signal));
     const vm = await host.boot({
       ...{ kernel, initrd, bootArgs: bootArgs + overlay, drives },
       ...{ memoryMiB, vcpus, network, limits, balloon, vsock: true, entropy: true },
@@ -95,6 +96,11 @@ async function boot(host: Host, options: BuildImageOptions, overrides: Overrides
   } finally {
     await lease.close();
   }
+}
+
+async function staysLiveWithBalloon(host: Host, signal: AbortSignal | undefined): Promise<boolean> {
+  const { whyNotLive, whyUnguarded } = await abortable(host.abilities(), signal);
+  return whyNotLive === undefined && whyUnguarded === undefined;
 }
 
 async function mountDrives(

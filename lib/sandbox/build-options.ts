@@ -53,7 +53,7 @@ export interface BuildImageOptions extends SandboxOptions, RootOptions {
   drives?: readonly ImageDrive[];
   network?: boolean | NetworkOptions;
   limits?: Limits;
-  /** Returns the guest's free pages to the host. Its sandboxes then fork by copy. */
+  /** Returns the memory that the guest frees to the host. Default: true wherever its forks then stay live. */
   balloon?: boolean;
   /** Default: 60 000. */
   bootTimeoutMs?: number;

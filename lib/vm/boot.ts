@@ -69,7 +69,7 @@ export interface BootOptions extends VmIdentity, WaitOptions {
   vsock?: boolean;
   /** Adds a virtio entropy device. */
   entropy?: boolean;
-  /** Adds a balloon with free-page reporting. The VM then forks by copy. */
+  /** Adds a balloon with free-page reporting, through which the guest gives back what it frees. */
   balloon?: boolean;
   network?: boolean | NetworkOptions;
   limits?: Limits;

@@ -22,7 +22,7 @@ export interface ForkFacts {
   /** How the parent was captured. A restore has none. */
   readonly strategy: Strategy | undefined;
   readonly memory: MemoryMode;
-  /** Why `auto` fell back to `copy` or `mapped`, if it did. */
+  /** Why the fork is not live, its memory not shared, or its children not safe from their parent's end. */
   readonly fallback: string | undefined;
   readonly timings: ForkTimings;
   /** What capturing each writable drive cost inside the pause. */

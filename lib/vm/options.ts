@@ -2,7 +2,7 @@ import { checkChoice, checkInteger, checkOptions, wrongType } from '../base/argu
 import { checkFillOptions } from '../memory/options.js';
 import { checkMetadata, checkName, type Metadata } from '../store/index.js';
 import type { CaptureOptions } from './capture/capture.js';
-import type { LaunchOptions } from './restore/restorer.js';
+import type { LaunchOptions } from './restore/memory-choice.js';
 
 export interface VmIdentity {
   /** Need not be unique. A name stands for the latest VM that has it. */
@@ -39,7 +39,7 @@ export function checkLaunchOptions<Options extends LaunchOptions>(
   ...more: (keyof Options & string)[]
 ): Options {
   checkOptions('options', options, [...launchNames, ...more]);
-  checkChoice('memory', options.memory ?? 'auto', ['auto', 'lazy', 'mapped']);
+  checkChoice('memory', options.memory ?? 'auto', ['auto', 'shared', 'lazy', 'mapped']);
   checkFillOptions(options);
   return options;
 }

@@ -80,7 +80,7 @@ export class Run implements RunFields {
   #intent: Intent | undefined;
   /** Set after a request that failed, which Firecracker may have carried out all the same. */
   #isUnsure = false;
-  #isParent = false;
+  #captures = 0;
   #diskFailure: Error | undefined;
 
   /** The process and the tracker end with the run. It clones the disks and the source. */
@@ -129,6 +129,11 @@ export class Run implements RunFields {
     return this.spec.vsock && this.vmm.resolve(this.spec.vsock);
   }
 
+  /** How often it has been captured. */
+  get captures(): number {
+    return this.#captures;
+  }
+
   /** The captures that depend on this process, oldest first. */
   get drains(): Drain[] {
     return [...this.#drains];
@@ -169,6 +174,7 @@ export class Run implements RunFields {
     return this.#change(async () => {
       const result = await this.vmm.api.capture(request, this.#state === 'running', signal);
       if (request.staysPaused) this.#enter('paused');
+      this.#captures++;
       if (result.image) this.#feed(result.image.drain);
       return result;
     });
@@ -198,7 +204,7 @@ export class Run implements RunFields {
     await this.end(intent);
   }
 
-  /** Ends it at once. */
+  /** Stops its guest at once. Its process stays for the drains that need its memory. */
   async end(intent: Intent): Promise<VmExit> {
     this.#intent ??= intent;
     const { vmm } = this;
@@ -226,8 +232,7 @@ export class Run implements RunFields {
   }
 
   #feed(drain: Drain): void {
-    if (!this.#isParent && !this.isOver) spareAsParent(this.vmm.pid);
-    this.#isParent = true;
+    if (this.#captures === 1 && !this.isOver) spareAsParent(this.vmm.pid);
     this.#drains.add(drain);
     void ended(drain.ended).then(() => this.#drains.delete(drain));
   }

@@ -120,6 +120,7 @@ export class Supervisor {
     // A keep may need its VM until the drain has ended.
     await this.store.finishCalls();
     const ours = [...this.#runs].filter((run) => !run.isAttached);
+    for (const run of ours) run.guest?.abandonCaptures();
     await attemptAll('ending a VM', [this.pool.close(), ...ours.map((run) => run.end('killed'))]);
     // An attached VM in the middle of a capture must be resumed before it is left.
     await calls;

@@ -27,16 +27,16 @@ import {
 } from './options.js';
 import { type FanOut, startAll, startEach } from './restore/fan-out.js';
 import { openRestorer } from './restore/imported.js';
-import { chooseMemory, type LaunchOptions } from './restore/restorer.js';
+import { chooseMemory, type LaunchOptions } from './restore/memory-choice.js';
 import type { Run, VmExit } from './run.js';
 import type { Supervisor } from './supervisor.js';
 
 export type VmState = 'running' | 'paused' | 'suspended' | 'exited';
 
-/** How a VM's memory is backed: one of the two modes, or as Firecracker or its owner set it up. */
+/** How a VM's memory is backed: one of the modes, or as Firecracker or its owner set it up. */
 export type RunMemory = MemoryMode | 'booted' | 'attached';
 
-/** The counters are those of the latest run, and stay 0 unless its memory is lazy. */
+/** The counters are those of the latest run, and stay 0 unless its memory is shared or lazy. */
 export interface VmStats extends GuestStats {
   memory: RunMemory;
   /** Why a fork would have to copy inside the pause, if so. */
@@ -53,7 +53,7 @@ export interface VmDrive {
 export interface SnapshotOptions extends KeepOptions, CaptureOptions {}
 
 export interface KillOptions extends WaitOptions {
-  /** Does not wait for drains. Children and snapshots that still depend on this VM then fail. */
+  /** Stops the guest at once, and ends any call on it that hangs. Its children and snapshots live on. */
   force?: boolean;
 }
 
@@ -198,7 +198,11 @@ export class Vm implements AsyncDisposable {
 
   stats(): VmStats {
     const { tracker, guest } = this.#run;
-    return { memory: memoryOf(this.#run), whyNotLive: tracker.whyNotLive, ...(guest?.stats() ?? noFaults()) };
+    return {
+      memory: memoryOf(this.#run),
+      whyNotLive: tracker.whyNotLive ?? tracker.whyDrainsFirst,
+      ...(guest?.stats() ?? noFaults()),
+    };
   }
 
   async pause(options: WaitOptions = {}): Promise<void> {

@@ -97,6 +97,7 @@ Napi::Value pause(const Arguments& arguments, Runtime& runtime) {
         object.Set("refusal", refusal);
       }
       if (result.image) object.Set("image", wrap(env, std::move(result.image)));
+      object.Set("whyNotHeld", result.whyNotHeld);
       object.Set("disks", arrayOf(env, result.disks, [&](const auto& disk) { return describe(env, disk); }));
       object.Set("prepareMs", millisecondsIn(result.prepareTime));
       object.Set("pauseMs", millisecondsIn(result.pauseTime));

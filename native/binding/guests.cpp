@@ -1,4 +1,6 @@
 #include "binding/exports.hpp"
+#include "os/spawn.hpp"
+#include "uffd/kernel-trial.hpp"
 #include "uffd/server.hpp"
 #include "uffd/view.hpp"
 
@@ -12,7 +14,8 @@ GuestOptions guestOptionsOf(const Napi::Object& object) {
           .tracksWrites = flagOf(object.Get("track")),
           .protectsAhead = flagOf(object.Get("protectAhead")),
           .trail = trail.IsUndefined() ? nullptr : unwrap<FaultTrail>(trail),
-          .budget = budget.IsUndefined() ? nullptr : unwrap<SetAsideBudget>(budget)};
+          .budget = budget.IsUndefined() ? nullptr : unwrap<SetAsideBudget>(budget),
+          .whyNotShared = {}};
 }
 
 Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {
@@ -20,6 +23,9 @@ Napi::Value describe(Napi::Env env, const std::shared_ptr<Guest>& guest) {
   object.Set("handle", wrap(env, guest));
   object.Set("pid", guest->pid());
   object.Set("whyUntracked", guest->whyUntracked());
+  object.Set("isShared", guest->isShared());
+  object.Set("whyNotShared", guest->whyNotShared());
+  object.Set("whyUnguarded", guest->whyUnguarded());
   return object;
 }
 
@@ -52,11 +58,14 @@ Napi::Value setGuestListener(const Arguments& arguments, Runtime& runtime) {
 
 Napi::Value serve(const Arguments& arguments, Runtime& runtime) {
   const auto object = arguments[2].As<Napi::Object>();
+  const Napi::Value sharer = object.Get("sharer");
   const Server::Options options{
       .owner = {static_cast<uid_t>(integerOf(object.Get("uid"))),
                 static_cast<gid_t>(integerOf(object.Get("gid")))},
       .handshakeTimeout = std::chrono::milliseconds(integerOf(object.Get("handshakeTimeoutMs"))),
-      .guest = guestOptionsOf(object)};
+      .guest = guestOptionsOf(object),
+      .sharer = sharer.IsUndefined() ? nullptr : unwrap<Child>(sharer)->process(),
+      .siblings = static_cast<uint32_t>(integerOf(object.Get("siblings")))};
   const auto announce = [&runtime, serverId = integerOf(object.Get("serverId"))](
                             const std::shared_ptr<Guest>& guest, const Outcome::Failure& failure) {
     runtime.post([&runtime, serverId, guest, failure](Napi::Env env) {
@@ -91,6 +100,38 @@ Napi::Value closeGuest(const Arguments& arguments, Runtime&) {
   return {};
 }
 
+Napi::Value abandonCaptures(const Arguments& arguments, Runtime&) {
+  unwrap<Guest>(arguments[0])->abandonCaptures();
+  return {};
+}
+
+Napi::Value sharedPagesOf(const Arguments& arguments, Runtime&) {
+  const Napi::Env env = arguments.Env();
+  const SharedPagesPtr pages = unwrap<Guest>(arguments[0])->sharedPages();
+  if (!pages) return env.Undefined();
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("id", number(env, pages->id()));
+  object.Set("bytes", number(env, pages->heldBlocks() * kBlockBytes));
+  return object;
+}
+
+Napi::Value isShared(const Arguments& arguments, Runtime&) {
+  return Napi::Boolean::New(arguments.Env(), unwrap<Image>(arguments[0])->ancestry().isInUse());
+}
+
+Napi::Value tryEnding(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.requests, [guest = unwrap<Guest>(arguments[0])] {
+    return Delivery([isHeld = guest->tryEnding()](Napi::Env env) { return Napi::Boolean::New(env, isHeld); });
+  });
+}
+
+Napi::Value trySharing(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.general, [] {
+    tryKernelSharing();
+    return Delivery();
+  });
+}
+
 Napi::Value guestCounters(const Arguments& arguments, Runtime&) {
   const Napi::Env env = arguments.Env();
   const auto guest = unwrap<Guest>(arguments[0]);
@@ -102,6 +143,7 @@ Napi::Value guestCounters(const Arguments& arguments, Runtime&) {
   set("missingFaults", counters.missingFaults, 1);
   set("writeFaults", counters.writeFaults, 1);
   set("filledBytes", counters.filledPages, kPageBytes);
+  set("sharedBytes", counters.mappedPages, kPageBytes);
   set("replayedBytes", counters.replayedPages, kPageBytes);
   set("discardedBytes", counters.discardedPages, kPageBytes);
   set("preservedBytes", counters.preservedPages, kPageBytes);
@@ -170,7 +212,8 @@ Napi::Value detach(const Arguments& arguments, Runtime&) {
 
 Napi::Value probeUserfault(const Arguments& arguments, Runtime&) {
   const Mapping page(kPageBytes);
-  const bool protects = Userfault::create().watch({reinterpret_cast<Address>(page.data()), kPageBytes}, true);
+  const bool protects = Userfault::create().watch({reinterpret_cast<Address>(page.data()), kPageBytes},
+                                                  Userfault::Faults::Writes);
   return Napi::Boolean::New(arguments.Env(), protects);
 }
 
@@ -186,6 +229,11 @@ void exportGuests(Exports& exports) {
   exports.add("closeServer", closeServer);
   exports.add("guestClosed", guestClosed);
   exports.add("closeGuest", closeGuest);
+  exports.add("abandonCaptures", abandonCaptures);
+  exports.add("sharedPagesOf", sharedPagesOf);
+  exports.add("isImageShared", isShared);
+  exports.add("tryEnding", tryEnding);
+  exports.add("tryKernelSharing", trySharing);
   exports.add("guestCounters", guestCounters);
   exports.add("protectAhead", protectAhead);
   exports.add("freeze", freeze);

@@ -18,6 +18,7 @@ Napi::Value spawn(const Arguments& arguments, Runtime& runtime) {
   return runtime.run(
       arguments.Env(), runtime.engine.starts, [&runtime, command = listOf(arguments[0], textOf)] {
         const auto child = std::make_shared<Child>(runtime.engine.processes, command);
+        runtime.engine.serveCalls(child->process()->notifier());
         const std::array pipes{takePipe(child->input), takePipe(child->output), takePipe(child->errors)};
         const auto channel = child->channel ? takePipe(child->channel) : nullptr;
         return Delivery([child, pipes, channel](Napi::Env env) {

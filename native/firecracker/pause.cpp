@@ -48,7 +48,7 @@ class Pause {
     } else if (!plan_.staysPaused) {
       refusal = resume();
     }
-    if (refusal) return {.refusal = std::move(refusal), .image = {}, .disks = {}};
+    if (refusal) return {.refusal = std::move(refusal), .image = {}, .whyNotHeld = {}, .disks = {}};
     result_.prepareTime = paused - start;
     result_.pauseTime = Clock::now() - paused;
     for (OpenDisk& disk : disks_) disk.isKept = true;
@@ -61,8 +61,17 @@ class Pause {
       // Firecracker fsyncs every drive inside the pause, and this leaves it little to do.
       disks_.emplace_back(disk).source.sync();
     }
+    if (plan_.guest && !plan_.waitsForDrain) holdExit();
     if (plan_.guest) plan_.guest->protectAhead();
     throwIfCancelled();
+  }
+
+  void holdExit() {
+    try {
+      hold_ = plan_.guest->holdExit();
+    } catch (...) {
+      result_.whyNotHeld = currentError().what();
+    }
   }
 
   std::optional<PauseResult::Refusal> pauseAndSnapshot() {
@@ -89,7 +98,8 @@ class Pause {
       const std::optional<uint64_t> copiedBytes = disk.source.cloneInto(disk.target, cancelled_);
       result_.disks.push_back({copiedBytes, Clock::now() - start});
     }
-    if (plan_.guest) result_.image = plan_.guest->freeze(LayerTarget::unnamed(plan_.layerDirectory));
+    if (plan_.guest)
+      result_.image = plan_.guest->freeze(LayerTarget::unnamed(plan_.layerDirectory), std::move(hold_));
     if (result_.image && plan_.waitsForDrain) waitForDrain(*result_.image);
     throwIfCancelled();
   }
@@ -139,6 +149,7 @@ class Pause {
   const PausePlan& plan_;
   const Cancelled& cancelled_;
   std::list<OpenDisk> disks_;
+  ExitHold::Token hold_;
   PauseResult result_;
 };
 

@@ -50,6 +50,8 @@ struct PauseResult {
   // After a refusal, nothing else is set, and the VM has been resumed if it could be.
   std::optional<Refusal> refusal;
   ImagePtr image;
+  // Why the image would not outlive the guest, if so.
+  std::string whyNotHeld;
   std::vector<Disk> disks;
   Clock::duration prepareTime{};
   Clock::duration pauseTime{};

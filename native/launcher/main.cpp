@@ -14,9 +14,11 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 #include <utility>
 
+#include "launcher/filter.hpp"
 #include "launcher/report.hpp"
 #include "os/descriptor.hpp"
 
@@ -64,6 +66,23 @@ bool writeTo(const char* path, std::string_view text) {
   return file && ::write(file.get(), text.data(), text.size()) == std::ssize(text);
 }
 
+// A host that allows no notifier still runs VMs, so that failure is only told.
+bool sendNotifier() {
+  const Descriptor notifier(vmfork::launcher::installFilter());
+  vmfork::launcher::NotifierReport error = notifier ? 0 : errno;
+  iovec piece{&error, sizeof error};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  const msghdr message{nullptr, 0, &piece, 1, control.data(), notifier ? control.size() : 0, 0};
+  if (cmsghdr* rights = CMSG_FIRSTHDR(&message)) {
+    const int fd = notifier.get();
+    rights->cmsg_len = CMSG_LEN(sizeof fd);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+  }
+  return ::sendmsg(kGateFd, &message, vmfork::launcher::kUnfilteredSend) >= 0;
+}
+
 bool apply(std::string_view option, char* value, Mounts& mounts) {
   if (option == "--bind") return mounts.choose(value);
   if (option == "--at" || option == "--read-only-at") return mounts.bindAt(value, option != "--at");
@@ -96,6 +115,7 @@ int main(int argc, char** argv) {
     if (!apply(argv[next], argv[next + 1], mounts)) return fail(argv[next + 1]);
   }
   if (next + 1 >= argc) return 126;
+  if (!sendNotifier()) return fail("the seccomp notifier");
   ::execv(argv[next + 1], argv + next + 1);
   return fail(argv[next + 1]);
 }

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <filesystem>
+#include <system_error>
 
 #include "os/error.hpp"
 
@@ -33,8 +34,16 @@ Process::Process(pid_t pid)
 }
 
 bool Process::hasExited() const {
+  return pollExit(0);
+}
+
+void Process::waitForExit() const {
+  pollExit(-1);
+}
+
+bool Process::pollExit(int timeoutMs) const {
   pollfd exit{.fd = exitFd(), .events = POLLIN, .revents = 0};
-  return retryInterrupted([&] { return ::poll(&exit, 1, 0); }) != 0;
+  return retryInterrupted([&] { return ::poll(&exit, 1, timeoutMs); }) != 0;
 }
 
 void Process::kill(int signal) const {
@@ -66,10 +75,22 @@ void Process::readMemory(std::span<const iovec> local, std::span<const iovec> re
   const ssize_t count = ::process_vm_readv(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
   if (count < 0 && errno != ESRCH && errno != EFAULT) throw systemError("process_vm_readv", "a guest");
   // Checked afterwards: a pid that is still alive now cannot have been reused during the read.
-  if (count == wanted && !hasExited()) return;
-  throw Error("PARENT_LOST", "Process " + std::to_string(pid_) +
-                                 " ended before its capture was drained. Await `drained` before a parent "
-                                 "may end, or fork with strategy 'copy'.");
+  if (count != wanted || hasExited()) throw lostError();
+}
+
+Error Process::lostError() const {
+  return {"PARENT_LOST",
+          "Process " + std::to_string(pid_) +
+              " lost its memory before its capture was drained. Await `drained` before a parent "
+              "may end, or fork with strategy 'copy'."};
+}
+
+void Process::setNotifier(Descriptor notifier, int errorNumber) {
+  if (notifier) notifier_ = std::make_shared<Notifier>(std::move(notifier));
+  whyNoNotifier_ = notifier_ ? ""
+                             : "This host gives no seccomp notifier (" +
+                                   std::generic_category().message(errorNumber) +
+                                   "), which takes Linux 5.19 and no other notifier around this process.";
 }
 
 std::shared_ptr<Process> ProcessTable::get(pid_t pid) {

@@ -7,10 +7,12 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "os/descriptor.hpp"
+#include "os/error.hpp"
+#include "os/notifier.hpp"
 
 namespace vmfork {
 
@@ -18,6 +20,9 @@ namespace vmfork {
 // Our own process can be wrapped too; it is never killed.
 class Process {
  public:
+  static constexpr const char* kNotOurChild =
+      "Firecracker is no child of this process, as under a wrapper that does not exec it.";
+
   explicit Process(pid_t pid);
 
   pid_t pid() const { return pid_; }
@@ -25,6 +30,7 @@ class Process {
   // Becomes readable when the process has exited.
   int exitFd() const { return pidfd_.get(); }
   bool hasExited() const;
+  void waitForExit() const;
   void kill(int signal = SIGKILL) const;
   // None once it has exited.
   std::vector<pid_t> threads() const;
@@ -32,12 +38,22 @@ class Process {
   bool allowsReading() const;
   // Copies each remote range to the local one at the same index. Throws PARENT_LOST once it has gone.
   void readMemory(std::span<const iovec> local, std::span<const iovec> remote) const;
+  Error lostError() const;
+
+  // Only a child of ours has one. It is set before anybody else knows the process.
+  const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
+  const std::string& whyNoNotifier() const { return whyNoNotifier_; }
+  void setNotifier(Descriptor notifier, int errorNumber);
 
  private:
+  bool pollExit(int timeoutMs) const;
+
   pid_t pid_;
   Descriptor pidfd_;
   Descriptor lifelineReader_;
   Descriptor lifelineWriter_;
+  std::shared_ptr<Notifier> notifier_;
+  std::string whyNoNotifier_ = kNotOurChild;
 };
 
 // Gives everyone who needs a process the same object, so each costs its descriptors once.

@@ -7,9 +7,11 @@
 
 #include <array>
 #include <csignal>
+#include <cstring>
 
 #include "launcher/report.hpp"
 #include "os/error.hpp"
+#include "os/messages.hpp"
 
 namespace vmfork {
 namespace {
@@ -49,13 +51,20 @@ pid_t spawn(const std::vector<std::string>& command, const ChildDescriptors& des
   return pid;
 }
 
-void openGate(Descriptor& gate) {
+void openGate(Descriptor& gate, Process& process) {
   check(::send(gate.get(), "", 1, MSG_NOSIGNAL), "send", "the launcher's gate");
-  launcher::Report report;
-  const auto receive = [&] { return ::recv(gate.get(), &report, sizeof report, 0); };
-  const ssize_t bytes = retryInterrupted(receive);
-  if (bytes == sizeof report) throw systemError("launch", report.subject, report.error);
-  if (bytes <= 0) gate.reset();
+  Message message = receiveMessage(gate.get()).value_or(Message());
+  if (launcher::NotifierReport error = 0; message.text.size() == sizeof error) {
+    if (message.lacksFiles) throw systemError("receipt", "the seccomp notifier", EMFILE);
+    std::memcpy(&error, message.text.data(), sizeof error);
+    process.setNotifier(message.files.empty() ? Descriptor() : std::move(message.files.front()), error);
+    message = receiveMessage(gate.get()).value_or(Message());
+  }
+  if (launcher::Report report; message.text.size() == sizeof report) {
+    std::memcpy(&report, message.text.data(), sizeof report);
+    throw systemError("launch", report.subject, report.error);
+  }
+  if (message.text.empty()) gate.reset();
 }
 
 }  // namespace
@@ -74,7 +83,7 @@ Child::Child(ProcessTable& processes, const std::vector<std::string>& command) {
   }
   try {
     process_ = processes.get(pid_);
-    openGate(channel);
+    openGate(channel, *process_);
   } catch (...) {
     killAndReap();
     throw;
@@ -93,6 +102,8 @@ void Child::killAndReap() {
 
 ExitStatus Child::reap() {
   const pid_t pid = std::exchange(pid_, 0);
+  // Before that, waitpid would give a stop of ours under ptrace.
+  if (process_) process_->waitForExit();
   int status = 0;
   // This fails when the embedder ignores SIGCHLD, which discards every status.
   if (retryInterrupted([&] { return ::waitpid(pid, &status, 0); }) < 0) return {};

@@ -2,6 +2,7 @@
 
 #include "os/outcome.hpp"
 #include "os/scheduler.hpp"
+#include "pages/ancestry.hpp"
 #include "pages/pending-layer.hpp"
 
 namespace vmfork {
@@ -27,6 +28,7 @@ class Image {
   PageMapPtr requireMap() const;
   bool hasFailed() const { return state().failure.has_value(); }
   Outcome& settled() { return settled_; }
+  Ancestry& ancestry() { return ancestry_; }
   // Bytes that the drain wrote.
   uint64_t writtenBytes() const { return writtenBytes_; }
 
@@ -63,6 +65,7 @@ class Image {
   mutable std::mutex mutex_;
   State state_;
   Outcome settled_;
+  Ancestry ancestry_;
   const JobGroupPtr jobs_ = std::make_shared<JobGroup>();
   std::atomic<uint64_t> writtenBytes_ = 0;
 };

@@ -15,6 +15,7 @@ class CaptureChain {
   // Absent pages are the same in every image of the chain, so this one serves faults. Null once closed.
   const ImagePtr& base() const { return base_; }
 
+  bool isDraining() const { return !captures_.empty(); }
   // The image that the next capture sits on. Failed and cancelled captures hand their blocks back.
   ImagePtr top(BlockSet& dirty);
   void push(const ImagePtr& image, std::shared_ptr<FrozenMemory> frozen);

@@ -47,6 +47,7 @@ struct GuestCounters {
   Counter missingFaults;
   Counter writeFaults;
   Counter filledPages;
+  Counter mappedPages;
   Counter replayedPages;
   Counter discardedPages;
   Counter preservedPages;

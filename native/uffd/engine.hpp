@@ -38,6 +38,19 @@ struct Engine {
     }
   }
 
+  // Answers the calls that wait for a child's notifier, if it has one, for as long as any can come.
+  void serveCalls(const std::shared_ptr<Notifier>& notifier) {
+    if (!notifier) return;
+    poller.watch(notifier->fd(), [this, notifier] {
+      try {
+        return notifier->serve();
+      } catch (...) {
+        report("answering a system call of Firecracker's", currentError());
+        return true;
+      }
+    });
+  }
+
   // For guests that are given none. It takes address space, so it is made on first use.
   std::shared_ptr<SetAsideBudget> defaultBudget() {
     const std::lock_guard lock(budgetMutex_);

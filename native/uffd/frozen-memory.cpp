@@ -2,17 +2,15 @@
 
 #include <algorithm>
 
-#include "os/file.hpp"
-
 namespace vmfork {
 
-FrozenMemory::FrozenMemory(std::shared_ptr<Process> process, Layout layout, BlockSet blocks,
+FrozenMemory::FrozenMemory(std::shared_ptr<GuestReader> reader, ExitHold::Token hold, BlockSet blocks,
                            std::vector<Contents> contents, SettledListener onSettled)
-    : process_(std::move(process)),
-      layout_(std::move(layout)),
+    : reader_(std::move(reader)),
       blocks_(std::move(blocks)),
       contents_(std::move(contents)),
-      onSettled_(std::move(onSettled)) {}
+      onSettled_(std::move(onSettled)),
+      hold_(std::move(hold)) {}
 
 bool FrozenMemory::hasFailed() const {
   const std::lock_guard lock(mutex_);
@@ -91,11 +89,20 @@ void FrozenMemory::releaseBefore(BlockNumber end) {
   }
 }
 
+void FrozenMemory::onSettled(const std::shared_ptr<Image>& image) {
+  onSettled_(*this, image);
+  ExitHold::Token hold;
+  const std::lock_guard lock(mutex_);
+  hold.swap(hold_);
+}
+
 void FrozenMemory::onAbandoned(const Error& reason) {
   decltype(copies_) freedAfterUnlock;
+  ExitHold::Token hold;
   const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = reason;
   freedAfterUnlock.swap(copies_);
+  hold.swap(hold_);
 }
 
 FrozenMemory::Whereabouts FrozenMemory::locate(BlockNumber block) const {
@@ -112,16 +119,9 @@ bool FrozenMemory::needs(BlockNumber block) const {
 }
 
 void FrozenMemory::readGuest(std::span<const BlockRequest> requests) const {
-  std::vector<iovec> local;
-  std::vector<iovec> remote;
-  for (const BlockRequest& request : requests) {
-    forEachRun(request.block, request.pages & contents_[request.block].present, [&](PageRange run) {
-      const AddressRange source = layout_.addressesOf(run);
-      appendPiece(local, request.out.at(run.first), source.bytes);
-      appendPiece(remote, reinterpret_cast<std::byte*>(source.start), source.bytes);
-    });
-  }
-  if (!local.empty()) process_->readMemory(local, remote);
+  std::vector<BlockRequest> present(requests.begin(), requests.end());
+  for (BlockRequest& request : present) request.pages &= contents_[request.block].present;
+  reader_->read(present, [this](BlockNumber block) { return contents_[block].mapped; });
 }
 
 }  // namespace vmfork

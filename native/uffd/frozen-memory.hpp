@@ -4,10 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "os/exit-hold.hpp"
 #include "os/outcome.hpp"
-#include "os/process.hpp"
-#include "pages/page-source.hpp"
-#include "uffd/layout.hpp"
+#include "uffd/guest-reader.hpp"
 #include "uffd/set-aside.hpp"
 
 namespace vmfork {
@@ -21,10 +20,12 @@ class FrozenMemory : public PageSource {
   struct Contents {
     PageMask present = 0;
     PageMask zeros = 0;
+    PageMask mapped = 0;  // those present ones that were filled from the shared file
   };
   using SettledListener = std::function<void(const FrozenMemory&, const std::shared_ptr<Image>&)>;
 
-  FrozenMemory(std::shared_ptr<Process> process, Layout layout, BlockSet blocks,
+  // It keeps `hold`, which may be null, for as long as it needs the guest.
+  FrozenMemory(std::shared_ptr<GuestReader> reader, ExitHold::Token hold, BlockSet blocks,
                std::vector<Contents> contents, SettledListener onSettled);
 
   const BlockSet& blocks() const { return blocks_; }
@@ -42,7 +43,7 @@ class FrozenMemory : public PageSource {
   bool read(BlockNumber block, PageMask pages, PageBuffer out) override;
   void readAll(std::span<const BlockRequest> requests) override;
   void releaseBefore(BlockNumber end) override;
-  void onSettled(const std::shared_ptr<Image>& image) override { onSettled_(*this, image); }
+  void onSettled(const std::shared_ptr<Image>& image) override;
   void onAbandoned(const Error& reason) override;
 
  private:
@@ -59,13 +60,13 @@ class FrozenMemory : public PageSource {
   void readGuest(std::span<const BlockRequest> requests) const;
   bool finishRead(const BlockRequest& request) const;
 
-  const std::shared_ptr<Process> process_;
-  const Layout layout_;
+  const std::shared_ptr<GuestReader> reader_;
   const BlockSet blocks_;
   const std::vector<Contents> contents_;
   const SettledListener onSettled_;
 
   mutable std::mutex mutex_;
+  ExitHold::Token hold_;
   std::map<BlockNumber, Copy> copies_;
   BlockNumber releasedBefore_ = 0;
   Outcome::Failure failure_;

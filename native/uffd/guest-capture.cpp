@@ -71,7 +71,7 @@ void Guest::protectCooledBlocks() {
   }
 }
 
-ImagePtr Guest::freeze(LayerTarget target) {
+ImagePtr Guest::freeze(LayerTarget target, ExitHold::Token hold) {
   if (!whyUntracked_.empty()) {
     throw Error("LIVE_UNAVAILABLE", "This guest cannot be frozen: " + whyUntracked_ + ".");
   }
@@ -82,8 +82,8 @@ ImagePtr Guest::freeze(LayerTarget target) {
         throw Error("PARENT_LOST",
                     "Process " + std::to_string(pid()) + " has ended, and its memory with it.");
       }
-      ImagePtr below = captures_.top(pages_.dirty());
-      if (pages_.protectAll()) return capture(std::move(below), std::move(target));
+      const ImagePtr below = captures_.top(pages_.dirty());
+      if (pages_.protectAll()) return capture(below, std::move(target), std::move(hold));
     }
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
@@ -91,7 +91,7 @@ ImagePtr Guest::freeze(LayerTarget target) {
 }
 
 // Called under the lock, with everything protected.
-ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
+ImagePtr Guest::capture(const ImagePtr& below, LayerTarget target, ExitHold::Token hold) {
   const auto onSettled = [weak = weak_from_this()](const FrozenMemory& frozen, const ImagePtr& image) {
     const auto guest = weak.lock();
     if (!guest) return;
@@ -100,10 +100,10 @@ ImagePtr Guest::capture(ImagePtr below, LayerTarget target) {
     lock.unlock();
     guest->engine_.dispose(std::move(former));
   };
-  auto frozen =
-      std::make_shared<FrozenMemory>(process_, layout_, pages_.dirty(), pages_.dirtyContents(), onSettled);
-  ImagePtr image =
-      Image::capture(std::move(below), frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
+  auto frozen = std::make_shared<FrozenMemory>(reader_, std::move(hold), pages_.dirty(),
+                                               pages_.dirtyContents(), onSettled);
+  ImagePtr image = Image::capture(below, frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
+  image->ancestry().descendFrom(below->ancestry(), pages_.dirty(), pages_.written());
   captures_.push(image, std::move(frozen));
   pages_.startNextCapture();
   return image;

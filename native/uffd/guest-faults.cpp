@@ -43,7 +43,10 @@ bool Guest::serveEvents() {
     for (const uffd_msg& event : events) {
       if (event.event != UFFD_EVENT_REMOVE) continue;
       for (const Layout::Region& region : layout_.regions()) {
-        pages_.discard(region.pagesBetween(event.arg.remove.start, event.arg.remove.end));
+        const PageRange pages = region.pagesBetween(event.arg.remove.start, event.arg.remove.end);
+        pages_.discard(pages);
+        if (share_ != nullptr)
+          share_->release(pages, [this](BlockNumber block) { return pages_.mappedIn(block) == 0; });
       }
     }
   }
@@ -65,7 +68,8 @@ bool Guest::serveEvents() {
 void Guest::serveWrite(PageNumber page) {
   const auto lock = lockForFault();
   counters_.writeFaults += 1;
-  const auto result = pages_.unprotect(planUnprotect(pages_, page, layout_.regionOf(page).pages));
+  const PageRange planned = planUnprotect(pages_, page, layout_.regionOf(page).pages);
+  const auto result = pages_.unprotect(share_ != nullptr ? spareTripwire(page, planned) : planned);
   if (result == GuestPages::Unprotected::Interrupted) wake(page);
   if (result == GuestPages::Unprotected::NoRoom && parked_.add(page)) {
     if (pages_.markDelayed(blockOf(page))) account_->countRefusal();
@@ -80,9 +84,17 @@ void Guest::serveMissing(PageNumber page, bool forWriting) {
   counters_.missingFaults += 1;
   if (captures_.base()) captures_.base()->standBack(Engine::kFaultTime);
   pages_.doubt(page);
-  if (pages_.isPresent(page)) return wake(page);
+  if (pages_.isPresent(page)) {
+    remap(page);
+    return wake(page);
+  }
   if (prefetcher_.holdsBack(page)) return;
-  const Fill planned{planFill(pages_, page, layout_.regionOf(page).pages, fillPages_), forWriting};
+  const PageRange region = layout_.regionOf(page).pages;
+  const bool isExpected = prefetcher_.expectsWriteTo(page);
+  const bool shares = share_ != nullptr && !isExpected;
+  const Fill planned{planFill(pages_, page, region, fillPages_), forWriting || isExpected,
+                     shares ? Fill::Source::Either : Fill::Source::Private};
+  if (shares) mapHeld(planAround(pages_, page, region), page);
   lock.unlock();
 
   try {
@@ -91,20 +103,25 @@ void Guest::serveMissing(PageNumber page, bool forWriting) {
     if (parked_.add(page)) absent.fetch(resumerOf(page));
     return;
   }
-  prefetcher_.noteFault(page, planned);
+  if (!isExpected) prefetcher_.noteFault(page, planned);
+  if (shares) stockAhead(page, planned);
 }
 
 // The guest runs on as soon as its own block is there, and waits for the download of no page but its own.
 bool Guest::fillAround(PageNumber page, Fill planned) {
   try {
-    return fill({planned.pages.within(PageRange::ofBlocks(blockOf(page))), planned.forWriting});
+    return fill(
+        {planned.pages.within(PageRange::ofBlocks(blockOf(page))), planned.forWriting, planned.source}, true);
   } catch (const NotFetched&) {
-    return fill({{page, 1}, planned.forWriting});
+    return fill({{page, 1}, planned.forWriting}, true);
   }
 }
 
 // The request lies within one block. The image is read without the lock, since that can wait for a disk.
-bool Guest::fill(Fill request) {
+bool Guest::fill(Fill request, bool isForFault) {
+  if (share_ != nullptr && request.source != Fill::Source::Private && mapOffered(request, isForFault))
+    return true;
+  if (request.source == Fill::Source::Shared) return false;
   const BlockNumber block = request.pages.firstBlock();
   auto lock = lockForFault();
   const PageMask absent = pages_.absentOf(request.pages);
@@ -118,19 +135,21 @@ bool Guest::fill(Fill request) {
   forEachRun(block, fromImage, [&](PageRange run) { image->read(run, buffer); });
 
   lock = lockForFault();
-  const bool complete = pages_.install(block, absent, buffer, request.forWriting);
+  const bool complete =
+      pages_.install(block, absent, buffer, request.forWriting, prefetcher_.tripwireIn(block));
   if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);
   return complete;
 }
 
 void Guest::prefetch() {
+  const auto filled = [this] { return counters_.filledPages.get() + counters_.mappedPages.get(); };
   for (uint32_t pages = 0; pages < kPagesBetweenLooks && prefetcher_.hasGuesses();) {
     const auto [guess, isReplay] = prefetcher_.takeGuess();
     pages += guess.pages.count;
-    const int64_t before = counters_.filledPages.get();
+    const int64_t before = filled();
     try {
       // A trail may come from a guest that was laid out differently.
-      if (layout_.regionOf(guess.pages.first).pages.contains(guess.pages.end() - 1)) fill(guess);
+      if (layout_.regionOf(guess.pages.first).pages.contains(guess.pages.end() - 1)) fill(guess, false);
     } catch (const NotFetched&) {
       prefetcher_.dropGuesses();
     } catch (const Error& error) {
@@ -138,7 +157,7 @@ void Guest::prefetch() {
       engine_.report("prefetching a page", error);
       prefetcher_.dropGuesses();
     }
-    if (isReplay) counters_.replayedPages += counters_.filledPages.get() - before;
+    if (isReplay) counters_.replayedPages += filled() - before;
   }
 }
 

@@ -49,19 +49,52 @@ GuestPages::GuestPages(const Userfault& userfault, const Layout& layout, const C
       dirty_(blockCount_),
       writable_(blockCount_) {}
 
-bool GuestPages::install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting) {
+bool GuestPages::install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting,
+                         PageMask tripwire) {
   // Without room the pages go in protected, and the write faults again.
   if (forWriting) makeWritable(block);
   pages &= ~blocks_[block].present;
   forEachRun(block, pages & blocks_[block].discarded, [&](PageRange run) { bytes.zero(run); });
   bool complete = true;
-  forEachRun(block, pages, [&](PageRange run) { complete = complete && copyRun(run, bytes); });
+  // The tripwire comes first, since the guest runs on as soon as its own page is there.
+  forEachRun(block, pages & tripwire,
+             [&](PageRange run) { complete = complete && copyRun(run, bytes, true); });
+  forEachRun(block, pages & ~tripwire,
+             [&](PageRange run) { complete = complete && copyRun(run, bytes, false); });
   return complete;
 }
 
-bool GuestPages::copyRun(PageRange run, PageBuffer bytes) {
+bool GuestPages::map(PageRange run) {
+  const bool writeProtect = !writable_.has(run.firstBlock());
+  while (run.count > 0) {
+    Userfault::Copied mapped{};
+    outlastDiscard([&] { return (mapped = userfault_.map(layout_.addressesOf(run), writeProtect)).result; });
+    if (mapped.result != Result::Done) return false;
+    const PageRange done{run.first, static_cast<uint32_t>(mapped.bytes / kPageBytes)};
+    for (BlockNumber block = done.firstBlock(); block < done.endBlock(); ++block) {
+      blocks_[block].present |= done.maskIn(block);
+      blocks_[block].mapped |= done.maskIn(block);
+    }
+    counters_.mappedPages += done.count;
+    run = {done.end(), run.count - done.count};
+  }
+  return true;
+}
+
+// A page that is still there, shared or private by now, refuses.
+void GuestPages::remap(BlockNumber block) {
+  forEachRun(block, blocks_[block].mapped, [&](PageRange run) {
+    for (PageNumber page = run.first; page < run.end();) {
+      const auto mapped =
+          userfault_.map(layout_.addressesOf({page, run.end() - page}), !writable_.has(block));
+      page += std::max<uint32_t>(1, mapped.bytes / kPageBytes);
+    }
+  });
+}
+
+bool GuestPages::copyRun(PageRange run, PageBuffer bytes, bool isTripwire) {
   const BlockNumber block = run.firstBlock();
-  const bool writeProtect = tracksWrites_ && !writable_.has(block);
+  const bool writeProtect = tracksWrites_ && (isTripwire || !writable_.has(block));
   while (run.count > 0) {
     Userfault::Copied copied{};
     const Result result = outlastDiscard([&] {
@@ -124,12 +157,24 @@ void GuestPages::discard(PageRange range) {
   for (BlockNumber block = range.firstBlock(); block < range.endBlock(); ++block) {
     const PageMask pages = range.maskIn(block);
     captures_.lose(block, pages);
+    // A guest reports all of its free memory at first, and most of that it has never touched.
+    if (!wasAlwaysZeros(block)) markDirty(block);
     blocks_[block].present &= ~pages;
+    blocks_[block].mapped &= ~pages;
     blocks_[block].discarded |= pages;
-    markDirty(block);
   }
   everDiscarded_ = true;
   counters_.discardedPages += range.count;
+}
+
+bool GuestPages::wasAlwaysZeros(BlockNumber block) const {
+  const PageMapPtr map = blocks_[block].present == 0 && captures_.base() ? captures_.base()->map() : nullptr;
+  if (!map) return false;
+  const PageRange pages = PageRange::ofBlocks(block).within({0, map->pages()});
+  for (PageNumber page = pages.first; page < pages.end(); ++page) {
+    if (!map->locate(page).isZeros()) return false;
+  }
+  return true;
 }
 
 void GuestPages::doubt(PageNumber page) {
@@ -202,9 +247,17 @@ bool GuestPages::confirmRefills() {
 std::vector<FrozenMemory::Contents> GuestPages::dirtyContents() const {
   std::vector<FrozenMemory::Contents> contents(blockCount_);
   for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
-    contents[block] = {blocks_[block].present, blocks_[block].discarded};
+    contents[block] = {blocks_[block].present, blocks_[block].discarded, blocks_[block].mapped};
   }
   return contents;
+}
+
+BlockSet GuestPages::written() const {
+  BlockSet written(blockCount_);
+  for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
+    if (blocks_[block].present != 0) written.add(block);
+  }
+  return written;
 }
 
 void GuestPages::startNextCapture() {

@@ -22,6 +22,8 @@ class GuestPages {
   bool wasDiscarded(PageNumber page) const { return (blocks_[blockOf(page)].discarded & bitOf(page)) != 0; }
   PageMask presentIn(BlockNumber block) const { return blocks_[block].present; }
   PageMask discardedIn(BlockNumber block) const { return blocks_[block].discarded; }
+  // Those that were filled from the shared file. The guest may have written to them since.
+  PageMask mappedIn(BlockNumber block) const { return blocks_[block].mapped; }
   // The range lies within one block.
   PageMask absentOf(PageRange range) const {
     return range.maskIn(range.firstBlock()) & ~presentIn(range.firstBlock());
@@ -29,7 +31,14 @@ class GuestPages {
   bool isWritable(BlockNumber block) const { return writable_.has(block); }
 
   // Copies pages of one block in, zeros in place of discarded ones. Returns whether all are there now.
-  bool install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting);
+  // Those in `tripwire` go in protected in any case.
+  bool install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting, PageMask tripwire);
+  // Maps absent pages from the shared file. Their blocks are all writable, or all not.
+  bool map(PageRange run);
+  // Maps those pages of a block again that reclaim has unmapped.
+  void remap(BlockNumber block);
+  // Sets the block's old bytes aside and marks it dirty, unless there is no room. It unprotects nothing.
+  bool makeWritable(BlockNumber block);
   // It stops at a block whose old bytes find no room, which is a failure only for the first.
   enum class Unprotected { Done, Interrupted, NoRoom };
   Unprotected unprotect(PageRange range);
@@ -50,20 +59,23 @@ class GuestPages {
   bool protectAll();
   BlockSet& dirty() { return dirty_; }
   std::vector<FrozenMemory::Contents> dirtyContents() const;
+  // The dirty blocks that hold more than discarded pages.
+  BlockSet written() const;
   void startNextCapture();
 
  private:
   struct Block {
     PageMask present;
+    PageMask mapped;
     PageMask discarded;  // these read as zeros, not as the image
     Tick due;            // when to protect it again
     uint8_t rewrites;    // how often that was in vain since the last capture
     bool isDelayed;      // a write to it has found no room
   };
 
-  bool makeWritable(BlockNumber block);
   void markDirty(BlockNumber block);
-  bool copyRun(PageRange run, PageBuffer bytes);
+  bool copyRun(PageRange run, PageBuffer bytes, bool isTripwire);
+  bool wasAlwaysZeros(BlockNumber block) const;
   bool confirmRefills();
   bool isDue(BlockNumber block, std::optional<Tick> dueBy) const;
 

@@ -20,6 +20,11 @@ class Prefetcher {
 
   // Notes a fault whose own block has been filled, and the whole fill that was planned for it.
   void noteFault(PageNumber page, Fill planned);
+  void guess(Fill fill);
+  // Guesses that a guest with shared memory goes on writing through these pages, which end in a tripwire.
+  void expectWrites(PageRange pages);
+  bool expectsWriteTo(PageNumber page) const { return writes_.contains(page); }
+  PageMask tripwireIn(BlockNumber block) const { return block + 1 == writes_.endBlock() ? kTripwire : 0; }
   bool hasGuesses() const { return !readAhead_.empty() || !replay_.empty(); }
   Guess takeGuess();
   void dropGuesses();
@@ -39,6 +44,7 @@ class Prefetcher {
   std::deque<Fill> readAhead_;
   std::deque<Fill> replay_;
   std::optional<PageNumber> held_;
+  PageRange writes_;
 };
 
 }  // namespace vmfork

@@ -1,9 +1,11 @@
 #include "uffd/server.hpp"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 
+#include "uffd/graft.hpp"
 #include "uffd/handshake.hpp"
 
 namespace vmfork {
@@ -25,7 +27,7 @@ std::shared_ptr<Server> Server::start(Engine& engine, ImagePtr image, const std:
   std::shared_ptr<Server> server(
       new Server(engine, std::move(image), path, std::move(options), std::move(listener)));
   server->image_->standBack(Engine::kLoadTime);
-  server->watch();
+  server->options_.sharer ? server->awaitSharer() : server->watch();
   return server;
 }
 
@@ -46,6 +48,57 @@ void Server::close() {
   socket_.shutDown();
   // A Firecracker that has connected already would wait for ever.
   acceptAll();
+}
+
+// Firecracker does not wait for an answer to its handshake, so it is caught in the call that sends it.
+void Server::awaitSharer() {
+  Process& process = *options_.sharer;
+  if (!process.notifier()) return serveUnshared(process.whyNoNotifier());
+  process.notifier()->setHandler([weak = weak_from_this()](const Notifier::Call& call) {
+    const auto self = weak.lock();
+    if (!self || call.number != SYS_sendmsg) return false;
+    self->engine_.requests.post([self, call] { self->graft(call); });
+    return true;
+  });
+}
+
+void Server::graft(const Notifier::Call& call) {
+  const std::shared_ptr<Process> process = options_.sharer;
+  process->notifier()->setHandler({});
+  std::optional<Graft> graft;
+  try {
+    try {
+      if (call.thread != process->pid()) throw Error("UNSUPPORTED", Process::kNotOurChild);
+      graft.emplace(engine_, process, *image_, options_.siblings);
+    } catch (const Error& error) {
+      serveUnshared(error.what());
+      return process->notifier()->proceed(call);
+    }
+    graft->sendHandshake(call);
+    Handshake handshake(socket_.accept(), image_->pages());
+    std::optional<Layout> layout = handshake.receive();
+    if (!layout || handshake.peer() != process->pid()) {
+      throw Error("HANDSHAKE_FAILED", "Firecracker did not send its userfaultfd handshake in one piece.");
+    }
+    GuestReader::Shared shared = graft->mapOver(*layout);
+    const auto guest = Guest::start(engine_, process, handshake.takeUserfault(), std::move(*layout), image_,
+                                    options_.guest, std::move(shared));
+    graft.reset();
+    listener_(guest, {});
+  } catch (...) {
+    // Before the graft lets it go, since nothing would serve its memory.
+    listener_(nullptr, currentError());
+    process->kill();
+  }
+}
+
+void Server::serveUnshared(const std::string& why) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (isClosed_) return;
+    options_.guest.whyNotShared = why;
+  }
+  watch();
 }
 
 void Server::watch() {

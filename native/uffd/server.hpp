@@ -15,6 +15,9 @@ class Server : public std::enable_shared_from_this<Server> {
     UnixListener::Owner owner;
     Clock::duration handshakeTimeout{};
     GuestOptions guest;
+    // Our child whose load is to get shared memory, and how many start with it. It serves only that one.
+    std::shared_ptr<Process> sharer;
+    uint32_t siblings = 1;
   };
 
   static std::shared_ptr<Server> start(Engine& engine, ImagePtr image, const std::string& path,
@@ -28,6 +31,9 @@ class Server : public std::enable_shared_from_this<Server> {
   struct Arrival;
 
   Server(Engine& engine, ImagePtr image, const std::string& path, Options options, Listener listener);
+  void awaitSharer();
+  void graft(const Notifier::Call& call);
+  void serveUnshared(const std::string& why);
   void watch();
   void watchLater();
   bool acceptAll();
@@ -36,7 +42,7 @@ class Server : public std::enable_shared_from_this<Server> {
 
   Engine& engine_;
   ImagePtr image_;
-  const Options options_;
+  Options options_;  // fixed once the socket is watched
   const Listener listener_;
   UnixListener socket_;
   std::mutex mutex_;

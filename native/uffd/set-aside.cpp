@@ -1,6 +1,11 @@
 #include "uffd/set-aside.hpp"
 
 namespace vmfork {
+namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from Linux 5.14
+
+}  // namespace
 
 SetAsideBudget::SetAsideBudget(uint64_t bytes)
     : limit_(bytes / kBlockBytes * kBlockBytes), arena_(std::max<uint64_t>(limit_, kBlockBytes)) {
@@ -26,6 +31,8 @@ SetAsideAccount::Block SetAsideAccount::take() {
   budget.usage_.bytes += kBlockBytes;
   budget.usage_.peakBytes = std::max(budget.usage_.peakBytes, budget.usage_.bytes);
   lock.unlock();
+  // One call costs less than a fault for each page.
+  ::madvise(budget.arena_.data() + slot * kBlockBytes, kBlockBytes, kPopulateWrite);
   return {budget.arena_.data() + slot * kBlockBytes,
           [self = shared_from_this(), slot](std::byte*) { self->giveBack(slot); }};
 }

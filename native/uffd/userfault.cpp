@@ -15,6 +15,7 @@ namespace {
 // Headers before Linux 5.11 and 6.1 lack these.
 constexpr int kUserModeOnly = 1;
 constexpr unsigned long kNewFromDevice = _IO(0xAA, 0x00);
+constexpr uint64_t kContinueProtected = 2;  // UFFDIO_CONTINUE_MODE_WP, from Linux 6.4
 
 Descriptor openUserfault() {
   constexpr int kFlags = O_CLOEXEC | O_NONBLOCK;
@@ -62,10 +63,12 @@ Userfault::Userfault(Descriptor descriptor) : fd_(std::move(descriptor)) {
   check(::fcntl(fd(), F_SETFL, O_NONBLOCK), "fcntl");
 }
 
-bool Userfault::watch(AddressRange range, bool writes) const {
+bool Userfault::watch(AddressRange range, Faults faults) const {
+  const bool writes = faults != Faults::Missing;
   uffdio_register request{.range = {range.start, range.bytes},
                           .mode = UFFDIO_REGISTER_MODE_MISSING | (writes ? UFFDIO_REGISTER_MODE_WP : 0),
                           .ioctls = 0};
+  if (faults == Faults::Minor) request.mode |= UFFDIO_REGISTER_MODE_MINOR;
   if (::ioctl(fd(), UFFDIO_REGISTER, &request) == 0) return true;
   if (writes && errno == EINVAL) return false;
   throw systemError("UFFDIO_REGISTER", "guest memory");
@@ -92,6 +95,15 @@ Userfault::Copied Userfault::copy(AddressRange to, const std::byte* from, bool w
     return {Result::Done, static_cast<size_t>(request.copy)};
   }
   return {resultOfFailure("UFFDIO_COPY"), 0};
+}
+
+Userfault::Copied Userfault::map(AddressRange to, bool writeProtect) const {
+  uffdio_continue request{
+      .range = {to.start, to.bytes}, .mode = writeProtect ? kContinueProtected : 0, .mapped = 0};
+  if (::ioctl(fd(), UFFDIO_CONTINUE, &request) == 0 || request.mapped > 0) {
+    return {Result::Done, static_cast<size_t>(request.mapped)};
+  }
+  return {resultOfFailure("UFFDIO_CONTINUE"), 0};
 }
 
 Userfault::Result Userfault::setProtection(AddressRange range, bool writeProtect) const {

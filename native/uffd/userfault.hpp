@@ -40,14 +40,18 @@ class Userfault {
 
   int fd() const { return fd_.get(); }
 
-  // Returns false if the kernel cannot write-protect.
-  bool watch(AddressRange range, bool writes) const;
+  // Each kind takes in those before it. The last is for a mapping of a file in memory.
+  enum class Faults { Missing, Writes, Minor };
+  // Returns false if the kernel cannot report those beyond missing pages.
+  bool watch(AddressRange range, Faults faults) const;
   void unwatch(AddressRange range) const;
 
   // Never waits, so the result may be empty.
   std::span<const uffd_msg> readEvents(std::span<uffd_msg> buffer) const;
   // Wakes those who wait for the copied pages. `Done` with fewer bytes means: go on from there.
   Copied copy(AddressRange to, const std::byte* from, bool writeProtect) const;
+  // The same for pages that the file behind a mapping holds, which are mapped and not copied.
+  Copied map(AddressRange to, bool writeProtect) const;
   Result setProtection(AddressRange range, bool writeProtect) const;
   void wake(AddressRange range) const;
 

@@ -12,7 +12,7 @@ class View {
       : mapping_(bytesIn(pages.count)) {
     const Layout::Region region{reinterpret_cast<Address>(mapping_.data()), pages};
     Userfault userfault = Userfault::create();
-    userfault.watch(region.addresses(), false);
+    userfault.watch(region.addresses(), Userfault::Faults::Missing);
     options.tracksWrites = false;
     guest_ = Guest::start(engine, engine.processes.get(::getpid()), std::move(userfault), Layout({region}),
                           std::move(image), options);

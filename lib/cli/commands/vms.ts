@@ -44,7 +44,7 @@ export function addKill(program: Command): void {
     .description('end VMs, or discard suspended ones; their children run on')
     .argument('[vm...]', 'names, ids or patterns')
     .option('--all', 'every running and suspended VM')
-    .option('-f, --force', 'do not wait for memory that new children still need, or for a VM that hangs')
+    .option('-f, --force', 'stop the guest at once, even if it hangs or is being saved')
     .addHelpText('after', examples('vmfork kill box', "vmfork kill 'try-*'", 'vmfork kill --all'))
     .action(
       action(async (context, words: string[], { all, force }: { all?: boolean; force?: boolean }) =>

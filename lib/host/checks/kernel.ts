@@ -76,6 +76,21 @@ export function checkLiveFork(machine: Machine, trial: Trial): string {
   );
 }
 
+export function checkSharing(machine: Machine, trial: Trial): string {
+  const { whyNotShared } = liveAbilitiesFrom(trial);
+  if (!whyNotShared) return 'A trial guest mapped shared pages, and its write to one was caught.';
+  // Debian 12 has a later kernel only in its backports.
+  const { family, version } = machine.distribution;
+  const mayUpgrade = whyNotShared.includes('kernel') && !(family === 'debian' && version.startsWith('12'));
+  throw new Problem(whyNotShared, mayUpgrade ? upgradeKernel(machine) : []);
+}
+
+export function checkParentsEnd(trial: Trial): string {
+  const { whyNotHeld } = liveAbilitiesFrom(trial);
+  if (whyNotHeld) throw new Problem(whyNotHeld);
+  return 'The memory of a trial guest was still there after SIGKILL.';
+}
+
 /**
  * KVM_CREATE_VM moves a new thread into the caller's cgroups, and since Linux 6.0 such a move waits for every CPU.
  * Firecracker's docs/prod-host-setup.md has the two remedies. Later kernels start that thread in another way.
@@ -138,6 +153,12 @@ function upgradeKernel({ distribution: { family, version }, kernel }: Machine): 
 async function grantAccess(machine: Machine, device: string): Promise<string[]> {
   const preparation = (await findOnPath('setfacl')) ? [] : install(machine, ['acl']);
   return [...preparation, `sudo setfacl -m u:$USER:rw ${device}`];
+}
+
+function liveAbilitiesFrom(trial: Trial): Abilities {
+  const abilities = abilitiesFrom(trial);
+  if (abilities.whyNotLive) throw new Problem('Not tried, since it needs live forks.');
+  return abilities;
 }
 
 function abilitiesFrom(trial: Trial): Abilities {

@@ -28,7 +28,7 @@ export interface CaptureTimings {
 export interface Capture {
   snapshot: Snapshot;
   strategy: Strategy;
-  /** Why `auto` did not give `live`. */
+  /** Why `auto` did not give `live`, or why the capture would not outlive its VM. */
   fallback: string | undefined;
   timings: CaptureTimings;
   disks: DiskClone[];
@@ -45,8 +45,6 @@ export interface CapturePlan extends CaptureOptions {
 const maxVmstateBytes = 10_000_000;
 /** A read of the latest capture may have to look through all of them. */
 const maxUndrained = 16;
-const discardsReason =
-  'The VM has a balloon or memory hotplug, which could discard pages before they are saved.';
 
 /** Captures memory, disks and vmstate at one instant. Whatever happens, the VM is left as it was. */
 export async function capture(run: Run, supervisor: Supervisor, plan: CapturePlan): Promise<Capture> {
@@ -72,6 +70,7 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
   const { files, linked } = await run.disks.describeReadOnly();
   await using disks = await DiskCaptures.prepare(plan.withoutDisks ? [] : run.disks.list, signal);
   using vmstate = run.vmm.newFile(newId('vmstate'));
+  const trial = strategy === 'live' ? await supervisor.abilities(signal) : {};
 
   let askedAt = start;
   const result = await run.tracker.capture(strategy, (memory) => {
@@ -97,11 +96,12 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     pauseMs: result.pauseMs,
     captureMs: performance.now() - start,
   };
+  const whyNotHeld = result.whyNotHeld || trial.whyNotHeld;
   reportTiming({ name: 'capture', id, timings });
   return {
     snapshot: store.snapshotOf(state),
     strategy,
-    fallback,
+    fallback: whyNotHeld ? `Until it is drained, this capture ends with its VM. ${whyNotHeld}` : fallback,
     timings,
     disks: disks.describe(result.disks),
   };
@@ -115,11 +115,8 @@ async function waitForRoom(run: Run, { drains }: Supervisor, signal: AbortSignal
   }
 }
 
-function chooseStrategy(
-  { tracker, spec }: Run,
-  wanted: Strategy | 'auto',
-): Pick<Capture, 'strategy' | 'fallback'> {
-  const whyNotLive = tracker.whyNotLive ?? (spec.discards ? discardsReason : undefined);
+function chooseStrategy({ tracker }: Run, wanted: Strategy | 'auto'): Pick<Capture, 'strategy' | 'fallback'> {
+  const whyNotLive = tracker.whyNotLive ?? tracker.whyDrainsFirst;
   if (wanted === 'copy' || whyNotLive === undefined) {
     return { strategy: wanted === 'copy' ? 'copy' : 'live', fallback: undefined };
   }

@@ -24,6 +24,8 @@ type Pause = (memory: MemoryRequest) => Promise<PauseResult>;
 export interface Tracker {
   /** Undefined if it can be captured live. */
   readonly whyNotLive: string | undefined;
+  /** Why it must stay paused until its frozen memory is drained, if so. */
+  readonly whyDrainsFirst?: string | undefined;
   /** Calls `pause` once. After a failure, the next capture still holds every write. */
   capture(strategy: Strategy, pause: Pause): Promise<CapturedMemory>;
   close(): Promise<void>;
@@ -32,10 +34,12 @@ export interface Tracker {
 /** Tracks writes through userfaultfd. */
 export class FreezingTracker implements Tracker {
   readonly whyNotLive = undefined;
+  readonly whyDrainsFirst: string | undefined;
   readonly #guest: MemoryGuest;
   readonly #dir: string;
 
-  constructor(guest: MemoryGuest, dir: string) {
+  constructor(guest: MemoryGuest, dir: string, whyDrainsFirst: string | undefined) {
+    this.whyDrainsFirst = whyDrainsFirst;
     this.#guest = guest;
     this.#dir = dir;
   }
@@ -61,7 +65,8 @@ export class DumpingTracker implements Tracker {
   readonly whyNotLive: string;
   readonly #vmm: Vmm;
   readonly #context: SpawnContext;
-  readonly #mayDiff: boolean;
+  readonly #discards: boolean;
+  #mayDiff: boolean;
   #base: MemoryImage;
   /** Set while the dirty log may lack writes that `#base` lacks too. */
   #needsFull = false;
@@ -72,8 +77,10 @@ export class DumpingTracker implements Tracker {
     this.#vmm = vmm;
     this.#context = context;
     this.#base = typeof base === 'number' ? MemoryImage.zeros(base) : base.clone();
-    // Discards are not logged, so a Diff would bring their old bytes back.
-    this.#mayDiff = hasDirtyLog && !spec.discards && vmm.api.writesSoundDiffs(spec.memoryMiB);
+    // Discards are not logged, so a Diff over anything but zeros would bring their old bytes back.
+    this.#discards = spec.discards;
+    this.#mayDiff =
+      hasDirtyLog && (!spec.discards || typeof base === 'number') && vmm.api.writesSoundDiffs(spec.memoryMiB);
   }
 
   async capture(_strategy: Strategy, pause: Pause): Promise<CapturedMemory> {
@@ -113,6 +120,7 @@ export class DumpingTracker implements Tracker {
     void this.#base.close();
     this.#base = image.clone();
     this.#needsFull = false;
+    this.#mayDiff &&= !this.#discards;
     image.drained.catch(() => this.#startAfresh(image.size));
   }
 

@@ -10,7 +10,8 @@ import type { VmIdentity } from '../options.js';
 import type { Run } from '../run.js';
 import type { Supervisor } from '../supervisor.js';
 import { openRestorer } from './imported.js';
-import type { LaunchOptions, Restorer } from './restorer.js';
+import type { LaunchOptions } from './memory-choice.js';
+import type { Restorer } from './restorer.js';
 
 interface Closable {
   close(): Promise<void>;
@@ -35,7 +36,7 @@ export async function startAll<Child extends Closable>(
   { reservation, calledAt }: { reservation: Reservation; calledAt: number },
 ): Promise<{ facts: ForkFacts; children: Child[] }> {
   const { snapshot, strategy, disks = [] } = plan.from;
-  await using restorer = await openRestorer(supervisor, snapshot.state, plan.options);
+  await using restorer = await openFor(supervisor, plan);
   const children: Child[] = [];
   let firstChildMs = 0;
   try {
@@ -66,8 +67,20 @@ export async function* startEach<Child extends Closable>(
   supervisor: Supervisor,
   plan: FanOut<Child>,
 ): AsyncGenerator<Outcome<Child>, void> {
-  await using restorer = await openRestorer(supervisor, plan.from.snapshot.state, plan.options);
+  await using restorer = await openFor(supervisor, plan);
   yield* startChildren(supervisor, restorer, plan);
+}
+
+/** A snapshot is restored again and again, and so is a parent that has been captured before. */
+function openFor(
+  supervisor: Supervisor,
+  { from, parent, identities, options }: FanOut<unknown>,
+): Promise<Restorer> {
+  const hasRelatives = !parent || parent.run.captures > 1;
+  return openRestorer(supervisor, from.snapshot.state, options, {
+    siblings: identities.length,
+    hasRelatives,
+  });
 }
 
 /** Children that share a reservation start together. */

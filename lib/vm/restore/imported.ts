@@ -5,7 +5,8 @@ import type { VmConfig } from '../../firecracker/config.js';
 import { SavedState } from '../../store/index.js';
 import { fromConfig, toJson, vsockName } from '../spec.js';
 import type { Supervisor } from '../supervisor.js';
-import { type LaunchOptions, Restorer } from './restorer.js';
+import type { Company, LaunchOptions } from './memory-choice.js';
+import { Restorer } from './restorer.js';
 
 type Options = LaunchOptions & { signal: AbortSignal };
 
@@ -14,11 +15,12 @@ export function openRestorer(
   supervisor: Supervisor,
   state: SavedState,
   options: LaunchOptions,
+  company?: Company,
 ): Promise<Restorer> {
   return supervisor.calls.run(options.signal, async (signal) => {
     await using described =
       state.machine === null ? await describeImported(supervisor, state, { ...options, signal }) : undefined;
-    return await Restorer.open(supervisor, described ?? state, { ...options, signal });
+    return await Restorer.open(supervisor, described ?? state, { ...options, signal }, company);
   });
 }
 

@@ -2,24 +2,27 @@ import { statfs } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { reportTiming } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
-import type { WaitOptions } from '../../base/waiting.js';
 import { Disks, fileNameOf } from '../../disks/index.js';
 import type { LoadConfig } from '../../firecracker/api.js';
 import type { CpuShield } from '../../firecracker/cpu-shield.js';
 import { loadLazily } from '../../firecracker/lazy-load.js';
 import type { FirecrackerProcess } from '../../firecracker/process.js';
-import type { FillOptions, MemoryGuest, MemoryMode } from '../../memory/index.js';
+import type { MemoryGuest } from '../../memory/index.js';
 import { checkCompatible, type SavedState, type SharedFile } from '../../store/index.js';
 import type { Reservation } from '../admission.js';
 import { DumpingTracker, FreezingTracker, type Tracker } from '../capture/trackers.js';
 import type { Run } from '../run.js';
 import { fromJson, type VmSpec, vsockName } from '../spec.js';
 import type { Supervisor } from '../supervisor.js';
-
-export interface LaunchOptions extends FillOptions, WaitOptions {
-  /** Default: `lazy` where it works. */
-  memory?: MemoryMode | 'auto';
-}
+import {
+  alone,
+  type Company,
+  chooseMemory,
+  type LaunchOptions,
+  type MemoryChoice,
+  mappedReason,
+  unshared,
+} from './memory-choice.js';
 
 /** How one run starts. */
 export interface Start {
@@ -32,46 +35,53 @@ export interface Start {
   boot?: { disks: Disks; startedAt: number };
 }
 
-interface MemoryChoice {
-  memory: MemoryMode;
-  /** Why `auto` did not give `lazy`. */
-  fallback: string | undefined;
-  whyNotLive: string | undefined;
-}
-
-const mappedReason = "Its memory is 'mapped', and only 'lazy' memory can be frozen.";
 const silentDiscards = "before Firecracker 1.11, a balloon takes pages out of userfaultfd's sight";
+const hotplugReason = 'The VM has memory hotplug, which takes pages away before they can be set aside.';
 const tmpfsMagic = 0x0102_1994;
 
 /** Starts any number of runs from one saved state. */
 export class Restorer implements AsyncDisposable {
-  readonly choice: MemoryChoice;
   readonly #supervisor: Supervisor;
   readonly #state: SavedState;
-  readonly #fill: FillOptions;
+  readonly #options: LaunchOptions & Pick<Company, 'siblings'>;
   readonly #flatFile: SharedFile | undefined;
+  #choice: MemoryChoice;
 
   private constructor(
     supervisor: Supervisor,
     state: SavedState,
     choice: MemoryChoice,
-    fill: FillOptions,
+    options: LaunchOptions & Pick<Company, 'siblings'>,
     flatFile?: SharedFile,
   ) {
-    this.choice = choice;
+    this.#choice = choice;
     this.#supervisor = supervisor;
     this.#state = state.clone();
-    this.#fill = fill;
+    this.#options = options;
     this.#flatFile = flatFile?.clone();
   }
 
-  static async open(supervisor: Supervisor, state: SavedState, options: LaunchOptions): Promise<Restorer> {
+  static async open(
+    supervisor: Supervisor,
+    state: SavedState,
+    options: LaunchOptions,
+    { siblings, hasRelatives }: Company = alone,
+  ): Promise<Restorer> {
     checkCompatible(state.origin, supervisor.origin);
-    const { fillBytes, replay, signal } = options;
-    const choice = await chooseMemory(supervisor, options);
+    const { signal } = options;
+    const choice = await chooseMemory(supervisor, options, {
+      siblings,
+      hasRelatives: hasRelatives || state.memory.isShared,
+      whyNotShared: hasHotplug(state) ? 'The VM has memory hotplug.' : undefined,
+    });
     await using flatFile =
       choice.memory === 'mapped' ? await supervisor.store.flatFile(state, { signal }) : undefined;
-    return new Restorer(supervisor, state, choice, { fillBytes, replay }, flatFile);
+    return new Restorer(supervisor, state, choice, { ...options, siblings }, flatFile);
+  }
+
+  /** It changes if a start finds that its memory cannot be shared after all. */
+  get choice(): MemoryChoice {
+    return this.#choice;
   }
 
   start(signal: AbortSignal | undefined, start: Start = {}): Promise<Run> {
@@ -97,7 +107,12 @@ export class Restorer implements AsyncDisposable {
     const load = { ...config, vmstate, trackDirtyPages: !canFreeze };
     if (!this.#flatFile) {
       const { budget } = this.#supervisor.drains;
-      return loadLazily(process, this.#state.memory, load, { ...this.#fill, track: canFreeze, budget });
+      const { memory, fillBytes, replay, siblings } = this.#options;
+      const sharing = this.choice.memory === 'shared' ? { child: process.handle, siblings } : undefined;
+      const serving = { fillBytes, replay, track: canFreeze, budget, sharing };
+      const guest = await loadLazily(process, this.#state.memory, load, serving);
+      if (guest.whyNotShared) this.#choice = unshared(this.#choice, memory, guest.whyNotShared);
+      return guest;
     }
     process.env.share('memory', this.#flatFile.path, 'read');
     await process.api.load({ ...load, backend: { type: 'File', path: 'memory' } });
@@ -137,7 +152,7 @@ export class Restorer implements AsyncDisposable {
           spec,
           disks,
           tracker: this.#trackerFor(process, spec, guest),
-          memory: this.choice.memory,
+          memory: guest ? (guest.isShared ? 'shared' : 'lazy') : 'mapped',
           guest,
           state,
           source,
@@ -178,7 +193,12 @@ export class Restorer implements AsyncDisposable {
     const { context } = this.#supervisor;
     const cannotFreeze = spec.discards && !process.api.reportsDiscards ? silentDiscards : guest?.cannotFreeze;
     const whyNotLive = this.choice.whyNotLive ?? (cannotFreeze && `It cannot be frozen: ${cannotFreeze}.`);
-    if (guest && !whyNotLive) return new FreezingTracker(guest, context.scratchDir);
+    if (guest && !whyNotLive) {
+      const unguarded =
+        guest.whyUnguarded && `The VM has a balloon, whose discards cannot be delayed. ${guest.whyUnguarded}`;
+      const whyDrainsFirst = hasHotplug(this.#state) ? hotplugReason : unguarded;
+      return new FreezingTracker(guest, context.scratchDir, spec.discards ? whyDrainsFirst : undefined);
+    }
     return new DumpingTracker(process, spec, context, {
       whyNotLive: whyNotLive || mappedReason,
       base: this.#state.memory,
@@ -187,15 +207,10 @@ export class Restorer implements AsyncDisposable {
   }
 }
 
-export async function chooseMemory(
-  supervisor: Supervisor,
-  { memory: wanted = 'auto', signal }: LaunchOptions,
-): Promise<MemoryChoice> {
-  if (wanted === 'mapped') return { memory: wanted, fallback: undefined, whyNotLive: mappedReason };
-  const { whyNotLazy, whyNotLive } = await supervisor.abilities(signal);
-  if (!whyNotLazy) return { memory: 'lazy', fallback: undefined, whyNotLive };
-  if (wanted === 'lazy') throw whyNotLazy;
-  return { memory: 'mapped', fallback: whyNotLazy.message, whyNotLive: whyNotLazy.message };
+/** Memory that can be plugged in lies behind the rest. An import has no description until its first load. */
+function hasHotplug({ machine, memory }: SavedState): boolean {
+  const { memoryMiB = Number.POSITIVE_INFINITY } = machine as Partial<Pick<VmSpec, 'memoryMiB'>>;
+  return memory.size > memoryMiB * 2 ** 20;
 }
 
 /** On tmpfs, a hole in a mapped file needs a page of the file system as soon as the guest touches it. */

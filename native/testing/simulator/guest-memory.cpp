@@ -102,6 +102,10 @@ void GuestMemory::discard(uint64_t offset, uint64_t bytes) {
   check(::madvise(start, bytes, MADV_DONTNEED), "madvise");
 }
 
+void GuestMemory::unmap() const {
+  for (const Region& region : regions_) ::munmap(region.mapping.data(), region.bytes);
+}
+
 std::vector<unsigned char> GuestMemory::pagesOfDiff() const {
   std::vector<unsigned char> pages(bytes_ / kPageBytes);
   if (tracksDirtyPages()) {

@@ -41,6 +41,9 @@ class GuestMemory {
   // The range must lie in one region. It marks nothing dirty.
   void discard(uint64_t offset, uint64_t bytes);
 
+  // Firecracker does this before it exits. Nothing may touch the memory afterwards.
+  void unmap() const;
+
   // One entry a page, whose lowest bit says whether a Diff holds it: if dirty, or without tracking if
   // resident.
   std::vector<unsigned char> pagesOfDiff() const;

@@ -64,6 +64,7 @@ void Microvm::discard(uint64_t offset, uint64_t bytes) {
 }
 
 void Microvm::reboot() {
+  memory_.unmap();
   exitWith(0, "The guest reset its machine.");
 }
 

@@ -39,20 +39,23 @@ Descriptor connectTo(const std::string& path) {
 }
 
 bool sendText(const Descriptor& socket, std::string_view text, int attachedFd) {
+  // As in Firecracker, only a handshake uses sendmsg.
+  if (attachedFd < 0) {
+    return retryInterrupted([&] { return ::send(socket.get(), text.data(), text.size(), MSG_NOSIGNAL); }) ==
+           std::ssize(text);
+  }
   iovec piece{const_cast<char*>(text.data()), text.size()};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof attachedFd)]{};
   msghdr message{};
   message.msg_iov = &piece;
   message.msg_iovlen = 1;
-  if (attachedFd >= 0) {
-    message.msg_control = control;
-    message.msg_controllen = sizeof control;
-    auto* header = reinterpret_cast<cmsghdr*>(control);
-    header->cmsg_level = SOL_SOCKET;
-    header->cmsg_type = SCM_RIGHTS;
-    header->cmsg_len = CMSG_LEN(sizeof attachedFd);
-    std::memcpy(CMSG_DATA(header), &attachedFd, sizeof attachedFd);
-  }
+  message.msg_control = control;
+  message.msg_controllen = sizeof control;
+  auto* header = reinterpret_cast<cmsghdr*>(control);
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  header->cmsg_len = CMSG_LEN(sizeof attachedFd);
+  std::memcpy(CMSG_DATA(header), &attachedFd, sizeof attachedFd);
   const ssize_t sent = retryInterrupted([&] { return ::sendmsg(socket.get(), &message, MSG_NOSIGNAL); });
   return sent == static_cast<ssize_t>(text.size());
 }
