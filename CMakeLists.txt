@@ -81,6 +81,13 @@ foreach(target vmfork vmfork-simulator vmfork-agent)
   endif()
 endforeach()
 
+# Most of a file's compile time goes into the standard headers, so an instrumented build reads them once for many.
+foreach(target vmfork vmfork-core vmfork-disk-core)
+  if(VMFORK_SANITIZE AND TARGET ${target})
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 32)
+  endif()
+endforeach()
+
 # The published package has no tests.
 find_package(GTest QUIET)
 if(GTest_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/test/native/CMakeLists.txt)

@@ -5,10 +5,12 @@ set -euo pipefail
 # Programs that only CI needs, and that package.json should not bring to every contributor.
 tools=$PWD/build-ci/tools
 export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH
+# The package's steps compile the same sources twice more, in other directories.
+export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$PWD/build-ci/ccache CCACHE_BASEDIR=/ CCACHE_NOHASHDIR=1
 
 step_system() {
   local packages=(
-    build-essential python3 python3-pip git cmake libgtest-dev clang-format clang-tidy shellcheck
+    build-essential ccache python3 python3-pip git cmake libgtest-dev clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
     kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
   )

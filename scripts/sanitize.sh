@@ -5,8 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/node_modules/.bin:$PATH
 
-address_tests=(test/memory/{discards,failures,fork,images,server,views} test/contract/http test/vm/disks)
-thread_tests=(test/memory/{discards,failures,fork,server} test/vm/disks)
+vm_tests=(test/vm/{disks,model,parent-end,sharing.test})
+address_tests=(test/memory/{discards,failures,fork,images,server,views} test/contract/http "${vm_tests[@]}")
+thread_tests=(test/memory/{discards,failures,fork,server} "${vm_tests[@]}")
 # A Firecracker that a test starts inherits the preloaded runtime, whose system calls its seccomp filter forbids.
 without_firecracker='^(?!Firecracker|.* on Firecracker)'
 

@@ -1,7 +1,7 @@
 // The baseline's process: a host that has nothing to do but to pause its one VM.
 import { Host } from 'vmfork';
+import { answer } from '../second-process.js';
 import { Bystander, type PauseRequest } from './bystander.js';
-import { answer } from './second-process.js';
 
 const [firecracker, dir] = process.argv.slice(2);
 const opening = Host.open({ firecracker, dir });

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Fork, Host, type HostOptions, type Vm } from 'vmfork';
 import { mib, probeOf } from '../guest.js';
-import { answer } from './second-process.js';
+import { answer } from '../second-process.js';
 
 export interface MemoryPlan {
   host: HostOptions;

@@ -4,9 +4,9 @@ import { bootVm, probeOf } from '../guest.js';
 import { type Lab, openHost } from '../lab.js';
 import { atMost, type SuiteResult } from '../results.js';
 import { summariseEach } from '../sampling.js';
+import { SecondProcess } from '../second-process.js';
 import { beside } from './loops.js';
 import type { BudgetUse, MemoryPlan } from './memory-main.js';
-import { SecondProcess } from './second-process.js';
 
 type MemoryUse = BudgetUse & Record<'peakMiB' | 'closedMiB', number>;
 
@@ -28,7 +28,7 @@ export async function memoryUnderWrites(lab: Lab): Promise<SuiteResult> {
   }
   // What earlier suites left in this process would hide a growth of 10%.
   const measure = async (rewriting: boolean): Promise<MemoryUse> => {
-    await using fresh = new SecondProcess<MemoryPlan, BudgetUse>('./memory-main.js');
+    await using fresh = new SecondProcess<MemoryPlan, BudgetUse>('./busy/memory-main.js');
     const host = { firecracker: lab.firecracker, dir: opened.host.dir };
     const plan = { host, snapshot, guests, forks, rewrittenMiB: rewriting ? rewrittenMiB : 0 };
     let peakMiB = 0;

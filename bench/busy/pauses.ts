@@ -6,9 +6,9 @@ import { bootVm, mib, probeOf } from '../guest.js';
 import { effort, type Lab, openDefaultHost, scratch } from '../lab.js';
 import { atMost, type Row, type SuiteResult, type Target } from '../results.js';
 import { inTurns, repeat, summarise } from '../sampling.js';
+import { SecondProcess } from '../second-process.js';
 import { Bystander, type Pause, type PauseRequest } from './bystander.js';
 import { beside, bootMany, forking, type Step } from './loops.js';
-import { SecondProcess } from './second-process.js';
 
 /** Takes one sample in each process. */
 type TakePair = () => Promise<void>;
@@ -41,7 +41,7 @@ export async function pausesUnderLoad(lab: Lab): Promise<SuiteResult> {
   }
   const here = await Bystander.restore(host);
   const residents = new Set(host.vms.list());
-  await using second = new SecondProcess<PauseRequest, Pause>('./bystander-main.js', [
+  await using second = new SecondProcess<PauseRequest, Pause>('./busy/bystander-main.js', [
     lab.firecracker,
     host.dir,
   ]);

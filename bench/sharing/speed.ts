@@ -91,7 +91,7 @@ export async function measureSpeed(lab: Lab): Promise<SuiteResult> {
     forkOf16(host, snapshot, mib, memory),
   );
   lab.progress('sweeps');
-  const swept = await byMode(['shared', 'lazy', 'mapped'], effort(lab, 9), (memory) =>
+  const swept = await byMode(['shared', 'lazy', 'mapped'], effort(lab, 5), (memory) =>
     sweeps(host, parent, mib, memory),
   );
 
@@ -116,9 +116,9 @@ export async function measureSpeed(lab: Lab): Promise<SuiteResult> {
         "The first sibling's sweep of reads, over the File back end",
         over('mapped', 'firstReadUs'),
       ),
-      atMost(1.1, "A later sibling's", over('mapped', 'laterReadUs')),
+      atMost(1.1, "A later sibling's sweep of reads", over('mapped', 'laterReadUs')),
       atMost(1.5, "The first sibling's sweep of writes, over lazy", over('lazy', 'firstWriteUs')),
-      atMost(1.5, "A later sibling's", over('lazy', 'laterWriteUs')),
+      atMost(1.5, "A later sibling's sweep of writes", over('lazy', 'laterWriteUs')),
       atMost(1.5, 'The same, over pages that its siblings share', over('lazy', 'writeAfterReadUs')),
     ],
   };

@@ -205,6 +205,8 @@ export interface Addon {
   tryKernelSharing(): Promise<void>;
   guestCounters(guest: Handle<'guest'>): NativeCounters;
   protectAhead(guest: Handle<'guest'>): Promise<void>;
+  startListing(guest: Handle<'guest'>): Promise<void>;
+  markFree(guest: Handle<'guest'>, pages: readonly { first: number; count: number }[]): Promise<void>;
   freeze(guest: Handle<'guest'>, target: NativeTarget): Promise<Image>;
   mapLazily(image: Image, firstPage: number, pages: number, options: NativeGuestOptions): NativeView;
   mapFile(file: Handle<'file'>, firstPage: number, pages: number): NativeView;

@@ -3,7 +3,7 @@ import { VmforkError } from '../base/errors.js';
 import { holding, native } from '../base/native.js';
 import type { Handle, NativeGuest, SharedPages } from '../base/native-types.js';
 import { abortable, ended, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
-import { checkTarget, type LayerTarget } from './options.js';
+import { type ByteRange, checkTarget, type LayerTarget, pageBytes } from './options.js';
 import { type GuestStats, statsOf } from './stats.js';
 
 export interface FreezeOptions extends LayerTarget, WaitOptions {}
@@ -90,6 +90,21 @@ export class ServedGuest<Image extends Drainable> implements AsyncDisposable {
   async protectAhead(options: WaitOptions = {}): Promise<void> {
     const { signal } = checkOptions('options', options, ['signal']);
     await abortable(native().protectAhead(this.handle), signal);
+  }
+
+  /**
+   * @internal Later captures hold zeros for what the running guest lists as unused. What it writes to while
+   * it lists, or afterwards, is kept. Calls must take turns.
+   */
+  async leaveOut(list: () => AsyncIterable<readonly ByteRange[]>): Promise<void> {
+    await native().startListing(this.handle);
+    for await (const ranges of list()) {
+      const pages = ranges.map(({ offset, length }) => {
+        const first = Math.ceil(offset / pageBytes);
+        return { first, count: Math.max(0, Math.floor((offset + length) / pageBytes) - first) };
+      });
+      await native().markFree(this.handle, pages);
+    }
   }
 
   /** Captures the memory of a paused guest, after its vmstate was saved. It may resume once this resolves. */

@@ -18,6 +18,9 @@ import type { Overrides } from './options.js';
 import { prepareRoot } from './root-drives.js';
 import { checkHost, Sandbox } from './sandbox.js';
 
+/** Linux reports only free runs of 2 MiB by default. These are 64 KiB, from Linux 6.2. */
+const reportingArgs = ' page_reporting.page_reporting_order=4';
+
 /**
  * Boots a Linux guest once, sets it up, and keeps it as a named snapshot for `Sandbox.create`. That depends on
  * no file outside the store. A failure leaves only converted layers behind, for the next build or `gc`.
@@ -85,7 +88,7 @@ async function boot(host: Host, options: BuildImageOptions, overrides: Overrides
     const { memoryMiB = defaultMemoryMiB, vcpus, network, limits, bootTimeoutMs } = options;
     const balloon = options.balloon ?? (await staysLiveWithBalloon(host, signal));
     const vm = await host.boot({
-      ...{ kernel, initrd, bootArgs: bootArgs + overlay, drives },
+      ...{ kernel, initrd, bootArgs: bootArgs + overlay + (balloon ? reportingArgs : ''), drives },
       ...{ memoryMiB, vcpus, network, limits, balloon, vsock: true, entropy: true },
       ready: 'vmfork-agent ready',
       readyTimeoutMs: bootTimeoutMs,

@@ -6,7 +6,7 @@ import { abortable } from '../base/waiting.js';
 import type { Vm } from '../index.js';
 import { AgentClient } from './agent/client.js';
 import { dialVsock } from './agent/dial.js';
-import { listFreeSpace } from './agent/free-space.js';
+import { listFreeMemory, listFreeSpace } from './agent/free-space.js';
 import { Session } from './agent/session.js';
 import { checkLimits } from './agent/settings.js';
 import { hasLabel, type Label, readLabel, toLabels } from './label.js';
@@ -115,17 +115,19 @@ export class VmClient extends AgentClient {
   }
 
   /** It only saves storage, so a guest that cannot answer in time is stored as it is. */
-  async #dropFreeSpace({ disks }: Vm['run'], callerSignal: AbortSignal): Promise<void> {
-    const disk = disks.list.find(({ drive }) => drive.id === 'disk')?.writable;
-    if (!disk?.discard) return;
+  async #dropFreeSpace({ disks, guest, tracker }: Vm['run'], callerSignal: AbortSignal): Promise<void> {
     using linked = linkSignals(callerSignal, AbortSignal.timeout(maxFreeSpaceMs));
     const { signal } = linked;
-    await this.uninterrupted(async () =>
-      disk.discard?.(() => listFreeSpace(this.session, signal), signal),
-    ).catch((error) => {
-      if (!callerSignal.aborted && !hasCode(error, 'UNSUPPORTED_VERSION'))
-        report("asking for a guest's free space", error);
-    });
+    const ask = (what: string, work: () => Promise<void> | undefined): Promise<void> =>
+      this.uninterrupted(async () => work()).catch((error) => {
+        if (!callerSignal.aborted && !hasCode(error, 'UNSUPPORTED_VERSION'))
+          report(`asking for a guest's free ${what}`, error);
+      });
+    const disk = disks.list.find(({ drive }) => drive.id === 'disk')?.writable;
+    await ask('space', () => disk?.discard?.(() => listFreeSpace(this.session, signal), signal));
+    // Without tracking, nothing would tell which of those pages the guest takes into use again.
+    if (tracker.whyNotLive === undefined)
+      await ask('memory', () => guest?.leaveOut(() => listFreeMemory(this.session, signal)));
   }
 
   #beforeCapture(): void {

@@ -250,6 +250,8 @@ export class Run implements RunFields {
     const { error: killedFor, ...status } = await this.vmm.exited;
     this.#enter('ended');
     const intent = this.#intent;
+    // Under a wrapper that does not exec it, Firecracker is another process than the one that has ended.
+    await this.guest?.close();
     const error =
       this.#diskFailure ??
       killedFor ??

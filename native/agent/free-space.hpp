@@ -8,4 +8,7 @@ namespace vmfork::agent {
 // none.
 Reply listFreeSpace(int fileSystem, const Request& request);
 
+// The same for the kernel's free memory, by physical address and in whole blocks of 64 KiB.
+Reply listFreeMemory(const Request& request);
+
 }  // namespace vmfork::agent

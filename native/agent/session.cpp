@@ -135,6 +135,7 @@ const std::map<std::string, Session::Operation>& Session::operations() {
       {"setTime", [](Session& s, Request& r, bool) -> Answer { return s.os_.setTime(r); }},
       {"network", [](Session& s, Request& r, bool) -> Answer { return s.os_.configureNetwork(r); }},
       {"sync", [](Session& s, Request&, bool) -> Answer { return s.os_.flush(); }},
+      {"freeMemory", [](Session&, Request& r, bool) -> Answer { return listFreeMemory(r); }},
       {"freeSpace", [](Session&, Request& r, bool) -> Answer { return listFreeSpace(writableDisk(), r); }},
       {"ping", [](Session&, Request&, bool) -> Answer { return Reply{}; }},
   };

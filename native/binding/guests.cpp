@@ -170,6 +170,26 @@ Napi::Value protectAhead(const Arguments& arguments, Runtime& runtime) {
   });
 }
 
+Napi::Value startListing(const Arguments& arguments, Runtime& runtime) {
+  return runtime.run(arguments.Env(), runtime.engine.pauses, [guest = unwrap<Guest>(arguments[0])] {
+    guest->startListing();
+    return Delivery();
+  });
+}
+
+Napi::Value markFree(const Arguments& arguments, Runtime& runtime) {
+  auto ranges = listOf(arguments[1], [](const Napi::Value& value) {
+    const auto range = value.As<Napi::Object>();
+    return PageRange{static_cast<PageNumber>(integerOf(range.Get("first"))),
+                     static_cast<uint32_t>(integerOf(range.Get("count")))};
+  });
+  return runtime.run(arguments.Env(), runtime.engine.pauses,
+                     [guest = unwrap<Guest>(arguments[0]), ranges = std::move(ranges)] {
+                       guest->markFree(ranges);
+                       return Delivery();
+                     });
+}
+
 Napi::Value freeze(const Arguments& arguments, Runtime& runtime) {
   return runtime.run(arguments.Env(), runtime.engine.pauses,
                      [guest = unwrap<Guest>(arguments[0]), target = targetOf(arguments[1])] {
@@ -236,6 +256,8 @@ void exportGuests(Exports& exports) {
   exports.add("tryKernelSharing", trySharing);
   exports.add("guestCounters", guestCounters);
   exports.add("protectAhead", protectAhead);
+  exports.add("startListing", startListing);
+  exports.add("markFree", markFree);
   exports.add("freeze", freeze);
   exports.add("mapLazily", mapLazily);
   exports.add("mapFile", mapFile);

@@ -61,14 +61,14 @@ class Pause {
       // Firecracker fsyncs every drive inside the pause, and this leaves it little to do.
       disks_.emplace_back(disk).source.sync();
     }
-    if (plan_.guest && !plan_.waitsForDrain) holdExit();
+    if (plan_.guest && !plan_.waitsForDrain) prepareHold();
     if (plan_.guest) plan_.guest->protectAhead();
     throwIfCancelled();
   }
 
-  void holdExit() {
+  void prepareHold() {
     try {
-      hold_ = plan_.guest->holdExit();
+      hold_ = plan_.guest->prepareHold();
     } catch (...) {
       result_.whyNotHeld = currentError().what();
     }

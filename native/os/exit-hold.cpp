@@ -6,7 +6,7 @@ namespace vmfork {
 namespace {
 
 // No descriptor tells of a stop, and a wait for one could not be ended. So a signal is this late at most.
-constexpr auto kLookPeriod = std::chrono::milliseconds(5);
+constexpr auto kPeekPeriod = std::chrono::milliseconds(5);
 // A thread's tracees are let go a moment after it can be joined.
 constexpr auto kHandOverTime = std::chrono::milliseconds(200);
 
@@ -26,18 +26,25 @@ ExitHold::~ExitHold() {
   if (thread_.joinable()) thread_.join();
 }
 
-ExitHold::Token ExitHold::take() {
-  const std::lock_guard turn(takeMutex_);
+ExitHold::Token ExitHold::count(size_t& counter, Token alongside) {
   std::unique_lock lock(mutex_);
-  ++tokens_;
-  const bool isTracing = isTracing_;
+  ++counter;
   lock.unlock();
-  Token token(this, [self = shared_from_this()](void*) {
-    const std::lock_guard relock(self->mutex_);
-    --self->tokens_;
-    self->changed_.notify_one();
-  });
-  if (isTracing) return token;
+  return {this, [self = shared_from_this(), &counter, alongside = std::move(alongside)](void*) {
+            const std::lock_guard relock(self->mutex_);
+            --counter;
+            self->changed_.notify_one();
+          }};
+}
+
+ExitHold::Token ExitHold::keep(Token prepared) {
+  return prepared ? count(keepers_, std::move(prepared)) : nullptr;
+}
+
+ExitHold::Token ExitHold::prepare() {
+  const std::lock_guard turn(prepareMutex_);
+  Token token = count(tokens_, nullptr);
+  if (const std::lock_guard lock(mutex_); isTracing_) return token;
 
   const bool followsAnother = thread_.joinable();
   if (followsAnother) thread_.join();
@@ -70,7 +77,7 @@ void ExitHold::trace(std::promise<void>& seized, bool followsAnother) {
   std::unique_lock lock(mutex_);
   isTracing_ = true;
   seized.set_value();
-  while (!changed_.wait_for(lock, kLookPeriod, [this] { return !isWanted(); })) {
+  while (!changed_.wait_for(lock, kPeekPeriod, [this] { return !isWanted(); })) {
     lock.unlock();
     if (!hasEnded_) passOnStop();
     lock.lock();

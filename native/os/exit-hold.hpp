@@ -20,27 +20,31 @@ class ExitHold : public std::enable_shared_from_this<ExitHold> {
   ExitHold& operator=(const ExitHold&) = delete;
   ~ExitHold();
 
-  // Throws if the process may not be traced.
-  Token take();
+  // Starts to trace it, which takes a moment, or throws. That alone does not keep a process that has ended.
+  Token prepare();
+  // Given the result of `prepare`, this does.
+  Token keep(Token prepared);
   bool hasEnded() const { return hasEnded_; }
   // Lets the process go, whatever tokens there are and will be.
   void abandon();
 
  private:
   void trace(std::promise<void>& seized, bool followsAnother);
+  Token count(size_t& counter, Token alongside);
   void passOnStop();
-  bool isWanted() const { return tokens_ > 0 && !isAbandoned_ && !isStopping_; }
+  bool isWanted() const { return (hasEnded_ ? keepers_ : tokens_) > 0 && !isAbandoned_ && !isStopping_; }
 
   const std::shared_ptr<Process> process_;
   const Cancelled& isStopping_;
   const Task onEnded_;
   std::atomic<bool> hasEnded_ = false;
 
-  std::mutex takeMutex_;  // guards the thread, and comes before the other
+  std::mutex prepareMutex_;  // guards the thread, and comes before the other
   std::thread thread_;
   std::mutex mutex_;
   std::condition_variable changed_;
   size_t tokens_ = 0;
+  size_t keepers_ = 0;
   bool isTracing_ = false;
   bool isAbandoned_ = false;
 };

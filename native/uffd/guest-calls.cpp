@@ -5,7 +5,6 @@
 namespace vmfork {
 namespace {
 
-constexpr auto kRoomDelay = std::chrono::milliseconds(1);
 constexpr auto kEndingTimeout = std::chrono::seconds(30);
 constexpr long kReleaseMemory = 448;  // process_mrelease, from Linux 5.15
 
@@ -35,9 +34,9 @@ void Guest::watchCalls() {
 
 // Whoever else reaps a process would take our stops for its exit. And without a notifier, a Firecracker whose
 // guest reboots would unmap the memory before it came to the stop.
-ExitHold::Token Guest::holdExit() {
+ExitHold::Token Guest::prepareHold() {
   if (!process_->notifier()) throw Error("UNSUPPORTED", process_->whyNoNotifier());
-  return exitHold_->take();
+  return exitHold_->prepare();
 }
 
 bool Guest::answer(const Notifier::Call& call) {
@@ -84,7 +83,7 @@ bool Guest::tryEnding() {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<GuestReader> reader = reader_;
   lock.unlock();
-  const ExitHold::Token hold = holdExit();
+  const ExitHold::Token hold = exitHold_->keep(prepareHold());
   process_->kill();
   for (const auto deadline = Clock::now() + kEndingTimeout; !exitHold_->hasEnded();) {
     if (process_->hasExited() || !reader) return false;

@@ -71,6 +71,20 @@ void Guest::protectCooledBlocks() {
   }
 }
 
+void Guest::startListing() {
+  protectInSlices(std::nullopt);
+  const std::lock_guard lock(mutex_);
+  pages_.startListing();
+}
+
+void Guest::markFree(std::span<const PageRange> ranges) {
+  for (const PageRange range : ranges) {
+    faultWaits_.wait(true);
+    const std::lock_guard lock(mutex_);
+    for (const Layout::Region& region : layout_.regions()) pages_.markFree(range.within(region.pages));
+  }
+}
+
 ImagePtr Guest::freeze(LayerTarget target, ExitHold::Token hold) {
   if (!whyUntracked_.empty()) {
     throw Error("LIVE_UNAVAILABLE", "This guest cannot be frozen: " + whyUntracked_ + ".");
@@ -100,7 +114,7 @@ ImagePtr Guest::capture(const ImagePtr& below, LayerTarget target, ExitHold::Tok
     lock.unlock();
     guest->engine_.dispose(std::move(former));
   };
-  auto frozen = std::make_shared<FrozenMemory>(reader_, std::move(hold), pages_.dirty(),
+  auto frozen = std::make_shared<FrozenMemory>(reader_, exitHold_->keep(std::move(hold)), pages_.dirty(),
                                                pages_.dirtyContents(), onSettled);
   ImagePtr image = Image::capture(below, frozen, std::move(target), engine_.scheduler, Engine::kResumeTime);
   image->ancestry().descendFrom(below->ancestry(), pages_.dirty(), pages_.written());

@@ -9,8 +9,6 @@ namespace {
 constexpr int kBatchesPerTurn = 8;
 // Prefetching pauses this often to look for new faults.
 constexpr uint32_t kPagesBetweenLooks = 16;
-// A write that found no room for the old bytes is tried again after this long.
-constexpr auto kRoomDelay = std::chrono::milliseconds(1);
 
 }  // namespace
 

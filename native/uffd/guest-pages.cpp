@@ -47,7 +47,8 @@ GuestPages::GuestPages(const Userfault& userfault, const Layout& layout, const C
       table_(blockCount_ * sizeof(Block)),
       blocks_(reinterpret_cast<Block*>(table_.data())),
       dirty_(blockCount_),
-      writable_(blockCount_) {}
+      writable_(blockCount_),
+      writtenSinceListing_(blockCount_) {}
 
 bool GuestPages::install(BlockNumber block, PageMask pages, PageBuffer bytes, bool forWriting,
                          PageMask tripwire) {
@@ -136,7 +137,8 @@ bool GuestPages::makeWritable(BlockNumber block) {
   if (!preserved) return false;
   counters_.preservedPages += *preserved;
   Block& state = blocks_[block];
-  state.isDelayed = false;
+  state.isDelayed = state.isFree = false;
+  writtenSinceListing_.add(block);
   state.rewrites = dirty_.has(block) ? std::min<uint8_t>(state.rewrites + 1, kCoolingTicks.size()) : 0;
   if (state.rewrites < kCoolingTicks.size()) {
     state.due = currentTick() + kCoolingTicks[state.rewrites];
@@ -165,6 +167,18 @@ void GuestPages::discard(PageRange range) {
   }
   everDiscarded_ = true;
   counters_.discardedPages += range.count;
+}
+
+void GuestPages::markFree(PageRange range) {
+  for (BlockNumber block = range.firstBlock(); block < range.endBlock(); ++block) {
+    Block& state = blocks_[block];
+    const bool isZeros = state.isFree || (state.present == 0 && state.discarded == kWholeBlock);
+    if (range.maskIn(block) != kWholeBlock || writtenSinceListing_.has(block) || isZeros) continue;
+    if (wasAlwaysZeros(block)) continue;
+    state.isFree = true;
+    state.discarded |= ~state.present;
+    markDirty(block);
+  }
 }
 
 bool GuestPages::wasAlwaysZeros(BlockNumber block) const {
@@ -247,7 +261,9 @@ bool GuestPages::confirmRefills() {
 std::vector<FrozenMemory::Contents> GuestPages::dirtyContents() const {
   std::vector<FrozenMemory::Contents> contents(blockCount_);
   for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
-    contents[block] = {blocks_[block].present, blocks_[block].discarded, blocks_[block].mapped};
+    const Block& state = blocks_[block];
+    contents[block] = state.isFree ? FrozenMemory::Contents{.zeros = kWholeBlock}
+                                   : FrozenMemory::Contents{state.present, state.discarded, state.mapped};
   }
   return contents;
 }
@@ -255,7 +271,7 @@ std::vector<FrozenMemory::Contents> GuestPages::dirtyContents() const {
 BlockSet GuestPages::written() const {
   BlockSet written(blockCount_);
   for (BlockNumber block = dirty_.next(0); block != BlockSet::kNone; block = dirty_.next(block + 1)) {
-    if (blocks_[block].present != 0) written.add(block);
+    if (blocks_[block].present != 0 && !blocks_[block].isFree) written.add(block);
   }
   return written;
 }

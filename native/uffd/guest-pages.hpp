@@ -48,6 +48,11 @@ class GuestPages {
   // A fault shows that the page is absent, whatever was recorded: a discard can land after a later fill.
   void doubt(PageNumber page);
 
+  // Between these two, the guest says which blocks it does not use. Those that nothing has written to since
+  // the first are zeros in later captures, until something does.
+  void startListing() { writtenSinceListing_ = writable_; }
+  void markFree(PageRange range);
+
   // Protects one slice of the blocks at or after `from`: all writable ones, or those that are due.
   // Returns where to go on, or kNone.
   BlockNumber protectSlice(BlockNumber from, std::optional<Tick> dueBy);
@@ -70,6 +75,7 @@ class GuestPages {
     PageMask discarded;  // these read as zeros, not as the image
     Tick due;            // when to protect it again
     uint8_t rewrites;    // how often that was in vain since the last capture
+    bool isFree;         // its present pages do not matter
     bool isDelayed;      // a write to it has found no room
   };
 
@@ -90,6 +96,7 @@ class GuestPages {
   Block* const blocks_;
   BlockSet dirty_;
   BlockSet writable_;
+  BlockSet writtenSinceListing_;
   bool cooling_ = false;
   bool everDiscarded_ = false;
 };

@@ -53,12 +53,13 @@ bool Guest::mapOffered(Fill request, bool isForFault) {
   if (!image || open == 0 || wasCompared) return false;
   lock.unlock();
 
-  const PageMask offered = open & share_->offer(block, *image);
+  const PageMask offered = open & share_->offer(block, *image, open == whole.maskIn(block));
   if (offered == 0) return false;
   lock = lockForFault();
   // Only a fault's own block, since the request to write may mean nothing, and a guess of it even less.
   if (isForFault && request.forWriting) pages_.makeWritable(block);
-  forEachRun(block, offered & pages_.absentOf(whole), [&](PageRange run) { pages_.map(run); });
+  forEachRun(block, offered & pages_.absentOf(whole) & ~pages_.discardedIn(block),
+             [&](PageRange run) { pages_.map(run); });
   if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);
   return pages_.absentOf(request.pages) == 0;
 }
@@ -79,9 +80,11 @@ PageRange Guest::spareTripwire(PageNumber page, PageRange range) {
     if (pages_.isWritable(blockOf(page))) prefetcher_.expectWrites(planWrites(pages_, page, region));
     return range;
   }
-  const bool isAtFront = range.end() < region.end() && pages_.presentIn(range.endBlock()) == 0;
-  const bool sweeps = page % kBlockPages == 0 && page > region.first && pages_.isWritable(blockOf(page) - 1);
-  return isAtFront && sweeps ? PageRange{range.first, range.count - std::popcount(kTripwire)} : range;
+  if (page % kBlockPages != 0 || page == region.first || !pages_.isWritable(blockOf(page) - 1)) return range;
+  for (BlockNumber next = blockOf(page) + 1; next <= range.endBlock() && next < region.endBlock(); ++next) {
+    if (pages_.presentIn(next) == 0) return {page, firstPageOf(next) - page - std::popcount(kTripwire)};
+  }
+  return range;
 }
 
 }  // namespace vmfork

@@ -41,8 +41,11 @@ class Guest : public std::enable_shared_from_this<Guest> {
 
   // Shortens a coming freeze. The guest may be running.
   void protectAhead();
-  // Keeps its memory readable should it end. It throws where that cannot be done.
-  ExitHold::Token holdExit();
+  // Around the guest's listing of its free memory, which later captures then hold as zeros.
+  void startListing();
+  void markFree(std::span<const PageRange> ranges);
+  // For a freeze whose memory must stay readable should the guest end. It throws where that cannot be done.
+  ExitHold::Token prepareHold();
   // The guest must be paused. With a hold, the capture outlives it.
   ImagePtr freeze(LayerTarget target, ExitHold::Token hold = {});
   // Lets it end without waiting for its drains, which then fail.
@@ -53,6 +56,9 @@ class Guest : public std::enable_shared_from_this<Guest> {
   void close(const Outcome::Failure& failure = {});
 
  private:
+  // A write or a discard that found no room for the old bytes is tried again after this long.
+  static constexpr auto kRoomDelay = std::chrono::milliseconds(1);
+
   Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfault, Layout layout, ImagePtr image,
         const GuestOptions& options, std::optional<GuestReader::Shared> shared);
   std::string startTracking(bool wanted, bool isShared) const;

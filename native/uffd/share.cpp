@@ -17,11 +17,11 @@ bool Share::tryUse(BlockNumber block) {
   return used_.has(block);
 }
 
-PageMask Share::offer(BlockNumber block, const Image& image) {
+PageMask Share::offer(BlockNumber block, const Image& image, bool isUntouched) {
   const PageRange range = PageRange::ofBlocks(block).within(whole_);
   const bool isHeld = tryUse(block);
   if (isHeld && !isChanged(block)) return range.maskIn(block);
-  if (!isHeld && (isChanged(block) || pages_->isZeros(block))) return 0;
+  if (!isHeld && (isChanged(block) || !isUntouched || pages_->isZeros(block))) return 0;
 
   alignas(kPageBytes) std::array<std::byte, 2 * kBlockBytes> bytes;
   const PageBuffer ours{bytes.data(), range.first};

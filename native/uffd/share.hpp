@@ -18,8 +18,9 @@ class Share {
 
   // Returns whether the file holds the block, and then keeps it there.
   bool tryUse(BlockNumber block);
-  // Which pages of a block the file has as `image` has them. It stocks an unchanged block that it lacks.
-  PageMask offer(BlockNumber block, const Image& image);
+  // Which pages of a block the file has as `image` has them. It stocks an unchanged block that it lacks,
+  // but only if the guest has nothing of its own there, which a later capture would have put into `image`.
+  PageMask offer(BlockNumber block, const Image& image, bool isUntouched);
   // Lets go of those blocks in the range that pass the test.
   void release(PageRange range, const std::function<bool(BlockNumber)>& test);
 

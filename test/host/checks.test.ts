@@ -23,7 +23,7 @@ test('every check is made, each failure says what is lost, and nothing is left b
   vi.stubEnv('TMPDIR', dir);
   const checks = await check({ dir: join(dir, 'not/yet'), firecracker: simulator });
   expect(Object.keys(checks).join(' ')).toBe(
-    'addon firecracker kvm store userfaultfd write-protect live-fork vm-creation fuse reflinks limits cgroups oom-kills network sandboxes image-tools',
+    'addon firecracker kvm store userfaultfd write-protect live-fork shared-memory parent-exit vm-creation fuse reflinks limits cgroups oom-kills network sandboxes image-tools',
   );
   expect([checks.addon.ok, checks.firecracker.ok, checks.store.ok]).toEqual([true, true, true]);
   for (const { name, ok, lost } of Object.values(checks)) expect(lost === undefined, name).toBe(ok);

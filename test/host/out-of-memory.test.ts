@@ -1,5 +1,6 @@
 // When memory runs out, the kernel takes a child, and the child says why it ended.
 import { expect, test } from 'vitest';
+import { whyNoSharing } from '../vm/kernel.js';
 import { childOf, expectSeeds, hostWithVm, onEachBench, sumOf, testUnless } from '../vm/setup.js';
 import { runProgram } from '../vm/system.js';
 import { memoryCgroup, whyNoCgroup } from './cgroup.js';
@@ -10,7 +11,7 @@ onEachBench((binary) => {
       const parent = await boot(host, { memoryMiB: 64 });
       const sum = (vm) => new Probe(vm).checksum({ mib: 48 });
       await new Probe(parent).fill({ mib: 48, seed: 2 });
-      const fork = await parent.fork({ count: 12 });
+      const fork = await parent.fork({ count: 12, memory: 'lazy' });
       await fork.drained;
       const fateOf = (child) => child.exited.then(({ reason, error }) => reason + ' ' + error?.code);
       const fates = await Promise.all(fork.children.map((child) => sum(child).catch(() => fateOf(child))));
@@ -30,6 +31,27 @@ onEachBench((binary) => {
       reason: 'exited',
     });
   });
+
+  testUnless(
+    whyNoCgroup || whyNoSharing,
+    'the same children fit when they share, and admission counts one copy',
+    async () => {
+      const body = `const host = await open();
+      const parent = await boot(host, { memoryMiB: 64 });
+      await new Probe(parent).fill({ mib: 48, seed: 2 });
+      const fork = await parent.fork({ count: 12 });
+      await fork.drained;
+      const before = (await host.stats()).availableBytes;
+      const sums = await Promise.all(fork.children.map((child) => new Probe(child).checksum({ mib: 48 })));
+      const takenMiB = (before - (await host.stats()).availableBytes) / 2 ** 20;
+      await host.close();
+      report({ sums: [...new Set(sums)], takenMiB });`;
+      const { sums, takenMiB } = await runProgram(binary, body, memoryCgroup(384));
+      expect(sums).toEqual([sumOf(2, 0, 48)]);
+      expect(takenMiB).toBeGreaterThan(36);
+      expect(takenMiB).toBeLessThan(96);
+    },
+  );
 
   test('a child that somebody kills is not blamed on memory', async () => {
     const { vm } = await hostWithVm(binary);

@@ -2,13 +2,13 @@
 import { execFileSync } from 'node:child_process';
 import * as fs from 'node:fs';
 import { join } from 'node:path';
-import { beforeAll, expect, onTestFinished, test, vi } from 'vitest';
+import { beforeAll, expect, onTestFinished, test } from 'vitest';
 import type { Host } from 'vmfork';
 import { buildImage } from 'vmfork/sandbox';
 import { findTool } from '#lib/base/run-tool.js';
 import { scratch } from '../images/harness.js';
-import { fixtures, guestTimeoutMs, isEmulated, runDir } from './fixtures.js';
-import { create, openHost, patient, patientBuild, sh } from './sandboxes.js';
+import { fixtures, isEmulated, runDir } from './fixtures.js';
+import { create, openHost, patient, patientBuild } from './sandboxes.js';
 
 const built = { steps: [] as string[], output: '' };
 let host: Host;
@@ -24,7 +24,7 @@ beforeAll(async () => {
   fs.writeFileSync(join(from, 'etc/vmfork/image.json'), JSON.stringify(config));
   await buildImage(host, {
     ...{ from, name: 'busybox', kernel: fixtures().vmlinux, ...patientBuild },
-    ...{ memoryMiB: 192, diskMiB: 16, balloon: true },
+    ...{ memoryMiB: 192, diskMiB: 16 },
     setup: ['echo $GREETING', (box) => box.files.write('prepared', 'by a function')],
     onProgress: ({ step }) => built.steps.push(step),
     onOutput: (text) => (built.output += text),
@@ -39,26 +39,6 @@ test("a sandbox of a built image has the image's ENV, WORKDIR, USER and set-up",
   const box = await create(host, 'busybox');
   const { stdout } = await box.commands.run('echo $GREETING $PWD $(id -u) $(cat prepared)', patient);
   expect(stdout).toBe('hello /srv 1234 by a function\n');
-});
-
-test('a balloon gives freed memory back to the host, and its sandbox forks by copy', async () => {
-  const box = await create(host, 'busybox');
-  const residentMiB = () =>
-    Number(/^RssAnon:\s+(\d+)/m.exec(fs.readFileSync(`/proc/${box.pid}/status`, 'utf8'))?.[1]) / 1024;
-  await box.files.write('/dev/shm/kept', 'kept');
-  await sh(box, 'dd if=/dev/zero of=/dev/shm/ballast bs=1M count=32');
-  const full = residentMiB();
-  await box.files.remove('/dev/shm/ballast');
-  await vi.waitFor(() => expect(residentMiB()).toBeLessThan(full - 16), {
-    timeout: guestTimeoutMs,
-    interval: 500,
-  });
-  expect(box.stats().discardedBytes).toBeGreaterThan(16 << 20);
-
-  await expect(box.fork({ strategy: 'live' })).rejects.toMatchObject({ code: 'LIVE_UNAVAILABLE' });
-  await using fork = await box.fork();
-  expect(fork).toMatchObject({ strategy: 'copy', fallback: expect.stringContaining('balloon') });
-  expect(await sh(fork.children[0], 'cat /dev/shm/kept')).toBe('kept');
 });
 
 const reason = isEmulated

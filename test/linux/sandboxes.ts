@@ -1,5 +1,6 @@
 // One store for the whole run, so that each image is booted once.
 import { execFile } from 'node:child_process';
+import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
@@ -59,6 +60,11 @@ export async function create(host: Host, from: string, options: SandboxCreateOpt
 /** What a script prints. Under emulation, sh starts much sooner than bash. */
 export async function sh(box: Sandbox, script: string): Promise<string> {
   return (await box.commands.run(['sh', '-ec', script], patient)).stdout.trimEnd();
+}
+
+/** The guest memory that its Firecracker holds for itself. Pages of a root on pmem are not that. */
+export async function privateMiB({ pid }: Sandbox): Promise<number> {
+  return Number(/^RssAnon:\s+(\d+)/m.exec(await readFile(`/proc/${pid}/status`, 'utf8'))?.[1]) / 1024;
 }
 
 /** How far the guest's clock is outside the interval in which it was read, in ms. */

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import type { Sandbox } from 'vmfork/sandbox';
 import { fixtures, guestTimeoutMs } from './fixtures.js';
-import { create, debian, openHost } from './sandboxes.js';
+import { create, debian, openHost, privateMiB } from './sandboxes.js';
 
 const installed = '/usr/local/lib/python3*/dist-packages/toolz';
 const timeoutMs = 10 * guestTimeoutMs;
@@ -23,9 +23,24 @@ function change(index: number): string {
     sync`;
 }
 
+/** Of two children with default options, and of one with private pages. Each is read as its run ends. */
+async function privateMiBAfterPytest(parent: Sandbox): Promise<Record<'shared' | 'lazy', number[]>> {
+  const pytest = `cd /tmp; python3 -m pytest -q --assert=plain ${installed}/tests/test_recipes.py`;
+  const measure = async (options: object): Promise<number[]> => {
+    await using fork = await parent.fork(options);
+    const sizes = [];
+    for (const child of fork.children) {
+      expect(await run(child, pytest)).toMatch(/\d+ passed/);
+      sizes.push(Math.round(await privateMiB(child)));
+    }
+    return sizes;
+  };
+  return { shared: await measure({ count: 2 }), lazy: await measure({ memory: 'lazy' }) };
+}
+
 test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children that pass its tests on their own changes', {
   timeout: 3 * timeoutMs,
-}, async ({ skip }) => {
+}, async ({ annotate, skip }) => {
   const { wheels = skip('pip is not installed, so no wheels were fetched') } = fixtures();
   await using host = await openHost();
   const parent = await create(host, await debian(host));
@@ -38,6 +53,10 @@ test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children 
   expect(await run(parent, `cd /tmp/wheels; python3 "$(echo pip-*.whl)/pip" ${install}`)).toMatch(
     /Successfully installed .*pytest-.*toolz-/,
   );
+  const sizes = await privateMiBAfterPytest(parent);
+  await annotate(`Private MiB of each child after a small pytest run: ${JSON.stringify(sizes)}`);
+  expect(Math.max(...sizes.shared)).toBeLessThan(sizes.lazy[0]);
+
   const write =
     'chunk = b"data" * 2**18\nwith open("/tmp/large", "wb") as f:\n  for _ in range(1024): f.write(chunk)';
   await parent.commands.run(['python3', '-ISc', write], { timeoutMs });

@@ -192,7 +192,7 @@ class Handshakes : public EngineTest {
 TEST_F(Handshakes, MayArriveByteByByte) {
   Door door(engine, image, scratch.newPath());
   const Userfault userfault = Userfault::create();
-  userfault.watch({address, memory.size()}, false);
+  userfault.watch({address, memory.size()}, Userfault::Faults::Missing);
   const Descriptor socket = connect(door);
   ASSERT_TRUE(sendWithDescriptors(socket.get(), "[", std::array{userfault.fd()}));
   for (const char letter : text.substr(1)) {

@@ -111,7 +111,7 @@ test('a wrong option is named, and nothing is started or captured', async () => 
     [() => vm.fork({ count: 0 }), RangeError, 'count'],
     [() => vm.fork({ count: 1001 }), RangeError, 'count'],
     [() => vm.fork({ strategy: 'fast' }), RangeError, 'strategy'],
-    [() => vm.fork({ memory: 'shared' }), RangeError, 'memory'],
+    [() => vm.fork({ memory: 'eager' }), RangeError, 'memory'],
     [() => vm.fork({ fillBytes: 5000 }), RangeError, 'fillBytes'],
     [() => vm.fork({ signal: {} }), TypeError, 'signal'],
     [() => vm.fork({ each: async () => ({}) }), TypeError, 'async'],

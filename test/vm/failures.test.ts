@@ -2,8 +2,8 @@
 import { readdirSync, truncateSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
-import type { Vm } from 'vmfork';
 import { heldDrains } from '../memory/setup.js';
+import { reap, untilHeld } from './kernel.js';
 import {
   abortedAt,
   boot,
@@ -29,36 +29,42 @@ import {
 import { smallDisk, whyNoImageOf, whyNoMounts } from './system.js';
 
 onEachBench((binary) => {
-  test.each([
-    ['is killed from outside', (vm: Vm) => process.kill(vm.pid as number, 'SIGKILL'), 'exited'],
-    ['reboots', (vm: Vm) => probe(vm).reboot(), 'exited'],
-    ['is killed by force', (vm: Vm) => vm.kill({ force: true }), 'killed'],
-  ])(
-    'when a parent %s mid-drain, only what depends on it ends, with PARENT_LOST',
-    async (_, strike, reason) => {
-      const { host, vm: bystander } = await hostWithVm(binary);
-      const parent = await boot(host);
-      await probe(parent).fill({ seed: 2 });
-      const hold = await heldDrains();
-      const fork = await parent.fork({ count: 2 });
-      await hold.step();
-      const grandchild = await childOf(fork.children[0]);
-      await strike(parent);
-      await parent.exited;
-      hold.release();
-      await expectFailure(fork.drained, 'PARENT_LOST', /strategy 'copy'/);
-      expect((await parent.exited).reason).toBe(reason);
-      for (const child of [...fork.children, grandchild]) {
-        expect(await child.exited).toMatchObject({ reason: 'failed', error: { code: 'PARENT_LOST' } });
-        await expectFailure(child.fork(), 'INVALID_STATE', /before its capture was drained/);
-      }
-      await expectFailure(fork.snapshot.keep({ name: 'lost' }), 'PARENT_LOST');
-      await expectFailure(host.restore(fork.snapshot), 'PARENT_LOST');
-      await expectFailure(bystander.rollback(fork.snapshot), 'PARENT_LOST');
-      expect(await host.snapshots.list()).toEqual([]);
-      await expectSeeds(await childOf(bystander), 1);
-    },
-  );
+  test("if a parent's memory is reaped during a drain, only what depends on it ends, with PARENT_LOST", async () => {
+    const { host, vm: bystander } = await hostWithVm(binary);
+    const parent = await boot(host);
+    await probe(parent).fill({ seed: 2 });
+    const hold = await heldDrains();
+    const fork = await parent.fork({ count: 2 });
+    await hold.step();
+    const grandchild = await childOf(fork.children[0]);
+    process.kill(parent.pid as number, 'SIGKILL');
+    await untilHeld(parent);
+    await reap(parent);
+    hold.release();
+    await expectFailure(fork.drained, 'PARENT_LOST', /strategy 'copy'/);
+    expect((await parent.exited).reason).toBe('exited');
+    for (const child of [...fork.children, grandchild]) {
+      expect(await child.exited).toMatchObject({ reason: 'failed', error: { code: 'PARENT_LOST' } });
+      await expectFailure(child.fork(), 'INVALID_STATE', /before its capture was drained/);
+    }
+    await expectFailure(fork.snapshot.keep({ name: 'lost' }), 'PARENT_LOST');
+    await expectFailure(host.restore(fork.snapshot), 'PARENT_LOST');
+    await expectFailure(bystander.rollback(fork.snapshot), 'PARENT_LOST');
+    expect(await host.snapshots.list()).toEqual([]);
+    await expectSeeds(await childOf(bystander), 1);
+  });
+
+  test('a capture of a parent that has just been killed fails, once the drain before it has ended', async () => {
+    const { vm: parent } = await hostWithVm(binary);
+    const hold = await heldDrains();
+    const child = await childOf(parent);
+    process.kill(parent.pid as number, 'SIGKILL');
+    await untilHeld(parent);
+    const failing = expectFailure(parent.fork(), 'FIRECRACKER_EXITED', /SIGKILL/);
+    await expectSeeds(child, 1);
+    hold.release();
+    await failing;
+  });
 
   test('kill() waits for the drain that a child needs, and a signal ends that wait', async () => {
     const { vm: parent } = await hostWithVm(binary);

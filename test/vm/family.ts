@@ -7,6 +7,7 @@ import type { Fork, ForkOptions, Host, HostOptions, Snapshot, Vm } from 'vmfork'
 import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
 import { holdDrains } from '../memory/hold.js';
 import { seeded } from '../store/states.js';
+import { reap, reclaim, untilHeld, whyNoReclaim, whyNoSharing } from './kernel.js';
 import { abortedAt, boot, mib, newDisk, page, probe, reopen, scratchDir } from './setup.js';
 
 interface Member {
@@ -56,7 +57,7 @@ export class Family {
     while (this.points.length > maxPoints) await this.release();
     if (this.members.length > 0) return;
     const drives = [{ path: newDisk(diskBytes), copy: this.random(2) === 0 }];
-    const vm = await boot(this.host, { memoryMiB: arenaMiB + arenaFileOffset / mib, drives });
+    const vm = await boot(this.host, { memoryMiB: arenaMiB + arenaFileOffset / mib, drives, balloon: true });
     this.members.push({ vm, bytes: Buffer.alloc(arenaBytes + diskBytes) });
   }
 
@@ -79,6 +80,17 @@ export class Family {
     const plan = { write: this.random(4) > 0, order: 'random', pages: 40, seed: this.random(1000) } as const;
     await probe(member.vm).touch(plan);
     touchPattern(member.bytes.subarray(0, arenaBytes), 0, plan);
+  }
+
+  async discard(member = this.pick(this.members)): Promise<void> {
+    const offset = this.random(arenaPages) * page;
+    const length = Math.min((1 + this.random(this.pick([2, 40, 400]))) * page, arenaBytes - offset);
+    await probe(member.vm).discard({ offset, length });
+    member.bytes.fill(0, offset, offset + length);
+  }
+
+  async reclaim(member = this.pick(this.members)): Promise<void> {
+    if (!whyNoReclaim && member.vm.stats().memory === 'shared') await reclaim(member.vm);
   }
 
   /** Only a part, so that other pages stay absent. */
@@ -117,6 +129,8 @@ export class Family {
         await Promise.all([this.writeDisk(latest), this.writeDisk(child)]);
         if (this.random(2) === 0) await this.checkpoint(latest);
         await this.scatter(latest);
+        await this.reclaim(latest);
+        await this.discard(latest);
         for (let steps = this.random(12); steps > 0; steps--) await hold.step();
         await this.read(child);
         latest = this.pick([latest, child]);
@@ -194,8 +208,28 @@ export class Family {
     await member.vm.kill();
   }
 
-  /** What depended on the VM is lost with a typed error, and all else is as it was. */
+  /** A parent ends with nothing drained, and nothing is lost. */
   async crash(): Promise<void> {
+    const victim = this.pick(this.members);
+    await this.scatter(victim);
+    const hold = await holdDrains();
+    try {
+      const child = await this.fork(victim, { count: this.pick([1, 2]) });
+      await this.reclaim(victim);
+      this.members = this.members.filter((member) => member !== victim);
+      const { vm } = victim;
+      const kill = async () => void process.kill(vm.pid as number, 'SIGKILL');
+      const ending = this.pick([kill, () => vm.kill({ force: true }), () => probe(vm).reboot()])();
+      await this.read(child);
+      hold.release();
+      await Promise.all([ending, vm.exited]);
+    } finally {
+      hold.release();
+    }
+  }
+
+  /** What depended on the VM's memory is lost with a typed error, and all else is as it was. */
+  async reap(): Promise<void> {
     const victim = this.pick(this.members);
     await this.#rewrite(victim);
     const hold = await holdDrains();
@@ -206,12 +240,13 @@ export class Family {
         if ((await Promise.race([member.drained, setImmediate('draining')])) !== 'draining') safe.add(member);
       }
       this.members = this.members.filter((member) => member !== victim);
-      if (this.random(2) === 0) await victim.vm.kill({ force: true });
-      else process.kill(victim.vm.pid as number, 'SIGKILL');
-      await victim.vm.exited;
+      process.kill(victim.vm.pid as number, 'SIGKILL');
+      // A VM that was forked by copy is not held.
+      if (victim.vm.stats().whyNotLive === undefined) await untilHeld(victim.vm).then(() => reap(victim.vm));
     } finally {
       hold.release();
     }
+    await victim.vm.exited;
     for (const member of this.members) {
       // One that faults before its drain fails is killed first. Nobody needs that drain then, and it resolves.
       if (!(await isLost(member.drained)) && (safe.has(member) || !member.vm.run.isOver)) continue;
@@ -284,7 +319,7 @@ export class Family {
     return {
       count: this.pick([1, 1, 2]),
       strategy: this.pick(['auto', 'auto', 'auto', 'copy']),
-      memory: this.pick(['lazy', 'lazy', 'lazy', 'mapped']),
+      memory: this.pick(['auto', 'auto', whyNoSharing ? 'lazy' : 'shared', 'lazy', 'mapped']),
       fillBytes: this.pick([undefined, undefined, page, 2 * mib]),
       replay: this.random(4) > 0,
     };

@@ -2,6 +2,7 @@ import { expect, test } from 'vitest';
 import type { Vm } from 'vmfork';
 import { checksumOf, fillPattern, simulator } from 'vmfork/testing';
 import { heldDrains } from '../memory/setup.js';
+import { whyNoSharing } from './kernel.js';
 import {
   boot,
   childOf,
@@ -43,7 +44,12 @@ onEachBench((binary) => {
     await Promise.all(fork.children.map((child) => probe(child).stopWriter()));
     await Promise.all(fork.children.map((child, index) => write(child, 10 + index, 1)));
 
-    expect(fork).toMatchObject({ parent: vm.id, strategy: 'live', memory: 'lazy', fallback: undefined });
+    expect(fork).toMatchObject({
+      parent: vm.id,
+      strategy: 'live',
+      memory: whyNoSharing ? 'lazy' : 'shared',
+      fallback: undefined,
+    });
     expect(new Set([vm, ...fork.children].map(({ pid }) => pid)).size).toBe(17);
     await expectWriting(vm);
     await probe(vm).stopWriter();
@@ -194,7 +200,7 @@ onEachBench((binary) => {
     const { vm } = await hostWithVm(binary, { balloon: true });
     await write(vm, 2, 1);
     const before = await vm.fork();
-    expect(before).toMatchObject({ strategy: 'copy', fallback: expect.stringMatching(/balloon/) });
+    expect(before).toMatchObject({ strategy: 'live', fallback: undefined });
     await probe(vm).discard({ mib: 1 });
     await expectSeeds(await childOf(vm), 0, 2);
     await expectSeeds(await childOf(vm, { memory: 'mapped' }), 0, 2);

@@ -20,6 +20,8 @@ const weights = {
   writeDisk: 6,
   scatter: 4,
   read: 4,
+  discard: 2,
+  reclaim: 2,
   fork: 3,
   forkPaused: 1,
   forkTwiceAtOnce: 1,
@@ -35,7 +37,8 @@ const weights = {
   suspend: 1,
   wake: 1,
   kill: 1,
-  crash: 1,
+  crash: 2,
+  reap: 1,
   gc: 1,
   reopen: 1,
 };

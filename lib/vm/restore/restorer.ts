@@ -45,6 +45,7 @@ export class Restorer implements AsyncDisposable {
   readonly #state: SavedState;
   readonly #options: LaunchOptions & Pick<Company, 'siblings'>;
   readonly #flatFile: SharedFile | undefined;
+  readonly #shares: boolean;
   #choice: MemoryChoice;
 
   private constructor(
@@ -55,6 +56,7 @@ export class Restorer implements AsyncDisposable {
     flatFile?: SharedFile,
   ) {
     this.#choice = choice;
+    this.#shares = choice.memory === 'shared';
     this.#supervisor = supervisor;
     this.#state = state.clone();
     this.#options = options;
@@ -108,7 +110,7 @@ export class Restorer implements AsyncDisposable {
     if (!this.#flatFile) {
       const { budget } = this.#supervisor.drains;
       const { memory, fillBytes, replay, siblings } = this.#options;
-      const sharing = this.choice.memory === 'shared' ? { child: process.handle, siblings } : undefined;
+      const sharing = this.#shares ? { child: process.handle, siblings } : undefined;
       const serving = { fillBytes, replay, track: canFreeze, budget, sharing };
       const guest = await loadLazily(process, this.#state.memory, load, serving);
       if (guest.whyNotShared) this.#choice = unshared(this.#choice, memory, guest.whyNotShared);
@@ -209,8 +211,7 @@ export class Restorer implements AsyncDisposable {
 
 /** Memory that can be plugged in lies behind the rest. An import has no description until its first load. */
 function hasHotplug({ machine, memory }: SavedState): boolean {
-  const { memoryMiB = Number.POSITIVE_INFINITY } = machine as Partial<Pick<VmSpec, 'memoryMiB'>>;
-  return memory.size > memoryMiB * 2 ** 20;
+  return machine !== null && memory.size > fromJson(machine).memoryMiB * 2 ** 20;
 }
 
 /** On tmpfs, a hole in a mapped file needs a page of the file system as soon as the guest touches it. */

@@ -134,7 +134,8 @@ void EngineTest::SetUp() {
   const Mapping page(kPageBytes);
   bool protects = false;
   codeOf([&] {
-    protects = Userfault::create().watch({reinterpret_cast<Address>(page.data()), kPageBytes}, true);
+    protects = Userfault::create().watch({reinterpret_cast<Address>(page.data()), kPageBytes},
+                                         Userfault::Faults::Writes);
   });
   if (!protects) GTEST_SKIP() << "This process has no userfaultfd that can write-protect.";
 }

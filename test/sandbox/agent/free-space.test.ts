@@ -1,18 +1,18 @@
 import { expect, test } from 'vitest';
-import { listFreeSpace } from '#lib/sandbox/agent/free-space.js';
+import { listFreeMemory, listFreeSpace } from '#lib/sandbox/agent/free-space.js';
 import { clientFor, fakeGuest, startAgent } from './setup.js';
 
 const bodyOf = (...numbers) => Buffer.from(BigUint64Array.from(numbers, BigInt).buffer);
 
-async function listOf({ session }) {
+async function listOf({ session }, list = listFreeSpace) {
   const all = [];
-  for await (const ranges of listFreeSpace(session, new AbortController().signal)) all.push(...ranges);
+  for await (const ranges of list(session, new AbortController().signal)) all.push(...ranges);
   return all;
 }
 
 async function answering(...replies) {
-  const answer = (op) => (op === 'freeSpace' ? replies.shift() : [{}]);
-  return (await fakeGuest(answer, {}, () => [{ capabilities: ['ping', 'freeSpace'] }])).client;
+  const answer = (op) => (op.startsWith('free') ? replies.shift() : [{}]);
+  return (await fakeGuest(answer, {}, () => [{ capabilities: ['ping', 'freeSpace', 'freeMemory'] }])).client;
 }
 
 test('an agent without a disk lists nothing', async () => {
@@ -25,6 +25,16 @@ test('a long list comes in pieces', async () => {
     { offset: 0, length: 10 },
     { offset: 20, length: 5 },
     { offset: 100, length: 1 },
+  ]);
+});
+
+test('free memory is moved over the gap below 4 GiB, and nothing is taken from the gap', async () => {
+  const gib = 2 ** 30;
+  const client = await answering([{}, bodyOf(3 * gib - 10, gib + 30, 5 * gib, 7, 300 * gib, 1)]);
+  expect(await listOf(client, listFreeMemory)).toEqual([
+    { offset: 3 * gib - 10, length: 10 },
+    { offset: 3 * gib, length: 20 },
+    { offset: 4 * gib, length: 7 },
   ]);
 });
 

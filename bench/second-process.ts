@@ -1,7 +1,7 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { once } from 'node:events';
 
-/** Runs a module of this folder in another Node, which answers each message with one. */
+/** Runs a module, named from this folder, in another Node, which answers each message with one. */
 export class SecondProcess<Request extends object, Reply> implements AsyncDisposable {
   readonly #child: ChildProcess;
   readonly #exited: Promise<unknown[]>;
