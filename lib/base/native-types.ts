@@ -190,7 +190,7 @@ export interface Addon {
   /** Whether it has used over half of its share of the budget. */
   isGuestPressed(guest: Handle<'guest'>): boolean;
   setGuestListener(listener: (serverId: number, arrival: NativeGuest | Error) => void): void;
-  serve(image: Image, path: string, options: NativeServerOptions): Promise<Handle<'server'>>;
+  serve(image: Image, path: string, options: NativeServerOptions): Handle<'server'>;
   closeServer(server: Handle<'server'>): Promise<void>;
   /** Does not keep the process alive. */
   guestClosed(guest: Handle<'guest'>): Promise<void>;

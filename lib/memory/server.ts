@@ -102,7 +102,7 @@ export class ImageServer<Image extends Drainable> implements AsyncDisposable {
     if (servers.size === 0) native().setGuestListener(route);
     servers.set(server.#id, (arrival) => server.#receive(arrival));
     try {
-      server.#handle = await native().serve(handle, server.path, nativeOptions);
+      server.#handle = native().serve(handle, server.path, nativeOptions);
     } catch (error) {
       servers.delete(server.#id);
       throw error;

@@ -73,19 +73,19 @@ Napi::Value serve(const Arguments& arguments, Runtime& runtime) {
       runtime.guestListener().Call({number(env, serverId), arrival});
     });
   };
-  return runtime.run(arguments.Env(), runtime.engine.starts,
-                     [=, &runtime, image = unwrap<Image>(arguments[0]), path = textOf(arguments[1])] {
-                       return deliverHandle(Server::start(runtime.engine, image, path, options, announce));
-                     });
+  // Making or removing a socket takes less time than a trip to another thread, and every child needs both.
+  return wrap(arguments.Env(), Server::start(runtime.engine, unwrap<Image>(arguments[0]),
+                                             textOf(arguments[1]), options, announce));
 }
 
+// It resolves behind the arrivals that are still on their way to JavaScript.
 Napi::Value closeServer(const Arguments& arguments, Runtime& runtime) {
-  const auto work = [server = unwrap<Server>(arguments[0])] {
-    server->close();
-    return Delivery();
-  };
+  const auto server = unwrap<Server>(arguments[0]);
   handleOf(arguments[0]).object.reset();
-  return runtime.run(arguments.Env(), runtime.engine.general, work);
+  return runtime.promise(arguments.Env(), Runtime::Hold::Process, [&](Runtime::Reply reply) {
+    server->close();
+    reply.resolve();
+  });
 }
 
 Napi::Value guestClosed(const Arguments& arguments, Runtime& runtime) {

@@ -8,17 +8,6 @@
 #include "os/error.hpp"
 
 namespace vmfork {
-namespace {
-
-// From Linux 6.6, these have each side wake the other on its own CPU.
-constexpr unsigned long kSetFlags = SECCOMP_IOW(4, uint64_t);
-constexpr unsigned long kWakeInStep = 1;
-
-}  // namespace
-
-Notifier::Notifier(Descriptor fd) : fd_(std::move(fd)) {
-  ::ioctl(fd_.get(), kSetFlags, kWakeInStep);
-}
 
 void Notifier::setHandler(Handler handler) {
   const std::lock_guard lock(mutex_);

@@ -23,7 +23,7 @@ class Notifier {
   // Returns whether it has answered the call, or will. If not, or if it throws, the call goes ahead.
   using Handler = std::function<bool(const Call&)>;
 
-  explicit Notifier(Descriptor fd);
+  explicit Notifier(Descriptor fd) : fd_(std::move(fd)) {}
 
   int fd() const { return fd_.get(); }
   void setHandler(Handler handler);

@@ -12,8 +12,9 @@ export interface HistoryBatch {
 
 type Write = (batch: HistoryBatch, signal: AbortSignal | undefined, since: number) => Promise<void>;
 
-/** Long enough for a fork to finish first. */
-const delayMs = 40;
+/** Writing waits for a lull, so that it takes no CPU from the children of a fork. */
+const lullMs = 80;
+const maxDelayMs = 500;
 /** A wake waits for at most one batch. */
 const maxBatch = 500;
 const maxBacklog = 100_000;
@@ -26,6 +27,7 @@ export class HistoryQueue {
   readonly #entries: HistoryEntry[] = [];
   #first = 0;
   #timer: NodeJS.Timeout | undefined;
+  #waitingSince = 0;
 
   constructor(write: Write) {
     this.#write = write;
@@ -35,11 +37,14 @@ export class HistoryQueue {
   add(entry: HistoryEntry): void {
     if (this.#scope.isClosed) return;
     this.#entries.push(entry);
+    const now = performance.now();
+    if (!this.#timer) this.#waitingSince = now;
+    else if (now + lullMs < this.#waitingSince + maxDelayMs) this.#timer.refresh();
     this.#timer ??= setTimeout(() => {
       this.#timer = undefined;
       const flushing = this.#scope.run(undefined, (signal) => this.flush(signal));
       this.#scope.background('writing the lineage', flushing.catch(unless('CLOSED')));
-    }, delayMs);
+    }, lullMs);
   }
 
   /** Writes all that was added before. A full disk does not fail it, since the caller may be about to free some. */
