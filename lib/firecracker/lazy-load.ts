@@ -1,5 +1,7 @@
+import { constants } from 'node:os';
 import { join } from 'node:path';
 import { reporting } from '../base/diagnostics.js';
+import type { VmforkError } from '../base/errors.js';
 import { optional } from '../base/waiting.js';
 import type { MemoryGuest, MemoryImage, ServeOptions } from '../memory/index.js';
 import type { LoadConfig } from './api.js';
@@ -25,12 +27,20 @@ export async function loadLazily(
     // If we cannot take its connection, as when out of descriptors, the load waits for ever on its first fault.
     const [guest] = await Promise.all([accepted, loaded]);
     return guest;
-  } catch (error) {
-    // If we killed it, for its handshake or for a page that could not be served, that is the real cause.
+  } catch (failure) {
+    const error = showsEnd(failure) ? await process.explainExit() : failure;
     await Promise.all([process.kill(), server.close()]);
-    const cause = await accepted.then((guest) => guest.closed).catch((failure) => failure);
-    throw cause && cause.code !== 'CLOSED' ? cause : error;
+    // If we killed it, for a page that could not be served, that is the real cause.
+    const [guest] = await Promise.allSettled([accepted]);
+    if (guest.status === 'fulfilled') await guest.value.closed;
+    throw error;
   } finally {
     server.close().catch(reporting('closing a memory server'));
   }
+}
+
+/** Whether a handshake failed only because Firecracker ended in the middle of it. */
+function showsEnd(error: unknown): boolean {
+  const { ECONNRESET, ESRCH } = constants.errno;
+  return [-ECONNRESET, -ESRCH].includes((error as VmforkError).errno as number);
 }

@@ -2,7 +2,7 @@ import { link, mkdir, mkdtemp, open, rename, writeFile } from 'node:fs/promises'
 import { join } from 'node:path';
 import { hasCode, unless } from '../base/errors.js';
 import type { BuildCache } from '../images/index.js';
-import { imageCacheDir, needsFile, removeEntry } from '../store/index.js';
+import { imageCacheDir, needsFile, removeEntry, syncPath } from '../store/index.js';
 
 /** One build's view of a store's image cache. It takes files by hard link, which keeps `gc` off them. */
 export class StoreBuildCache implements BuildCache {
@@ -53,7 +53,7 @@ export class StoreBuildCache implements BuildCache {
   ): Promise<boolean> {
     const staging = await this.#linked(dir, names);
     await writeFile(join(staging, needsFile), needs.join('\n'));
-    await Promise.all([...names, needsFile, '.'].map((name) => flush(join(staging, name))));
+    await Promise.all([...names, needsFile, '.'].map((name) => syncPath(join(staging, name))));
     await mkdir(this.#dir, { recursive: true, mode: 0o700 });
     try {
       await rename(staging, join(this.#dir, key));
@@ -69,9 +69,4 @@ export class StoreBuildCache implements BuildCache {
     for (const name of names) await link(join(from, name), join(dir, name));
     return dir;
   }
-}
-
-async function flush(path: string): Promise<void> {
-  const file = await open(path);
-  await file.sync().finally(() => file.close());
 }

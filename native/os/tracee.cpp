@@ -50,6 +50,11 @@ long Tracee::awaitReturn() {
   return static_cast<long>(home_->rax);
 }
 
+bool Tracee::isStopped() const {
+  user_regs_struct current{};
+  return ::ptrace(PTRACE_GETREGS, process_.pid(), 0L, &current) == 0;
+}
+
 long Tracee::call(long number, const std::array<uint64_t, 6>& arguments) {
   user_regs_struct wanted = home_.value();  // NOLINT(*-unchecked-optional-access)
   // It runs the instruction that it has just come from again.

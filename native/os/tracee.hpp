@@ -35,6 +35,8 @@ class Tracee {
 
   // Waits until that call has returned, and gives its result.
   long awaitReturn();
+  // False before that, and once it has been killed.
+  bool isStopped() const;
   // A failure comes as a negative errno.
   long call(long number, const std::array<uint64_t, 6>& arguments);
 

@@ -17,6 +17,7 @@ class Graft {
   // Lets that call run, and returns once the whole handshake can be read.
   void sendHandshake(const Notifier::Call& call);
   GuestReader::Shared mapOver(const Layout& layout);
+  bool isStopped() const { return tracee_.isStopped(); }
 
  private:
   Address map(AddressRange range, int protection, int flags, int fd, uint64_t offset);

@@ -14,9 +14,10 @@ namespace {
 constexpr size_t kMaxTextBytes = 65536;
 constexpr uint64_t kMaxAddress = uint64_t{1} << 57;
 
-[[noreturn]] void refuse(const std::string& what) {
+[[noreturn]] void refuse(const std::string& what, const char* syscall = "", int errorNumber = 0) {
   throw Error("HANDSHAKE_FAILED",
-              "The userfaultfd handshake " + what + ". Only Firecracker should connect to this socket.");
+              "The userfaultfd handshake " + what + ". Only Firecracker should connect to this socket.",
+              syscall, errorNumber);
 }
 
 std::optional<uint64_t> numberIn(const json::Value& object, std::string_view key) {
@@ -89,7 +90,7 @@ bool Handshake::receiveSome() {
   msghdr message{nullptr, 0, &piece, 1, control.data(), control.size(), 0};
   const ssize_t count = retryInterrupted([&] { return ::recvmsg(fd(), &message, MSG_CMSG_CLOEXEC); });
   if (count < 0 && errno == EAGAIN) return false;
-  if (count <= 0) refuse("was cut off: the connection closed early");
+  if (count <= 0) refuse("was cut off: the connection closed early", "recvmsg", ECONNRESET);
 
   std::vector<Descriptor> received;
   if (const cmsghdr* header = CMSG_FIRSTHDR(&message); header != nullptr && header->cmsg_type == SCM_RIGHTS) {

@@ -86,8 +86,9 @@ void Server::graft(const Notifier::Call& call) {
     graft.reset();
     listener_(guest, {});
   } catch (...) {
+    // If it was killed meanwhile, its load fails with the true cause.
+    if (!graft || graft->isStopped()) listener_(nullptr, currentError());
     // Before the graft lets it go, since nothing would serve its memory.
-    listener_(nullptr, currentError());
     process->kill();
   }
 }

@@ -3,7 +3,7 @@ import { expect, test } from 'vitest';
 import { simulator } from 'vmfork/testing';
 import { attachDebugger, denying, onEachSharingBench } from './kernel.js';
 import { childPids, expectFailure, expectSeeds, hostWithVm, script, sumOf, testUnless } from './setup.js';
-import { asUser, runProgram, whyNoUser } from './system.js';
+import { asUser, runProgram, whyNoMounts, whyNoUser, withOwnDevices } from './system.js';
 
 const forkAndCheck = `const host = await open();
   const parent = await boot(host, { balloon: true });
@@ -72,7 +72,20 @@ onEachSharingBench((binary) => {
     expect((await parent.fork()).fallback).toBeUndefined();
   });
 
-  if (binary !== simulator) return;
+  const isSimulated = binary === simulator;
+  testUnless(whyNoUser || (!isSimulated && whyNoMounts), 'an ordinary user has all of it', async () => {
+    const under = isSimulated ? asUser : [...withOwnDevices(), ...asUser];
+    expect(await runProgram(binary, forkAndCheck, { under })).toEqual({
+      memory: 'shared',
+      strategy: 'live',
+      fallback: '',
+      sum: sumOf(1),
+      refusal: 'none',
+      failed: {},
+    });
+  });
+
+  if (!isSimulated) return;
 
   test('a wrapper that stays between us and Firecracker is named as the cause', async () => {
     const { vm } = await hostWithVm(script(`setpriv --pdeathsig KILL '${simulator}' "$@"`));
@@ -80,11 +93,5 @@ onEachSharingBench((binary) => {
     expect(fork).toMatchObject({ memory: 'lazy', fallback: expect.stringMatching(/wrapper/) });
     await expectSeeds(fork.children[0], 1);
     await expectFailure(vm.fork({ memory: 'shared' }), 'SHARING_UNAVAILABLE', /wrapper.*'auto' or 'lazy'/);
-  });
-
-  testUnless(whyNoUser, 'an ordinary user has all of it', async () => {
-    expect(await runProgram(binary, forkAndCheck, { under: asUser })).toEqual({
-      ...{ memory: 'shared', strategy: 'live', fallback: '', sum: sumOf(1), refusal: 'none', failed: {} },
-    });
   });
 });

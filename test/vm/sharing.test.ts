@@ -1,5 +1,6 @@
 // Relatives hold one copy of the pages that none of them has changed, and see nothing else of each other.
-import { readFileSync, statSync, writeFileSync } from 'node:fs';
+import { existsSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import type { Host, Vm } from 'vmfork';
 import { arenaFileOffset, checksumOf } from 'vmfork/testing';
@@ -16,6 +17,7 @@ import {
 import {
   boot,
   childOf,
+  childPids,
   eventually,
   expectConsistent,
   expectSeeds,
@@ -195,6 +197,25 @@ onEachSharingBench((binary) => {
     await probe(child).readDisk({ mib: 1 });
     await expectSeeds(await childOf(child), 7);
     await expectSeeds(sibling, 1);
+  });
+
+  test('a child that is killed at any point of its load fails alone, and says so', async () => {
+    const { host, vm } = await hostWithVm(binary);
+    await using snapshot = await vm.checkpoint();
+    for (let round = 0; round < 24; round++) {
+      await host.warm({ count: 1 });
+      const pid = childPids().find((each) => each !== vm.pid) as number;
+      const restoring = host.restore(snapshot).then(
+        (fork) => fork.children[0].exited.then(() => fork.close()),
+        (error) => expect(error).toMatchObject({ code: 'FIRECRACKER_EXITED', signal: 'SIGKILL' }),
+      );
+      // The load begins with this file.
+      while (!existsSync(`/proc/${pid}/cwd/vmstate`)) await setImmediate();
+      for (const until = performance.now() + round / 8; performance.now() < until; ) await setImmediate();
+      process.kill(pid, 'SIGKILL');
+      await restoring;
+    }
+    await expectSeeds(await childOf(vm), 1);
   });
 
   test('both regions of a large guest are shared', async () => {

@@ -23,6 +23,16 @@ export const whyNoUser =
 export const whyNoMounts =
   !works('unshare', '--mount', 'mount', '-t', 'tmpfs', 'none', '/tmp') && 'mounting needs root';
 
+/** Put before `asUser`, it gives that user KVM and userfaultfd, in a mount namespace that nobody else sees. */
+export function withOwnDevices(): string[] {
+  const script = `mount -t tmpfs none "$0"
+    for name in kvm userfaultfd; do
+      cp -a /dev/$name "$0" && chmod 666 "$0/$name" && mount --bind "$0/$name" /dev/$name
+    done
+    exec "$@"`;
+  return ['unshare', '--mount', 'sh', '-ec', script, scratchDir()];
+}
+
 export function whyNoImageOf(kind: 'ext4' | 'xfs'): string | false {
   return (
     whyNoMounts ||
