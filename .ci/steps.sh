@@ -6,7 +6,7 @@ set -euo pipefail
 tools=$PWD/build-ci/tools
 export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH
 # The package's steps compile the same sources twice more, in other directories.
-export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$PWD/build-ci/ccache CCACHE_BASEDIR=/ CCACHE_NOHASHDIR=1
+export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$PWD/build-ci/ccache CCACHE_NOHASHDIR=1
 
 step_system() {
   local packages=(

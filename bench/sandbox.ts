@@ -104,7 +104,9 @@ async function main(files: BootFiles, samples: number): Promise<void> {
     );
   }
   const verdict = gain('lazy') >= wantedRatio ? 'met' : 'MISSED';
-  console.log(`\nTarget, a default first fork, which is lazy, at least ${wantedRatio} times sooner: ${verdict}`);
+  console.log(
+    `\nTarget, a default first fork, which is lazy, at least ${wantedRatio} times sooner: ${verdict}`,
+  );
 }
 
 const fixtures = process.env.VMFORK_LINUX_FIXTURES;

@@ -115,7 +115,7 @@ export class VmClient extends AgentClient {
   }
 
   /** It only saves storage, so a guest that cannot answer in time is stored as it is. */
-  async #dropFreeSpace({ disks, guest, tracker }: Vm['run'], callerSignal: AbortSignal): Promise<void> {
+  async #dropFreeSpace({ disks, guest, tracker, spec }: Vm['run'], callerSignal: AbortSignal): Promise<void> {
     using linked = linkSignals(callerSignal, AbortSignal.timeout(maxFreeSpaceMs));
     const { signal } = linked;
     const ask = (what: string, work: () => Promise<void> | undefined): Promise<void> =>
@@ -127,7 +127,9 @@ export class VmClient extends AgentClient {
     await ask('space', () => disk?.discard?.(() => listFreeSpace(this.session, signal), signal));
     // Without tracking, nothing would tell which of those pages the guest takes into use again.
     if (tracker.whyNotLive === undefined)
-      await ask('memory', () => guest?.leaveOut(() => listFreeMemory(this.session, signal)));
+      await ask('memory', () =>
+        guest?.leaveOut(() => listFreeMemory(this.session, signal, spec.memoryMiB * 2 ** 20)),
+      );
   }
 
   #beforeCapture(): void {

@@ -80,8 +80,11 @@ Reply listFreeMemory(const Request& request) {
   const Descriptor pageFlags(open("/proc/kpageflags", O_RDONLY | O_CLOEXEC));
   if (!pageFlags) return {};
   const uint64_t start = (request.number("offset") + kBlockBytes - 1) / kBlockBytes;
+  // The file goes on through the addresses of pmem devices, which lie hundreds of GiB further up.
+  const uint64_t end = request.number("end") / kBlockBytes;
   Reply reply;
   for (uint64_t first = start; first < start + kBlocksPerReply; first += kBlocksPerRead) {
+    if (first >= end) return reply;
     auto blocks = readFreeBlocks(pageFlags, first);
     if (!blocks) return reply;
     // The kernel answers without a lock, and can misjudge the neighbours of a page that is being taken.

@@ -1,5 +1,6 @@
 // What a Linux guest frees goes back to the host, with default settings.
-import { expect, test, vi } from 'vitest';
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { guestTimeoutMs } from './fixtures.js';
 import { create, debian, openHost, privateMiB, sh } from './sandboxes.js';
 
@@ -7,6 +8,10 @@ test('100 MiB that are written and freed go back and stay out of snapshots, and 
   annotate,
 }) => {
   await using host = await openHost();
+  const swallowed = [];
+  const note = (message) => swallowed.push(message);
+  subscribe('vmfork:error', note);
+  onTestFinished(() => void unsubscribe('vmfork:error', note));
   const box = await create(host, await debian(host));
   await box.files.write('/dev/shm/kept', 'kept');
   const before = await privateMiB(box);
@@ -19,6 +24,8 @@ test('100 MiB that are written and freed go back and stay out of snapshots, and 
   await using snapshot = await box.snapshot();
   const { ownBytes } = await snapshot.info();
   expect(ownBytes / 2 ** 20).toBeLessThan(15);
+  // A listing that ran on through the addresses of the root's pmem would have timed out.
+  expect(swallowed).toEqual([]);
   await using fork = await box.fork();
   expect(fork).toMatchObject({ strategy: 'live', memory: 'shared', fallback: undefined });
   const after = await vi.waitFor(

@@ -9,16 +9,22 @@ const gib = 2 ** 30;
 const regions = [
   { start: 0, end: 3 * gib, offset: 0 },
   { start: 4 * gib, end: 256 * gib, offset: 3 * gib },
-];
+] as const;
 
 /** The parts of the guest's disk that hold nothing, in ascending order. */
 export function listFreeSpace(session: Session, signal: AbortSignal): AsyncGenerator<ByteRange[]> {
-  return list('freeSpace', session, signal);
+  return list('freeSpace', {}, session, signal);
 }
 
 /** The same for its memory, by position in the memory file. */
-export async function* listFreeMemory(session: Session, signal: AbortSignal): AsyncGenerator<ByteRange[]> {
-  for await (const ranges of list('freeMemory', session, signal)) {
+export async function* listFreeMemory(
+  session: Session,
+  signal: AbortSignal,
+  memoryBytes: number,
+): AsyncGenerator<ByteRange[]> {
+  const last = regions.findLast(({ offset }) => offset < memoryBytes) ?? regions[0];
+  const limit = { end: last.start + memoryBytes - last.offset };
+  for await (const ranges of list('freeMemory', limit, session, signal)) {
     yield regions.flatMap(({ start, end, offset }) =>
       ranges.flatMap((range) => {
         const [from, to] = [Math.max(start, range.offset), Math.min(end, range.offset + range.length)];
@@ -30,11 +36,12 @@ export async function* listFreeMemory(session: Session, signal: AbortSignal): As
 
 async function* list(
   op: 'freeSpace' | 'freeMemory',
+  fields: { end?: number },
   session: Session,
   signal: AbortSignal,
 ): AsyncGenerator<ByteRange[]> {
   for (let end = 0; ; ) {
-    const reply = await session.request(op, { offset: end }, { signal });
+    const reply = await session.request(op, { ...fields, offset: end }, { signal });
     const { body } = reply;
     if (body.length % rangeBytes !== 0) throw protocolError('a list of free space is cut short');
     const [start, ranges]: [number, ByteRange[]] = [end, []];

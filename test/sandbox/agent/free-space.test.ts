@@ -6,7 +6,7 @@ const bodyOf = (...numbers) => Buffer.from(BigUint64Array.from(numbers, BigInt).
 
 async function listOf({ session }, list = listFreeSpace) {
   const all = [];
-  for await (const ranges of list(session, new AbortController().signal)) all.push(...ranges);
+  for await (const ranges of list(session, new AbortController().signal, 8 * 2 ** 30)) all.push(...ranges);
   return all;
 }
 
