@@ -31,7 +31,7 @@ Napi::Value receive(const Arguments& arguments, Runtime&) {
   return object;
 }
 
-Napi::Value open(const Arguments& arguments, Runtime& runtime) {
+Napi::Value openFile(const Arguments& arguments, Runtime& runtime) {
   auto work = [path = textOf(arguments[0]), isWritable = flagOf(arguments[1])] {
     return deliverHandle(
         std::make_shared<File>(isWritable ? File::openForWriting(path) : File::openForReading(path)));
@@ -90,7 +90,7 @@ Napi::Value bind(const Arguments& arguments, Runtime& runtime) {
 void exportDisks(Exports& exports) {
   exports.add("sendMessage", send);
   exports.add("receiveMessage", receive);
-  exports.add("openFile", open);
+  exports.add("openFile", openFile);
   exports.add("overlayFile", overlayFile);
   exports.add("stackLayer", stackLayer);
   exports.add("tidyImage", tidy);
