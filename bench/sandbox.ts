@@ -103,9 +103,9 @@ async function main(files: BootFiles, samples: number): Promise<void> {
       `| Fork, ${memory} | ${times(ms[memory])} | ${gain(memory).toFixed(1)} | ${sizes.join(', ')} |`,
     );
   }
-  const verdict = gain('lazy') >= wantedRatio ? 'met' : 'MISSED';
+  const verdict = gain('shared') >= wantedRatio ? 'met' : 'MISSED';
   console.log(
-    `\nTarget, a default first fork, which is lazy, at least ${wantedRatio} times sooner: ${verdict}`,
+    `\nTarget, a default (shared) fork at least ${wantedRatio} times sooner: ${verdict}`,
   );
 }
 
