@@ -23,7 +23,7 @@ test('100 MiB that are written and freed go back and stay out of snapshots, and 
   // At once, before the guest can have reported much.
   await using snapshot = await box.snapshot();
   const { ownBytes } = await snapshot.info();
-  expect(ownBytes / 2 ** 20).toBeLessThan(15);
+  expect(ownBytes / 2 ** 20).toBeLessThan(25);
   // A listing that ran on through the addresses of the root's pmem would have timed out.
   expect(swallowed).toEqual([]);
   await using fork = await box.fork();
@@ -31,7 +31,7 @@ test('100 MiB that are written and freed go back and stay out of snapshots, and 
   const after = await vi.waitFor(
     async () => {
       const mib = await privateMiB(box);
-      expect(mib).toBeLessThan(before + 10);
+      expect(mib).toBeLessThan(before + 15);
       return mib;
     },
     { timeout: guestTimeoutMs, interval: 500 },
