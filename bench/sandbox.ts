@@ -104,9 +104,7 @@ async function main(files: BootFiles, samples: number): Promise<void> {
     );
   }
   const verdict = gain('shared') >= wantedRatio ? 'met' : 'MISSED';
-  console.log(
-    `\nTarget, a default (shared) fork at least ${wantedRatio} times sooner: ${verdict}`,
-  );
+  console.log(`\nTarget, a default (shared) fork at least ${wantedRatio} times sooner: ${verdict}`);
 }
 
 const fixtures = process.env.VMFORK_LINUX_FIXTURES;

@@ -1,5 +1,6 @@
 // A new process that starts one family of VMs, and says what it costs.
 import { Host, type HostOptions, type MemoryMode, type Vm } from 'vmfork';
+import { native } from '#lib/base/native.js';
 import { probeOf, verifyPattern } from '../guest.js';
 import { answer } from '../second-process.js';
 import { footprint, memoryOf, sharedFilesMiB } from '../system.js';
@@ -22,7 +23,7 @@ export interface FamilyRequest extends FamilyPlan {
 export interface Cost {
   /** Their PSS, in which our shared files count whole, mapped or not. */
   theirsMiB: number;
-  /** How much this process has grown. */
+  /** How much more this process holds than before or after them. */
   oursMiB: number;
 }
 
@@ -65,11 +66,16 @@ answer(async (request: FamilyRequest): Promise<Cost> => {
   // More than is read, so that reading ahead costs what it does.
   await probeOf(root).fill({ mib: 2 * readMiB, seed: 1 });
   const before = await footprint(host.dir);
-  const vms = await start(host, root, request);
-  const oursMiB = (await footprint(host.dir)).memoryMiB - before.memoryMiB;
+  const vms = [...(await start(host, root, request))];
+  const during = await footprint(host.dir);
   const { pssMiB, shmemMiB } = await memoryOf(vms.map(({ pid }) => pid));
   const theirsMiB = memory === 'mapped' ? pssMiB : pssMiB - shmemMiB + (await sharedFilesMiB());
   for (const [turn, vm] of vms.entries()) await verifyPattern(probeOf(vm), { mib: readMiB, seed: 1 }, turn);
-  return { theirsMiB, oursMiB };
+  await Promise.all(vms.map((vm) => vm.close()));
+  vms.length = 0;
+  await native().trimHeap();
+  // V8's heap shrinks by itself after the start, which alone would hide some of the growth.
+  const withoutMiB = Math.min(before.memoryMiB, (await footprint(host.dir)).memoryMiB);
+  return { theirsMiB, oursMiB: Math.max(0, during.memoryMiB - withoutMiB) };
 });
 process.on('disconnect', () => process.exit());
