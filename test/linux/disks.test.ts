@@ -107,7 +107,7 @@ describe.skipIf(!isRoot)(`under the jailer${isRoot ? '' : ' (skipped: it needs r
     await using jailed = await openHost({ jailer: true });
     const parent = await create(jailed, from);
     await using fork = await parent.fork();
-    expect(fork).toMatchObject({ strategy: 'live', memory: 'lazy' });
+    expect(fork).toMatchObject({ strategy: 'live', memory: 'shared' });
     const family = [parent, ...fork.children];
     await expectOwnDisks(family);
 

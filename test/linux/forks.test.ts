@@ -21,7 +21,7 @@ test('a Python process that holds 64 MiB goes on in 4 children, three generation
   const marks: string[] = [];
   for (const generation of [1, 2, 3]) {
     await using fork = await parent.fork({ count: 4 });
-    expect(fork).toMatchObject({ strategy: 'live', memory: 'lazy' });
+    expect(fork).toMatchObject({ strategy: 'live', memory: 'shared' });
     const family = [...fork.children, parent];
     for (const [index, box] of family.entries()) {
       const mark = `${generation}.${index}`;
