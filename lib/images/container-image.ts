@@ -41,7 +41,6 @@ export async function openContainerImage(
   const document = await readObject(archive, manifest.config, label);
   const { config, architecture, os, rootfs } = document;
   if (!runsHere({ architecture, os })) throw wrongPlatform(label, [`${os}/${architecture}`]);
-  const { Env, WorkingDir, User } = asObject(config);
 
   const diffIds = diffIdsOf(document);
   if (asArray(asObject(rootfs).diff_ids).length > 0 && diffIds?.length !== manifest.layers.length) {
@@ -51,7 +50,23 @@ export async function openContainerImage(
     diffId: diffIds?.[index],
     open: () => checkedBlob(archive, path, label, signal),
   }));
-  return { layers, config: toImageConfig(`The configuration of ${label}`, Env, WorkingDir, User) };
+  return { layers, config: readConfig(asObject(config), label) };
+}
+
+function readConfig(config: Json, label: string): ImageConfig {
+  const {
+    Env: env,
+    WorkingDir: workdir,
+    User: user,
+    Entrypoint: entrypoint,
+    Cmd: cmd,
+    Shell: shell,
+  } = config;
+  const [kind, ...words] = asArray(asObject(config.Healthcheck).Test);
+  const checkShell = kind === 'CMD-SHELL' ? asArray(shell ?? ['/bin/sh', '-c']) : [];
+  const healthcheck = kind === 'CMD' || kind === 'CMD-SHELL' ? [...checkShell, ...words] : [];
+  const parts = { env, workdir, user, entrypoint, cmd, shell, healthcheck };
+  return toImageConfig(`The configuration of ${label}`, parts);
 }
 
 /** The digests of an image's uncompressed layers, unless its configuration has no usable list of them. */

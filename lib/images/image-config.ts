@@ -4,11 +4,17 @@ import { readStart } from './compression.js';
 import { type Tree, toRawPath } from './tree.js';
 import type { Workspace } from './workspace.js';
 
-/** The defaults for commands in the guest: a container image's ENV, WORKDIR and USER. */
+/** What a container image says of its commands. The optional parts are absent if it does not set them. */
 export interface ImageConfig {
   env: string[];
   workdir: string;
   user: string;
+  entrypoint?: string[];
+  cmd?: string[];
+  /** What runs a Dockerfile's steps that are given as text. */
+  shell?: string[];
+  /** The program of its HEALTHCHECK, with the arguments. */
+  healthcheck?: string[];
 }
 
 const configPath = '/etc/vmfork/image.json';
@@ -26,15 +32,29 @@ export async function readJson(tree: Tree, path: string): Promise<unknown> {
   }
 }
 
-export function toImageConfig(label: string, env: unknown, workdir: unknown, user: unknown): ImageConfig {
+/** Checks the parts of a configuration, any of which may be missing or null. */
+export function toImageConfig(
+  label: string,
+  given: Partial<Record<keyof ImageConfig, unknown>>,
+): ImageConfig {
+  const malformed = (name: string, expected: string): VmforkError =>
+    new VmforkError('INVALID_FILE', `${label} is malformed. Its ${name} must be ${expected}.`);
   const isText = (value: unknown): value is string => typeof value === 'string' && !value.includes('\0');
-  env ??= [];
-  workdir ||= '/';
-  user ||= 'root';
-  if (Array.isArray(env) && env.every(isText) && isText(workdir) && isText(user))
-    return { env, workdir, user };
-  const message = `${label} is malformed. The environment must be a list of strings, the directory and user strings.`;
-  throw new VmforkError('INVALID_FILE', message);
+  const text = (name: 'workdir' | 'user', fallback: string): string => {
+    const value = given[name] || fallback;
+    if (isText(value)) return value;
+    throw malformed(name, 'a string');
+  };
+  const list = (name: keyof ImageConfig): string[] => {
+    const value = given[name] ?? [];
+    if (Array.isArray(value) && value.every(isText)) return value;
+    throw malformed(name, 'a list of strings');
+  };
+  const config: ImageConfig = { env: list('env'), workdir: text('workdir', '/'), user: text('user', 'root') };
+  for (const name of ['entrypoint', 'cmd', 'shell', 'healthcheck'] as const) {
+    if (list(name).length > 0) config[name] = list(name);
+  }
+  return config;
 }
 
 /** A directory or plain tar may bring a configuration of its own. */
@@ -44,8 +64,7 @@ export async function readOwnConfig(tree: Tree): Promise<ImageConfig> {
   if (typeof own !== 'object' || own === null || Array.isArray(own)) {
     throw new VmforkError('INVALID_FILE', `${label} is not a JSON object. Correct or remove it.`);
   }
-  const { env, workdir, user } = own as Record<string, unknown>;
-  return toImageConfig(label, env, workdir, user);
+  return toImageConfig(label, own);
 }
 
 export async function addConfig(tree: Tree, config: ImageConfig, workspace: Workspace): Promise<void> {

@@ -10,6 +10,7 @@ import {
 } from './build-steps.js';
 import type { BuildCache } from './cache.js';
 import type { FileSystem } from './ext4-writer.js';
+import type { ImageConfig } from './image-config.js';
 import { makeLayeredRoot } from './layered-root.js';
 import { affordableKinds, checkFitsPmem, type RootKind } from './root-devices.js';
 import { identifyRootSource } from './root-source.js';
@@ -29,6 +30,7 @@ export interface LayeredFiles {
   kernel: string;
   initrd: string;
   bootArgs: string;
+  config: ImageConfig;
   /** Attach these read-only, in this order and before any other drive. They must never be written to. */
   root: (FileSystem & { kind: RootKind })[];
 }
@@ -54,5 +56,5 @@ async function prepare(options: LayeredOptions): Promise<LayeredFiles> {
   if (forced === 'pmem') checkFitsPmem(sizes, options.memoryMiB);
   const kinds = forced ? sizes.map(() => forced) : affordableKinds(sizes, options.memoryMiB);
   const root = fileSystems.map((fileSystem, index) => ({ ...fileSystem, kind: kinds[index] as RootKind }));
-  return { kernel, initrd, bootArgs: bootArgsFor(...kinds), root };
+  return { kernel, initrd, bootArgs: bootArgsFor(...kinds), config: contents.config, root };
 }
