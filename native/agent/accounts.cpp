@@ -1,5 +1,6 @@
 #include "agent/accounts.hpp"
 
+#include <grp.h>
 #include <linux/securebits.h>
 #include <sys/fsuid.h>
 #include <sys/prctl.h>
@@ -31,7 +32,8 @@ std::optional<uint32_t> toId(const std::string& text) {
 
 std::vector<Row> readTable(const std::string& path, size_t columns) {
   std::vector<Row> rows;
-  for (const std::string& line : split(readText(path).value_or(""), '\n')) {
+  for (std::string& line : split(readText(path).value_or(""), '\n')) {
+    line.erase(line.find_last_not_of(" \t\r") + 1).erase(0, line.find_first_not_of(" \t"));
     Row row = split(line, ':');
     if (row.size() >= columns && toId(row[kId])) rows.push_back(std::move(row));
   }
@@ -72,14 +74,14 @@ Account Accounts::find(const std::string& user) const {
   account.uid = requireId(row ? (*row)[kId] : parts[0], "user", "/etc/passwd");
   if (row && (*row)[kHome].starts_with('/')) account.home = (*row)[kHome];
 
-  if (parts.size() > 1) {
+  if (parts.size() > 1 && !parts[1].empty()) {
     const Row* group = findRow(groups_, parts[1]);
     account.gid = requireId(group ? (*group)[kId] : parts[1], "group", "/etc/group");
     account.groups = {account.gid};
     return account;
   }
-  // A container runtime gives an unlisted number root's group. Its own number grants less.
-  account.gid = row ? requireId((*row)[kPrimaryGroup], "group", "/etc/group") : account.uid;
+  // A container runtime gives an unlisted number root's group.
+  account.gid = row ? requireId((*row)[kPrimaryGroup], "group", "/etc/group") : 0;
   if (user.empty()) account.gid = getegid();
   account.groups = {account.gid};
   for (const Row& group : groups_) {
@@ -97,19 +99,21 @@ std::string Accounts::groupName(gid_t gid) const {
   return nameOf(groups_, gid);
 }
 
-CreatingAs::CreatingAs(const Account& account)
-    : switched_(account.uid != geteuid() || account.gid != getegid()) {
+ActingAs::ActingAs(const Account& account, Rights rights)
+    : switched_(account.uid != geteuid() || (account.uid == 0 && account.gid != getegid())) {
   if (!switched_) return;
   if (geteuid() != 0) throw systemError("setfsuid", account.name, EPERM);
-  prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP);
+  if (rights == Rights::OfAgent) prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP);
+  check(setgroups(account.groups.size(), account.groups.data()), "setgroups", account.name.c_str());
   setfsgid(account.gid);
   setfsuid(account.uid);
 }
 
-CreatingAs::~CreatingAs() {
+ActingAs::~ActingAs() {
   if (!switched_) return;
   setfsuid(geteuid());
   setfsgid(getegid());
+  setgroups(0, nullptr);
   prctl(PR_SET_SECUREBITS, 0);
 }
 

@@ -34,13 +34,15 @@ class Accounts {
   Table groups_;
 };
 
-// While it lives, new files belong to the account. The agent keeps its own access rights.
-class CreatingAs {
+enum class Rights { OfAgent, OfAccount };
+
+// While it lives, new files belong to the account.
+class ActingAs {
  public:
-  explicit CreatingAs(const Account& account);
-  CreatingAs(const CreatingAs&) = delete;
-  CreatingAs& operator=(const CreatingAs&) = delete;
-  ~CreatingAs();
+  ActingAs(const Account& account, Rights rights);
+  ActingAs(const ActingAs&) = delete;
+  ActingAs& operator=(const ActingAs&) = delete;
+  ~ActingAs();
 
  private:
   bool switched_;

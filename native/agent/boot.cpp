@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <termios.h>
 
-#include <array>
+#include <algorithm>
 
 #include "agent/system.hpp"
 
@@ -16,10 +16,15 @@ namespace {
 
 constexpr unsigned long kPlain = MS_NOSUID | MS_NODEV;
 
-// No path leads there once the root is switched.
-Descriptor& diskRoot() {
-  static Descriptor root;
-  return root;
+// No path leads to these once the root is switched.
+struct Hidden {
+  Descriptor initrd;
+  Descriptor disk;
+};
+
+Hidden& hidden() {
+  static Hidden directories;
+  return directories;
 }
 
 void mountAt(const std::string& target, const std::string& type, unsigned long flags,
@@ -29,6 +34,10 @@ void mountAt(const std::string& target, const std::string& type, unsigned long f
   if (mount(source.c_str(), target.c_str(), type.c_str(), flags, options.c_str()) < 0) {
     throw systemError("mount", source + " on " + target);
   }
+}
+
+void bindAt(const std::string& target, const std::string& source) {
+  mountAt(target, "none", MS_BIND, "", source);
 }
 
 BootArguments readBootArguments() {
@@ -85,21 +94,36 @@ std::string mountLayers(const std::string& list) {
   return targets;
 }
 
+// Files in memory cannot be reclaimed, and a kernel that they leave without any panics.
+std::string memoryForFiles() {
+  constexpr int64_t kReserveKiB = 24 << 10;
+  const std::string memory = readText("/proc/meminfo").value_or("");
+  const int64_t kib =
+      std::min(numberIn(memory, "MemTotal:") / 4 * 3, numberIn(memory, "MemAvailable:") - kReserveKiB);
+  return "size=" + std::to_string(std::max<int64_t>(kib, 1024)) + "k";
+}
+
 void mountRoot(const BootArguments& arguments) {
   const std::string root = valueOf(arguments, "vmfork.root");
   if (root.empty()) throw Error("INVALID_STATE", "The kernel's command line has no vmfork.root=.");
   waitForDevice(root);
   mountAt("/image", valueOf(arguments, "vmfork.rootfstype", "ext4"), MS_RDONLY,
           valueOf(arguments, "vmfork.rootflags"), root);
-  const std::string lower = "/image" + mountLayers(valueOf(arguments, "vmfork.layers"));
+  const std::string layers = mountLayers(valueOf(arguments, "vmfork.layers"));
+  const std::string lower = "/image" + layers;
 
   if (const std::string disk = valueOf(arguments, "vmfork.overlay"); disk.empty()) {
-    mountAt("/writes", "tmpfs", MS_NOATIME, "mode=755,size=75%");
+    mountAt("/writes", "tmpfs", MS_NOATIME, "mode=755," + memoryForFiles());
+    // One budget holds for all files in memory.
+    makeDirectories("/writes/shm");
+    check(chmod("/writes/shm", 01777), "chmod", "/dev/shm");
+    bindAt("/dev/shm", "/writes/shm");
   } else {
     waitForDevice(disk);
     // Zeroing the inode tables would fill a thin disk.
     mountAt("/writes", "ext4", MS_NOATIME, "noinit_itable", disk);
-    diskRoot() = openFile("/writes", O_RDONLY | O_DIRECTORY);
+    hidden().disk = openFile("/writes", O_RDONLY | O_DIRECTORY);
+    mountAt("/dev/shm", "tmpfs", kPlain, "mode=1777," + memoryForFiles());
   }
   makeDirectories("/writes/work");
   if (makeDirectories("/writes/upper")) {
@@ -113,6 +137,12 @@ void mountRoot(const BootArguments& arguments) {
   // layer would seem to lie on a device of their own, and `du -x` would skip them.
   mountAt("/merged", "overlay", MS_NOATIME,
           "lowerdir=" + lower + ",upperdir=/writes/upper,workdir=/writes/work,redirect_dir=on,xino=auto");
+
+  // The views of changes.hpp.
+  bindAt("/now", "/merged");
+  layers.empty() ? bindAt("/before", "/image")
+                 : mountAt("/before", "overlay", MS_RDONLY, "lowerdir=" + lower);
+  hidden().initrd = openFile("/", O_PATH);
 }
 
 void switchRoot() {
@@ -127,32 +157,12 @@ void switchRoot() {
   check(chdir("/"), "chdir", "the root");
 }
 
-// What an image keeps there, such as a server's socket directory, must stay visible.
-void mountScratch(const std::string& path, const std::string& options) {
-  makeDirectories(path);
-  if (namesIn(path).empty()) mountAt(path, "tmpfs", kPlain, options);
-}
-
-// It stays a part of the root, whose writes go to the disk. An image may lack it, or leave its mode to a
-// mount.
-void leaveTmpOnDisk() {
-  makeDirectories("/tmp");
-  if (namesIn("/tmp").empty()) check(chmod("/tmp", 01777), "chmod", "/tmp");
-}
-
-void mountUsualFileSystems(bool hasDisk) {
+void mountUsualFileSystems() {
   attempt([] { mountAt("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"); });
-  attempt([] { mountAt("/dev/shm", "tmpfs", kPlain, "mode=1777"); });
-  attempt([] { mountScratch("/run", "mode=755"); });
-  attempt([&] { hasDisk ? leaveTmpOnDisk() : mountScratch("/tmp", "mode=1777"); });
-  attempt([] { mountAt("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC); });
-  constexpr std::array<std::pair<const char*, const char*>, 4> kLinks{{{"/proc/self/fd", "/dev/fd"},
-                                                                       {"/proc/self/fd/0", "/dev/stdin"},
-                                                                       {"/proc/self/fd/1", "/dev/stdout"},
-                                                                       {"/proc/self/fd/2", "/dev/stderr"}}};
-  for (const auto& link : kLinks) {
-    attempt([&] { check(symlink(link.first, link.second), "symlink", link.second); });
-  }
+  attempt([] { mountAt("/dev/mqueue", "mqueue", kPlain | MS_NOEXEC); });
+  // A mistyped `>/dev/nul` must not fill the memory.
+  attempt([] { mountAt("/dev", "devtmpfs", MS_REMOUNT | MS_NOSUID, "size=4m"); });
+  mountAt("/sys/fs/cgroup", "cgroup2", kPlain | MS_NOEXEC);
 }
 
 }  // namespace
@@ -166,12 +176,16 @@ BootArguments boot() {
   loadModules();
   mountRoot(arguments);
   switchRoot();
-  mountUsualFileSystems(writableDisk() >= 0);
+  mountUsualFileSystems();
   return arguments;
 }
 
 int writableDisk() {
-  return diskRoot().get();
+  return hidden().disk.get();
+}
+
+int firstRoot() {
+  return hidden().initrd.get();
 }
 
 void endMachine() {

@@ -4,6 +4,9 @@
 
 #include <csignal>
 
+#include "agent/control-groups.hpp"
+#include "agent/usage.hpp"
+
 namespace vmfork::agent {
 namespace {
 
@@ -11,12 +14,20 @@ namespace {
 constexpr Milliseconds kLinger{1000};
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
+// A shell passes its child's end on as an exit code.
+bool wasKilled(int status) {
+  return WIFSIGNALED(status) ? WTERMSIG(status) == SIGKILL : WEXITSTATUS(status) == 128 + SIGKILL;
+}
+
 }  // namespace
 
 Command::Command(uint64_t id, const Launch& plan, Milliseconds timeout, Fields description)
     : id_(id),
       description_(std::move(description)),
+      group_(plan.group),
       isTerminal_(plan.terminal.has_value()),
+      isService_(plan.isService),
+      oomKills_(countOomKills()),
       process_(launch(plan)),
       outputs_{Output(std::move(process_.output)), Output(std::move(process_.errors))},
       deadline_(timeout.count() == 0 ? kNever : Clock::now() + timeout) {}
@@ -32,7 +43,10 @@ void Command::describeEnd(Fields& fields) const {
   const int status = status_.value_or(0);
   const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   fields.number("exitCode", signal != 0 ? 128 + signal : WEXITSTATUS(status));
-  fields.number("signal", signal).flag("timedOut", timedOut_);
+  fields.number("signal", signal)
+      .flag("timedOut", timedOut_)
+      .number("oomKills", oomKills_)
+      .flag("outOfMemory", outOfMemory_);
 }
 
 void Command::attach(uint64_t reader) {
@@ -73,19 +87,21 @@ std::optional<Clock::time_point> Command::idleSince() const {
 
 void Command::signal(int number) {
   if (isFinished()) return;
-  kill(-pid(), number);
+  if (group_.empty() || !signalGroup(group_, number)) kill(-pid(), number);
   killed_ |= number == SIGKILL;
 }
 
 void Command::onExit(int status) {
   if (status_) return;
   status_ = status;
+  oomKills_ = countOomKills() - oomKills_;
+  outOfMemory_ = oomKills_ > 0 && !killed_ && wasKilled(status);
   deadline_ = Clock::now() + kLinger;
   closeInput();
 }
 
 bool Command::isNeglected(Milliseconds grace) const {
-  return readers_.empty() && Clock::now() >= unreadSince_ + grace;
+  return readers_.empty() && (isService_ || Clock::now() >= unreadSince_ + grace);
 }
 
 void Command::watch(Waits& waits, Milliseconds grace) const {
@@ -111,7 +127,7 @@ void Command::advance(const Waits& waits, Milliseconds grace, std::vector<Descri
   } else if (isDue) {
     timedOut_ = true;
     deadline_ = kNever;
-    signal(SIGKILL);
+    attempt([this] { signal(SIGKILL); });
   }
 }
 

@@ -44,6 +44,7 @@ class Command {
   bool wasCollected() const { return collected_; }
 
   void closeInput() { process_.input.reset(); }
+  // Reaches all that the command started.
   void signal(int number);
   void onExit(int status);
 
@@ -59,7 +60,11 @@ class Command {
 
   uint64_t id_;
   Fields description_;
+  std::string group_;
   bool isTerminal_;
+  bool isService_;
+  // The guest's count at the start, and after the exit how much that rose.
+  int64_t oomKills_;
   Launched process_;
   std::array<Output, 2> outputs_;
   std::map<uint64_t, Offsets> readers_;
@@ -70,6 +75,7 @@ class Command {
   std::optional<Clock::time_point> finishedAt_;
   bool killed_ = false;
   bool timedOut_ = false;
+  bool outOfMemory_ = false;
   bool collected_ = false;
 };
 

@@ -84,15 +84,18 @@ void Commands::beginSession(const Request& hello) {
   }
 }
 
-Command& Commands::add(const Launch& plan, const Request& request) {
+Command& Commands::add(Launch plan, const Request& request) {
+  plan.group = groups_.add(++lastId_);
   Fields variables;
   for (const auto& [name, value] : request.variables("envs")) variables.text(name, value);
   Fields description;
   description.texts("argv", plan.argv).object("envs", variables).text("cwd", plan.cwd);
-  return commands_.emplace_back(++lastId_, plan, durationOf(request, "timeoutMs"), std::move(description));
+  return commands_.emplace_back(lastId_, plan, durationOf(request, "timeoutMs"), std::move(description));
 }
 
-Reply Commands::start(const Request& request) {
+Answer Commands::start(const Request& request) {
+  // The agent would wait for the frozen process to execute its program.
+  if (groups_.isFrozen()) return std::nullopt;
   const uint64_t reader = request.number("reader");
   Launch plan;
   plan.argv = argvOf(request);
@@ -101,8 +104,13 @@ Reply Commands::start(const Request& request) {
   plan.environment = request.variables("envs");
   plan.environment.merge(os_.environmentFor(plan.account));
   plan.wantsInput = request.flag("stdin");
-  if (request.has("rows")) plan.terminal = sizeOf(request);
-  return attachTo(add(plan, request), reader);
+  plan.isService = request.flag("service");
+  if (request.has("rows")) {
+    plan.terminal = sizeOf(request);
+    // Without a locale, a shell edits other text than ASCII by its bytes.
+    plan.environment.emplace("LANG", "C.UTF-8");
+  }
+  return attachTo(add(std::move(plan), request), reader);
 }
 
 Reply Commands::attach(const Request& request) {
@@ -160,6 +168,20 @@ Reply Commands::signal(const Request& request) {
   return reply;
 }
 
+Reply Commands::signalAll(const Request& request) const {
+  return {Fields().flag("found", groups_.signalAll(static_cast<int>(request.number("signal", NSIG - 1))))};
+}
+
+Reply Commands::freeze() {
+  groups_.freeze();
+  return {};
+}
+
+Reply Commands::ping(const Request& request) {
+  if (request.flag("thaw")) groups_.thaw();
+  return {};
+}
+
 Reply Commands::resize(const Request& request) {
   const Command& command = requirePid(request);
   if (!command.isTerminal() || command.input() < 0) {
@@ -182,13 +204,14 @@ Answer Commands::afterFork(Request& request) {
   uint64_t& hookId = request.progress;
   if (hookId == 0) {
     os_.renew(request);
+    groups_.thaw();
     Launch plan;
     plan.argv = {os_.hookPath()};
     if (access(plan.argv.front().c_str(), F_OK) < 0) return Reply{};
     plan.account = os_.accounts().find("");
     plan.cwd = std::string("/");  // g++ 12 sees an overlap in assigning this literal
     plan.environment = os_.environmentFor(plan.account);
-    hookId = add(plan, request).id();
+    hookId = add(std::move(plan), request).id();
   }
   Command* hook = withId(hookId);
   if (!hook) throw Error("NOT_FOUND", "the after-fork hook's status is gone.");
@@ -224,13 +247,15 @@ void Commands::forgetOld(Waits& waits) {
   }
 }
 
-void Commands::watch(Waits& waits) {
+void Commands::watch(Waits& waits, bool hasClient) {
+  groups_.watch(waits, hasClient);
   forgetOld(waits);
   for (const Command& command : commands_) command.watch(waits, grace_);
   for (const Descriptor& pipe : leftovers_) waits.add(pipe.get(), POLLIN);
 }
 
 void Commands::advance(const Waits& waits) {
+  groups_.advance();
   for (Descriptor& pipe : leftovers_) {
     if (waits.isReady(pipe.get())) readOrClose(pipe);
   }
@@ -245,6 +270,7 @@ void Commands::reapChildren() {
     Command* command = newest([pid](const Command& candidate) { return candidate.pid() == pid; });
     if (command) command->onExit(status);
   }
+  groups_.removeEmpty();
 }
 
 void Commands::killAll() {

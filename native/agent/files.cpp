@@ -8,6 +8,7 @@
 #include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 #include "agent/trees.hpp"
+#include "agent/watch.hpp"
 
 namespace vmfork::agent {
 namespace {
@@ -39,7 +40,7 @@ Fields describe(const std::string& path, const struct stat& status, const Accoun
 }
 
 struct Listing {
-  Accounts accounts;
+  const Accounts& accounts;
   uint64_t maxBytes;
   std::string lines{};
 
@@ -66,14 +67,15 @@ FileRequest::FileRequest(const OperatingSystem& os, const Request& request)
     : os_(os),
       request_(request),
       account_(os.accountFor(request)),
-      path_(os.resolve(request.text("path"), account_)) {}
+      path_(os.resolve(request.text("path"), account_)),
+      accounts_(os.accounts()),
+      acting_(account_, request.has("user") ? Rights::OfAccount : Rights::OfAgent) {}
 
 void FileRequest::openForReading(Handles& handles) const {
   handles.addFile(request_, openRegular(path_, O_RDONLY), path_);
 }
 
 void FileRequest::openForWriting(Handles& handles) const {
-  const CreatingAs owner(account_);
   makeParentDirectories(path_);
   if (access(path_.c_str(), F_OK) == 0) {
     Descriptor file = openRegular(path_, O_WRONLY);
@@ -85,18 +87,22 @@ void FileRequest::openForWriting(Handles& handles) const {
   handles.addFile(request_, openRegular(path_, O_WRONLY | O_CREAT | O_TRUNC), path_);
 }
 
+void FileRequest::watch(Handles& handles) const {
+  const bool isRecursive = request_.flag("recursive");
+  handles.addHelper(request_, [&](Outlet& outlet) { watchDirectory(path_, isRecursive, outlet); });
+}
+
 std::string FileRequest::list() const {
-  Listing listing{os_.accounts(), request_.number("maxBytes")};
+  Listing listing{accounts_, request_.number("maxBytes")};
   listing.add(path_, request_.number("depth"));
   return std::move(listing.lines);
 }
 
 Reply FileRequest::info() const {
-  return {describe(path_, statusOf(path_), os_.accounts())};
+  return {describe(path_, statusOf(path_), accounts_)};
 }
 
 Reply FileRequest::makeDirectory() const {
-  const CreatingAs owner(account_);
   return {Fields().flag("made", makeDirectories(path_))};
 }
 
@@ -104,12 +110,9 @@ Reply FileRequest::rename() const {
   const std::string to = os_.resolve(request_.text("to"), account_);
   // A missing source must not leave new directories behind.
   statusOf(path_);
-  {
-    const CreatingAs owner(account_);
-    makeParentDirectories(to);
-  }
+  makeParentDirectories(to);
   moveTree(path_, to);
-  return {describe(to, statusOf(to), os_.accounts())};
+  return {describe(to, statusOf(to), accounts_)};
 }
 
 Reply FileRequest::remove() const {

@@ -5,13 +5,14 @@
 
 namespace vmfork::agent {
 
-// One request about a path. Its user decides where relative paths start, and who owns new files.
+// One request about a path. Its user owns new files, and one that it names also limits access.
 class FileRequest {
  public:
   FileRequest(const OperatingSystem& os, const Request& request);
 
   void openForReading(Handles& handles) const;
   void openForWriting(Handles& handles) const;
+  void watch(Handles& handles) const;
   // A line of JSON for each entry.
   std::string list() const;
   Reply info() const;
@@ -24,6 +25,8 @@ class FileRequest {
   const Request& request_;
   Account account_;
   std::string path_;
+  Accounts accounts_;
+  ActingAs acting_;
 };
 
 }  // namespace vmfork::agent

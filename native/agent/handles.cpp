@@ -5,10 +5,39 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
+#include <array>
+
 #include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 
 namespace vmfork::agent {
+namespace {
+
+// A server that binds "localhost" or the hostname listens on one of these. The 0 stands for ::1.
+constexpr std::array<uint32_t, 3> kLocalAddresses{INADDR_LOOPBACK, 0, 0x7f000101};
+
+// A kernel without IPv6 gives no socket for it.
+Descriptor openSocket(size_t choice) {
+  const bool isIpv6 = kLocalAddresses.at(choice) == 0;
+  Descriptor fresh(socket(isIpv6 ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!fresh && !isIpv6) throw systemError("socket", "localhost");
+  const int enabled = 1;
+  setsockopt(fresh.get(), IPPROTO_TCP, TCP_NODELAY, &enabled, sizeof enabled);
+  return fresh;
+}
+
+// Gives 0 or an errno.
+int connectLocally(const Descriptor& socket, size_t choice, uint16_t port) {
+  const auto to = [&](const auto& address) {
+    const int result = connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
+    return result == 0 || errno == EISCONN ? 0 : errno;
+  };
+  const uint32_t ipv4 = kLocalAddresses.at(choice);
+  return ipv4 == 0 ? to(sockaddr_in6{AF_INET6, htons(port), 0, in6addr_loopback, 0})
+                   : to(sockaddr_in{AF_INET, htons(port), {htonl(ipv4)}, {}});
+}
+
+}  // namespace
 
 Handles::Handle& Handles::find(const Request& request) {
   const auto found = open_.find(request.number("handle"));
@@ -33,22 +62,30 @@ void Handles::addText(const Request& request, std::string_view text) {
   addFile(request, std::move(file), "a list");
 }
 
+void Handles::addHelper(const Request& request, const HelperWork& work, int directory) {
+  Helper helper = startHelper(work, directory);
+  open_[request.number("handle")] = {.descriptor = std::move(helper.output),
+                                     .name = "a helper's output",
+                                     .status = std::move(helper.status)};
+}
+
 Answer Handles::connect(Request& request) {
   const auto port = static_cast<uint16_t>(request.number("port", UINT16_MAX));
-  if (request.progress++ == 0) {
-    Descriptor fresh(check(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket"));
-    const int enabled = 1;
-    setsockopt(fresh.get(), IPPROTO_TCP, TCP_NODELAY, &enabled, sizeof enabled);
-    open_[request.number("handle")] = {std::move(fresh), "127.0.0.1:" + std::to_string(port), true};
+  // It counts the addresses that were begun.
+  uint64_t& tried = request.progress;
+  for (bool isNext = tried == 0;; isNext = true) {
+    if (isNext) {
+      open_[request.number("handle")] = {openSocket(tried++), "localhost:" + std::to_string(port), true};
+    }
+    const Handle& handle = find(request);
+    const int failure = connectLocally(handle.descriptor, tried - 1, port);
+    if (failure == 0) return Reply{};
+    if (failure == EINPROGRESS || failure == EALREADY) {
+      request.waitsFor = {.fd = handle.descriptor.get(), .events = POLLOUT, .revents = 0};
+      return std::nullopt;
+    }
+    if (tried == kLocalAddresses.size()) throw systemError("connect", handle.name, failure);
   }
-  const Handle& handle = find(request);
-  const int fd = handle.descriptor.get();
-  const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
-  if (::connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) return Reply{};
-  if (errno == EISCONN) return Reply{};
-  if (errno != EINPROGRESS && errno != EALREADY) throw systemError("connect", handle.name);
-  request.waitsFor = {.fd = fd, .events = POLLOUT, .revents = 0};
-  return std::nullopt;
 }
 
 Answer Handles::read(Request& request) {
@@ -60,6 +97,9 @@ Answer Handles::read(Request& request) {
     const auto bytes = readSome(fd, kMaxBodyBytes - reply.body.size(), handle.name);
     if (!bytes) break;
     if (bytes->empty()) {
+      // What a helper wrote before it failed goes first.
+      if (handle.status && !reply.body.empty()) break;
+      if (handle.status) checkHelper(handle.status);
       if (!handle.isSocket) close(request);
       reply.fields.flag("end", true);
       return reply;

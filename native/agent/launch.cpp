@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <grp.h>
+#include <linux/sched.h>
+#include <sys/syscall.h>
 #include <termios.h>
 
 #include <array>
@@ -15,18 +17,6 @@ namespace {
 
 using StandardFiles = std::array<Descriptor, 3>;
 
-struct Pipe {
-  Pipe() {
-    std::array<int, 2> ends{};
-    check(pipe2(ends.data(), O_CLOEXEC), "pipe");
-    reader.reset(ends[0]);
-    writer.reset(ends[1]);
-  }
-
-  Descriptor reader;
-  Descriptor writer;
-};
-
 enum class Step { Terminal, User, Directory, Program };
 
 struct Failure {
@@ -36,11 +26,6 @@ struct Failure {
 
 Descriptor duplicate(const Descriptor& original) {
   return Descriptor(check(fcntl(original.get(), F_DUPFD_CLOEXEC, 3), "dup"));
-}
-
-Descriptor nonBlocking(Descriptor end) {
-  check(fcntl(end.get(), F_SETFL, O_NONBLOCK), "fcntl");
-  return end;
 }
 
 // Opening /dev/stdout or the terminal by name checks the owner.
@@ -120,6 +105,17 @@ Step execute(const Launch& plan, const StandardFiles& files, char** argv, char**
   return Step::Program;
 }
 
+// Moving a process into a group later would wait milliseconds for the kernel.
+pid_t forkInto(const std::string& group) {
+  if (group.empty()) return check(fork(), "fork");
+  const Descriptor directory = openFile(group, O_RDONLY | O_DIRECTORY);
+  clone_args arguments{};
+  arguments.flags = CLONE_INTO_CGROUP;
+  arguments.exit_signal = SIGCHLD;
+  arguments.cgroup = directory.get();
+  return static_cast<pid_t>(check(syscall(SYS_clone3, &arguments, sizeof arguments), "fork"));
+}
+
 Error describe(const Failure& failure, const Launch& plan) {
   switch (failure.step) {
     case Step::Terminal:
@@ -147,7 +143,7 @@ Launched launch(const Launch& plan) {
   const StandardFiles theirs =
       plan.terminal ? openTerminal(plan.account, *plan.terminal, ours) : openPipes(plan, ours);
   Pipe report;
-  ours.pid = check(fork(), "fork");
+  ours.pid = forkInto(plan.group);
   Failure failure{};
   if (ours.pid == 0) {
     failure.step = execute(plan, theirs, argv.data(), environment.data());

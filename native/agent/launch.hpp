@@ -17,6 +17,10 @@ struct Launch {
   Variables environment;
   std::string cwd;
   Account account;
+  // The directory of its cgroup, if any.
+  std::string group;
+  // A service never waits for a reader of its output.
+  bool isService = false;
   bool wantsInput = false;
   std::optional<winsize> terminal;
 };

@@ -1,10 +1,10 @@
 // The guest's init and the host's agent in it. With --listen it is an ordinary process, for tests.
 #include <sys/prctl.h>
-#include <sys/resource.h>
 
 #include <csignal>
 
 #include "agent/boot.hpp"
+#include "agent/container.hpp"
 #include "agent/network.hpp"
 #include "agent/self-test.hpp"
 #include "agent/server.hpp"
@@ -14,9 +14,7 @@ namespace {
 
 void runAsInit() {
   const BootArguments arguments = boot();
-  // The kernel's default of 1024 is too few for the agent's pipes, and for many servers.
-  const rlimit descriptors{.rlim_cur = 1 << 16, .rlim_max = 1 << 20};
-  attempt([&] { check(setrlimit(RLIMIT_NOFILE, &descriptors), "setrlimit"); });
+  setUpAsContainer();
   attempt(bringUpLoopback);
   OperatingSystem os("");
   attempt([&] { os.setHostname("sandbox"); });

@@ -1,43 +1,18 @@
 #include "agent/operating-system.hpp"
 
 #include <fcntl.h>
-#include <linux/random.h>
-#include <sys/ioctl.h>
 
-#include <array>
 #include <ctime>
 
+#include "agent/boot.hpp"
+#include "agent/container.hpp"
+#include "agent/entropy.hpp"
 #include "agent/network.hpp"
 #include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 
 namespace vmfork::agent {
 namespace {
-
-void reseed(const std::string& entropy) {
-  // The layout of rand_pool_info, whose last member has no length.
-  struct {
-    int bits = 0;
-    int bytes = 0;
-    std::array<char, 512> data{};
-  } pool;
-  pool.bytes = static_cast<int>(entropy.copy(pool.data.data(), pool.data.size()));
-  pool.bits = pool.bytes * 8;
-  const Descriptor device = openFile("/dev/urandom", O_WRONLY);
-  check(ioctl(device.get(), RNDADDENTROPY, &pool), "ioctl", "/dev/urandom");
-  // Otherwise the generator would keep the key that all siblings share for up to a minute.
-  check(ioctl(device.get(), RNDRESEEDCRNG), "ioctl", "/dev/urandom");
-}
-
-std::string hostsNaming(const std::string& name, const std::string& previous) {
-  constexpr std::string_view kMark = " # vmfork";
-  std::string hosts;
-  for (const std::string& line : split(previous, '\n')) {
-    if (!line.empty() && !line.ends_with(kMark)) hosts.append(line).append("\n");
-  }
-  if (hosts.find("localhost") == std::string::npos) hosts += "127.0.0.1 localhost\n::1 localhost\n";
-  return hosts.append("127.0.1.1 ").append(name).append(kMark).append("\n");
-}
 
 // A full disk has no room for a new file, but the old one's block can be written again. If the guest has
 // removed that too, it goes without: it must still fork and roll back.
@@ -92,6 +67,7 @@ Variables OperatingSystem::environmentFor(const Account& account) const {
   Variables variables = variables_;
   variables.insert({{"PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"},
                     {"HOME", account.home},
+                    {"HOSTNAME", hostname_},
                     {"USER", account.name},
                     {"LOGNAME", account.name}});
   return variables;
@@ -100,11 +76,11 @@ Variables OperatingSystem::environmentFor(const Account& account) const {
 std::string OperatingSystem::resolve(const std::string& path, const Account& account) const {
   if (path.starts_with('/')) return normalize(path);
   if (path == "~" || path.starts_with("~/")) return normalize(account.home + path.substr(1));
-  const bool fromHome = workdir_ == "/" && access(account.home.c_str(), F_OK) == 0;
-  return normalize((fromHome ? account.home : workdir_) + "/" + path);
+  return normalize(workdir_ + "/" + path);
 }
 
-void OperatingSystem::setHostname(const std::string& name) const {
+void OperatingSystem::setHostname(const std::string& name) {
+  hostname_ = name;
   if (isInit()) check(sethostname(name.data(), name.size()), "sethostname", name.c_str());
   replaceEvenIfFull(root_ + "/etc/hostname", name + "\n");
   const std::string hosts = root_ + "/etc/hosts";
@@ -113,6 +89,7 @@ void OperatingSystem::setHostname(const std::string& name) const {
 
 void OperatingSystem::renew(const Request& request) {
   if (isInit()) reseed(request.body);
+  usageBefore_ = readUsage();
   setTime(request);
   setHostname(request.text("hostname"));
   replaceEvenIfFull(root_ + "/etc/machine-id", request.text("machineId") + "\n");
@@ -135,6 +112,15 @@ Reply OperatingSystem::configureNetwork(const Request& request) const {
   for (const std::string& server : request.texts("dns")) resolvers.append("nameserver " + server + "\n");
   if (request.has("dns")) replaceText(root_ + "/etc/resolv.conf", resolvers);
   return {};
+}
+
+Descriptor OperatingSystem::openViews() const {
+  return isInit() ? Descriptor(check(fcntl(firstRoot(), F_DUPFD_CLOEXEC, 0), "dup"))
+                  : openFile(root_, O_PATH);
+}
+
+Reply OperatingSystem::metrics() const {
+  return describeUsage(usageBefore_, root_ + "/");
 }
 
 Reply OperatingSystem::flush() const {

@@ -87,7 +87,7 @@ Waits Server::waitForEvents() {
     if (connection.unsent.size() < kMaxUnsentBytes) waits.add(connection.socket.get(), POLLIN);
     if (!connection.unsent.empty()) waits.add(connection.socket.get(), POLLOUT);
   }
-  commands_.watch(waits);
+  commands_.watch(waits, std::ranges::any_of(connections_, &Connection::greeted));
   session_.watch(waits);
   waits.wait();
   return waits;

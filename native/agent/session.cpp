@@ -3,8 +3,10 @@
 #include <set>
 
 #include "agent/boot.hpp"
+#include "agent/changes.hpp"
 #include "agent/files.hpp"
 #include "agent/free-space.hpp"
+#include "agent/layer.hpp"
 
 namespace vmfork::agent {
 
@@ -99,6 +101,8 @@ const std::map<std::string, Session::Operation>& Session::operations() {
       {"attach", [](Session& s, Request& r, bool) -> Answer { return s.commands_.attach(r); }},
       {"detach", [](Session& s, Request& r, bool) -> Answer { return s.commands_.detach(r); }},
       {"signal", [](Session& s, Request& r, bool) -> Answer { return s.commands_.signal(r); }},
+      {"signalAll", [](Session& s, Request& r, bool) -> Answer { return s.commands_.signalAll(r); }},
+      {"freeze", [](Session& s, Request&, bool) -> Answer { return s.commands_.freeze(); }},
       {"resize", [](Session& s, Request& r, bool) -> Answer { return s.commands_.resize(r); }},
 
       {"read", [](Session& s, Request& r, bool) -> Answer { return s.handles_.read(r); }},
@@ -125,6 +129,21 @@ const std::map<std::string, Session::Operation>& Session::operations() {
          s.handles_.addText(r, s.commands_.list(r));
          return s.handles_.read(r);
        }},
+      {"watch",
+       [](Session& s, Request& r, bool isFirstCall) -> Answer {
+         if (isFirstCall) FileRequest(s.os_, r).watch(s.handles_);
+         return s.handles_.read(r);
+       }},
+      {"listChanges",
+       [](Session& s, Request& r, bool isFirstCall) -> Answer {
+         if (isFirstCall) s.handles_.addHelper(r, listChanges, s.os_.openViews().get());
+         return s.handles_.read(r);
+       }},
+      {"layer",
+       [](Session& s, Request& r, bool isFirstCall) -> Answer {
+         if (isFirstCall) s.handles_.addHelper(r, writeLayer, s.os_.openViews().get());
+         return s.handles_.read(r);
+       }},
       {"info", [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).info(); }},
       {"makeDir",
        [](Session& s, Request& r, bool) -> Answer { return FileRequest(s.os_, r).makeDirectory(); }},
@@ -137,7 +156,8 @@ const std::map<std::string, Session::Operation>& Session::operations() {
       {"sync", [](Session& s, Request&, bool) -> Answer { return s.os_.flush(); }},
       {"freeMemory", [](Session&, Request& r, bool) -> Answer { return listFreeMemory(r); }},
       {"freeSpace", [](Session&, Request& r, bool) -> Answer { return listFreeSpace(writableDisk(), r); }},
-      {"ping", [](Session&, Request&, bool) -> Answer { return Reply{}; }},
+      {"metrics", [](Session& s, Request&, bool) -> Answer { return s.os_.metrics(); }},
+      {"ping", [](Session& s, Request& r, bool) -> Answer { return s.commands_.ping(r); }},
   };
   return kOperations;
 }

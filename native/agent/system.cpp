@@ -15,6 +15,18 @@ void say(const std::string& line) {
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, text.data(), text.size());
 }
 
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  check(pipe2(ends.data(), O_CLOEXEC), "pipe");
+  reader.reset(ends[0]);
+  writer.reset(ends[1]);
+}
+
+Descriptor nonBlocking(Descriptor end) {
+  check(fcntl(end.get(), F_SETFL, O_NONBLOCK), "fcntl");
+  return end;
+}
+
 Descriptor openFile(const std::string& path, int flags, mode_t mode) {
   return Descriptor(check(open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY, mode), "open", path.c_str()));
 }
@@ -57,6 +69,10 @@ void replaceText(const std::string& path, std::string_view text) {
     unlink(draft.c_str());
     throw;
   }
+}
+
+void writeSetting(const std::string& path, std::string_view value) {
+  writeAll(openFile(path, O_WRONLY).get(), value, path);
 }
 
 std::string joinPath(const std::string& directory, const std::string& name) {
@@ -105,6 +121,26 @@ std::vector<std::string> split(std::string_view text, char separator) {
     if (end == std::string_view::npos) return parts;
     text.remove_prefix(end + 1);
   }
+}
+
+std::vector<std::string> wordsOf(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  std::vector<std::string> words;
+  for (size_t start = text.find_first_not_of(kBlanks); start != std::string_view::npos;) {
+    const size_t end = text.find_first_of(kBlanks, start);
+    words.emplace_back(text.substr(start, end - start));
+    start = text.find_first_not_of(kBlanks, end);
+  }
+  return words;
+}
+
+int64_t numberIn(std::string_view lines, std::string_view name) {
+  for (size_t at = lines.find(name); at != std::string_view::npos; at = lines.find(name, at + 1)) {
+    if (at > 0 && lines[at - 1] != '\n') continue;
+    const auto words = wordsOf(lines.substr(at, lines.find('\n', at) - at));
+    if (words.size() > 1 && words[0] == name) return std::stoll(words[1]);
+  }
+  return 0;
 }
 
 }  // namespace vmfork::agent

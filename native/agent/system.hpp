@@ -29,6 +29,14 @@ void attempt(Step step) {
   }
 }
 
+struct Pipe {
+  Pipe();
+
+  Descriptor reader;
+  Descriptor writer;
+};
+
+Descriptor nonBlocking(Descriptor end);
 Descriptor openFile(const std::string& path, int flags, mode_t mode = 0666);
 std::optional<std::string> readText(const std::string& path);
 // Reads once without blocking. The bytes last until the next call. Nothing means "not yet", and no bytes the
@@ -37,6 +45,8 @@ std::optional<std::string_view> readSome(int fd, size_t maxBytes, const std::str
 void writeAll(int fd, std::string_view bytes, const std::string& name);
 // Replaces a symbolic link rather than following it: images point /etc/resolv.conf at files they lack.
 void replaceText(const std::string& path, std::string_view text);
+// For a file of /proc or /sys.
+void writeSetting(const std::string& path, std::string_view value);
 
 std::string joinPath(const std::string& directory, const std::string& name);
 // Like mkdir -p. Returns whether the last component was made.
@@ -46,5 +56,8 @@ void makeParentDirectories(const std::string& path);
 std::vector<std::string> namesIn(const std::string& directory);
 
 std::vector<std::string> split(std::string_view text, char separator);
+std::vector<std::string> wordsOf(std::string_view text);
+// In lines such as "name 12", the number after a name, or 0.
+int64_t numberIn(std::string_view lines, std::string_view name);
 
 }  // namespace vmfork::agent

@@ -31,7 +31,8 @@ void copyTree(const std::string& from, const std::string& to) {
   } else {
     check(mknod(target, status.st_mode, status.st_rdev), "mknod", target);
   }
-  check(lchown(target, status.st_uid, status.st_gid), "chown", target);
+  // As with mv, a user who may not give files away keeps them.
+  if (lchown(target, status.st_uid, status.st_gid) < 0 && errno != EPERM) throw systemError("chown", to);
   if (!S_ISLNK(status.st_mode)) check(chmod(target, status.st_mode & 07777), "chmod", target);
   const std::array<timespec, 2> times{status.st_atim, status.st_mtim};
   check(utimensat(AT_FDCWD, target, times.data(), AT_SYMLINK_NOFOLLOW), "utimensat", target);

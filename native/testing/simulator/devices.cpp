@@ -1,15 +1,12 @@
 #include "testing/simulator/devices.hpp"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "testing/simulator/files.hpp"
 #include "testing/simulator/refusal.hpp"
-#include "testing/simulator/sockets.hpp"
 
 namespace vmfork::simulator {
 namespace {
@@ -38,26 +35,6 @@ void Devices::openDrive(const Value& drive) {
 
 void Devices::openPmem(const Value& pmem) {
   pmems_[at(pmem, "id").text] = openBackingFile(pmem, flagAt(pmem, "read_only"));
-}
-
-void Devices::bindVsock(const Value& vsock) {
-  vsock_ = inContext("Error binding to the host-side Unix socket",
-                     [&] { return listenAt(at(vsock, "uds_path").text); });
-}
-
-void Devices::start() {
-  if (!vsock_) return;
-  loop_.watch(vsock_.get(), EPOLLIN, [this] {
-    const auto connection = std::make_shared<Descriptor>(acceptFrom(vsock_));
-    if (!*connection) return true;
-    // Closing before the CONNECT line is read would reset the connection instead of ending it.
-    loop_.watch(connection->get(), EPOLLIN, [connection] {
-      char line[32];
-      [[maybe_unused]] const ssize_t count = ::read(connection->get(), line, sizeof line);
-      return false;
-    });
-    return true;
-  });
 }
 
 void Devices::syncDrives() const {

@@ -4,24 +4,19 @@
 #include <mutex>
 #include <vector>
 
+#include "os/descriptor.hpp"
 #include "testing/probe/machine.hpp"
 #include "testing/simulator/document.hpp"
-#include "testing/simulator/event-loop.hpp"
 
 namespace vmfork::simulator {
 
-// What a VM's devices hold on the host: the files of its drives, and the socket of its vsock.
+// The files of a VM's drives.
 class Devices {
  public:
-  explicit Devices(EventLoop& loop) : loop_(loop) {}
-
   // Each takes the device's configuration, and replaces an earlier device of that id.
   void openDrive(const Value& drive);
   void openPmem(const Value& pmem);
-  void bindVsock(const Value& vsock);
 
-  // From now on a connection to the vsock is refused, as by a guest that listens on no port.
-  void start();
   void syncDrives() const;
 
   // These two are for a vCPU, and are as in probe::Machine.
@@ -35,11 +30,9 @@ class Devices {
     uint64_t bytes;
   };
 
-  EventLoop& loop_;
   std::mutex drivesMutex_;
   std::vector<Drive> drives_;  // in the guest's order
   std::map<std::string, Descriptor> pmems_;
-  Descriptor vsock_;
 };
 
 }  // namespace vmfork::simulator

@@ -66,7 +66,7 @@ Vmm::Vmm(EventLoop& loop, const Release& release, Faults& faults)
       release_(release),
       faults_(faults),
       config_(json::parse(kFirstConfig).value),
-      devices_(loop) {}
+      vsock_(loop) {}
 
 void Vmm::configure(const std::string& section, const Value& body) {
   isConfiguredForBoot_ = true;
@@ -83,7 +83,7 @@ void Vmm::configure(const std::string& section, const Value& body) {
 void Vmm::checkSection(const std::string& section, const Value& body) {
   if (section == "boot-source") checkBootSource(body);
   if (section == "machine-config") checkMachine(body);
-  if (section == "vsock") inContext("Vsock config error", [&] { devices_.bindVsock(body); });
+  if (section == "vsock") inContext("Vsock config error", [&] { vsock_.bind(at(body, "uds_path").text); });
   if (section != "drives") return;
   if (has(body, "socket")) throw Refusal("Drives over vhost-user are not simulated.");
   const auto isOtherRoot = [&](const Value& drive) {
@@ -136,7 +136,7 @@ void Vmm::load(const Value& body) {
   inContext("Failed to build microVM from snapshot: Failed to restore devices", [&] {
     for (const Value& drive : at(config_, "drives").items) devices_.openDrive(drive);
     openPmems();
-    if (has(config_, "vsock")) devices_.bindVsock(at(config_, "vsock"));
+    if (has(config_, "vsock")) vsock_.bind(at(at(config_, "vsock"), "uds_path").text);
   });
   startDevices();
   if (flagAt(body, "resume_vm")) microvm().resume();
@@ -177,7 +177,7 @@ void Vmm::openPmems() {
 
 void Vmm::startDevices() {
   if (release_.isAtLeast(8)) microvm().writeGenerationId();
-  devices_.start();
+  vsock_.start();
 }
 
 void Vmm::pause() {
@@ -202,6 +202,7 @@ void Vmm::createSnapshot(const Value& body) {
     if (!isPaused())
       throw Refusal(
           "Cannot save the microVM state: Operation not allowed: save/restore unavailable while running");
+    vsock_.reset();
     const std::string& memoryPath = at(body, "mem_file_path").text;
     const bool willFail = ::access(memoryPath.c_str(), F_OK) != 0 && errno == ENOTDIR;
     if (!willFail || !faults_.strikes("no-vmstate-on-enotdir")) {

@@ -4,6 +4,7 @@
 
 #include "testing/simulator/faults.hpp"
 #include "testing/simulator/microvm.hpp"
+#include "testing/simulator/vsock.hpp"
 
 namespace vmfork::simulator {
 
@@ -47,6 +48,7 @@ class Vmm {
   bool isConfiguredForBoot_ = false;
   std::string consolePath_;
   Devices devices_;
+  Vsock vsock_;
   std::optional<Microvm> microvm_;
 };
 
