@@ -9,6 +9,8 @@ import { checkNetworkOptions, type NetworkOptions } from './options.js';
 import { checkNetworkSupport } from './preflight.js';
 
 export { type GuestNetwork, guestNetwork } from './addresses.js';
+export type { LearntAddresses } from './learnt.js';
+export { closedNetwork } from './options.js';
 export type { Namespace, NamespaceOptions };
 export { checkNetworkOptions, checkNetworkSupport, type NetworkOptions };
 

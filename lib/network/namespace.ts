@@ -1,11 +1,12 @@
 import { type FileHandle, open, readlink } from 'node:fs/promises';
 import { PassThrough } from 'node:stream';
 import { report } from '../base/diagnostics.js';
-import { hasCode, type VmforkError } from '../base/errors.js';
+import { hasCode, VmforkError } from '../base/errors.js';
 import { streamTool } from '../base/run-tool.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { guestNetwork, type Link, pickFreeLink, tapMac, uplink } from './addresses.js';
 import { DnsRelay, hostNameServers, type RelayPorts } from './dns-relay.js';
+import type { LearntAddresses } from './learnt.js';
 import type { NetworkOptions } from './options.js';
 import { namespaceRules } from './rules.js';
 import { ip, nft, runInside, runOnHost, toolTimeoutMs, unshare } from './tools.js';
@@ -13,6 +14,15 @@ import { ip, nft, runInside, runOnHost, toolTimeoutMs, unshare } from './tools.j
 export interface Namespace extends AsyncDisposable {
   /** A file to setns() into, until `close`. */
   readonly path: string;
+  /**
+   * Replaces all rules at once, and ends the connections that the new ones forbid. A failure leaves the old
+   * rules. Calls take turns, and the signal has no effect once the change has begun.
+   */
+  update(options: NetworkOptions, wait?: WaitOptions): Promise<void>;
+  /** The addresses that the guest has looked up, for `learn` in the namespace of a copy of that guest. */
+  learnt(): LearntAddresses;
+  /** Opens those whose names the rules allow, and remembers the rest for later rules. */
+  learn(addresses: LearntAddresses, wait?: WaitOptions): Promise<void>;
   close(): Promise<void>;
 }
 
@@ -62,6 +72,16 @@ export class VmNamespace implements Namespace {
       route add default via ${link.hostAddress}\n`;
     await runInside(this.path, ip, ['-batch', '-'], { input, signal });
   }
+
+  async update(): Promise<void> {
+    throw new VmforkError('UNSUPPORTED', 'The rules of a running VM cannot change yet.');
+  }
+
+  learnt(): LearntAddresses {
+    return [];
+  }
+
+  async learn(): Promise<void> {}
 
   /** Cuts the guest off. Deleting the inner end can never hit a link that another process now owns. */
   async disconnect(): Promise<void> {

@@ -15,6 +15,12 @@ export interface NetworkOptions {
   dns?: string[];
 }
 
+/** Nothing leaves, DNS included. */
+export const closedNetwork: NetworkOptions = Object.freeze({
+  deny: Object.freeze(['0.0.0.0/0']) as string[],
+  dns: Object.freeze([] as string[]) as string[],
+});
+
 export interface Destination {
   /** The first address of the range, as an unsigned number. */
   base: number;
