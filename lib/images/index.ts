@@ -1,7 +1,18 @@
 export { type BootFiles, type BootFilesOptions, prepareBootFiles } from './boot-files.js';
 export type { BuildProgress, SourceOptions } from './build-steps.js';
 export type { BuildCache } from './cache.js';
+export {
+  checkDockerfileOptions,
+  type DockerfileOptions,
+  dockerfileOptionNames,
+} from './dockerfile/options.js';
 export { makeOverlayDisk } from './ext4.js';
 export type { ImageConfig } from './image-config.js';
-export { type LayeredFiles, prepareLayeredFiles } from './layered-files.js';
+export {
+  type LayeredFiles,
+  type LayeredOptions,
+  type LayeredProgress,
+  prepareLayeredFiles,
+  type RunStep,
+} from './layered-files.js';
 export { affordableKinds, deviceName, type RootKind, rootBootArgs } from './root-devices.js';

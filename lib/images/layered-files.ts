@@ -2,6 +2,7 @@ import { mkdir } from 'node:fs/promises';
 import { rethrow } from '../base/errors.js';
 import { throwIfAborted } from '../base/waiting.js';
 import {
+  type BuildProgress,
   bootArgsFor,
   checkSourceOptions,
   prepareContents,
@@ -9,6 +10,7 @@ import {
   type SourceOptions,
 } from './build-steps.js';
 import type { BuildCache } from './cache.js';
+import { checkDockerfileOptions, type DockerfileOptions } from './dockerfile/options.js';
 import type { FileSystem } from './ext4-writer.js';
 import type { ImageConfig } from './image-config.js';
 import { makeLayeredRoot } from './layered-root.js';
@@ -16,7 +18,21 @@ import { affordableKinds, checkFitsPmem, type RootKind } from './root-devices.js
 import { identifyRootSource } from './root-source.js';
 import { Workspace } from './workspace.js';
 
-export interface LayeredOptions extends SourceOptions {
+export type LayeredProgress = BuildProgress | { step: 'dockerfile'; message: string };
+
+/** A Dockerfile's RUN. */
+export interface RunStep {
+  /** The stage so far. Its image.json has the USER, WORKDIR and ENV in force. */
+  files: LayeredFiles;
+  argv: string[];
+  /** The ARGs in scope that no ENV overrides. */
+  envs: Record<string, string>;
+  /** Such as "Dockerfile:7". */
+  label: string;
+  layerPath: string;
+}
+
+export interface LayeredOptions extends SourceOptions, DockerfileOptions {
   /** A new directory on the cache's file system, which holds the results until the caller removes it. */
   dir: string;
   cache: BuildCache;
@@ -24,6 +40,9 @@ export interface LayeredOptions extends SourceOptions {
   memoryMiB: number;
   /** At least 3. */
   maxDevices: number;
+  onProgress?: (progress: LayeredProgress) => void;
+  /** Boots a guest, runs `argv`, and writes what changed to `layerPath` as an uncompressed OCI layer. */
+  runStep?: (step: RunStep) => Promise<void>;
 }
 
 export interface LayeredFiles {
@@ -38,6 +57,7 @@ export interface LayeredFiles {
 /** As `prepareBootFiles`, with a root of several file systems that other images share. */
 export async function prepareLayeredFiles(options: LayeredOptions): Promise<LayeredFiles> {
   checkSourceOptions(options);
+  checkDockerfileOptions(options);
   throwIfAborted(options.signal);
   return prepare(options).catch(rethrow);
 }
