@@ -72,8 +72,9 @@ export type { CaptureOptions, CaptureTimings } from './vm/capture/capture.js';
 export type { DrainStats } from './vm/capture/drains.js';
 export type { Strategy } from './vm/capture/trackers.js';
 export type { VmConsole } from './vm/console.js';
+export type { VmEnvironment } from './vm/environment.js';
 export type { ForkFacts, ForkTimings, Siblings } from './vm/fork.js';
-export type { ForkOptions, RestoreOptions, VmIdentity } from './vm/options.js';
+export type { ChildOptions, ForkOptions, RestoreOptions, VmIdentity } from './vm/options.js';
 export type { LaunchOptions } from './vm/restore/memory-choice.js';
 export type { VmExit } from './vm/run.js';
 export {

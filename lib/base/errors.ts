@@ -36,6 +36,7 @@ export type VmforkErrorCode =
   | 'CAPTURE_FAILED'
   | 'WRITABLE_DRIVE'
   | 'GUEST_PROTOCOL'
+  | 'GUEST_PANIC'
   | 'COMMAND_FAILED'
   | 'HOOK_FAILED'
   | 'SYSTEM_ERROR';

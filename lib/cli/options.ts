@@ -11,7 +11,7 @@ import {
   parseName,
 } from './values.js';
 
-export interface ChildFlags {
+export interface ChildFlags extends NetworkFlags {
   count?: number;
   name?: string;
   meta?: Metadata;
@@ -56,22 +56,30 @@ export function childOptions(): Option[] {
     variableOption(),
     new Option('--lifetime <duration>', 'kill each sandbox after this long').argParser(parseDuration),
     memoryModeOption(),
+    ...networkOptions(),
+    new Option('--no-network', 'close the network that it would inherit'),
   ];
 }
 
-export function toChildArgs({ count, name, meta, memoryMode, env, lifetime }: ChildFlags): ChildArgs {
-  return { count, name, metadata: meta, memory: memoryMode, envs: env, lifetimeMs: lifetime };
+export function toChildArgs(flags: ChildFlags): ChildArgs {
+  const { count, name, meta: metadata, memoryMode: memory, env: envs, lifetime: lifetimeMs } = flags;
+  return { count, name, metadata, memory, envs, lifetimeMs, network: toNetwork(flags) };
 }
 
 export function networkOptions(): Option[] {
   return [
     new Option('--network', 'give the guest a network; needs root'),
-    new Option('--allow <range>', 'a network that may reach this range too; repeatable').argParser(collect),
+    new Option(
+      '--allow <destination>',
+      'a network that may reach this range or host name too; repeatable',
+    ).argParser(collect),
     new Option('--deny <range>', 'a network that may not reach this range; repeatable').argParser(collect),
   ];
 }
 
 export function toNetwork({ network, allow, deny }: NetworkFlags): boolean | NetworkOptions | undefined {
+  if (network === false && (allow || deny))
+    throw new TypeError('Give --no-network, or --allow and --deny, but not both.');
   return allow || deny ? { allow, deny } : network;
 }
 

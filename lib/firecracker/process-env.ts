@@ -90,6 +90,10 @@ export class ProcessEnv {
     return this.#launchArguments;
   }
 
+  get namespace(): Namespace | undefined {
+    return this.#namespace;
+  }
+
   /** The user that Firecracker runs as, if that is not us. */
   get owner(): { uid: number; gid: number } | undefined {
     return this.#jail?.owner;

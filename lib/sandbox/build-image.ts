@@ -1,10 +1,15 @@
+import { createHash } from 'node:crypto';
+import { createReadStream } from 'node:fs';
 import { access } from 'node:fs/promises';
 import { join } from 'node:path';
-import { hasCode, rethrow, VmforkError } from '../base/errors.js';
+import { cloneFile } from '../base/clone-file.js';
+import { hasCode, rethrow, unless, VmforkError } from '../base/errors.js';
+import { newId } from '../base/ids.js';
 import { Lease } from '../base/lease.js';
 import { abortable } from '../base/waiting.js';
-import { deviceName, makeOverlayDisk } from '../images/index.js';
-import { type DriveOptions, guestNetwork, type Host, type SnapshotInfo, type Vm } from '../index.js';
+import { deviceName, makeOverlayDisk, type RunStep } from '../images/index.js';
+import type { DriveOptions, Host, SnapshotInfo, Vm } from '../index.js';
+import { SharedFile } from '../store/index.js';
 import {
   type BuildImageOptions,
   checkBuildOptions,
@@ -13,13 +18,15 @@ import {
   stepsOf,
 } from './build-options.js';
 import { checkSandboxSupport } from './firecracker-version.js';
-import { toLabels } from './label.js';
+import { bootGuest } from './guest.js';
+import type { Recipe } from './label.js';
 import type { Overrides } from './options.js';
-import { prepareRoot } from './root-drives.js';
+import { fromLayeredFiles, type PreparedRoot, prepareRoot } from './root-drives.js';
+import { runForBuild, runStep } from './run-step.js';
 import { checkHost, Sandbox } from './sandbox.js';
-
-/** Linux reports only free runs of 2 MiB by default. These are 64 KiB, from Linux 6.2. */
-const reportingArgs = ' page_reporting.page_reporting_order=4';
+import { startService } from './service.js';
+import { toService } from './service-options.js';
+import type { VmClient } from './vm-client.js';
 
 /**
  * Boots a Linux guest once, sets it up, and keeps it as a named snapshot for `Sandbox.create`. That depends on
@@ -28,29 +35,55 @@ const reportingArgs = ' page_reporting.page_reporting_order=4';
  */
 export async function buildImage(host: Host, options: BuildImageOptions): Promise<SnapshotInfo> {
   checkHost(host);
-  const { envs, settings } = checkBuildOptions(options);
-  const { name, metadata, replace, network, onProgress, signal } = options;
+  const overrides = checkBuildOptions(options);
   checkSandboxSupport(host.firecracker);
-  if (!replace) await checkNameIsFree(host, options);
+  if (!options.replace) await checkNameIsFree(host, options);
   for (const { path } of options.drives ?? []) await access(path).catch(rethrow);
+  // The store sweeps this directory if the process dies.
+  const lease = await Lease.create(join(host.dir, 'scratch')).catch(rethrow);
+  return build(host, lease.dir, options, overrides).finally(() => lease.close());
+}
 
-  // The lifetime is for the image's sandboxes, and must not cut the build short.
-  const { lifetimeMs, ...whileBuilding } = settings;
-  const [vm, devices] = await boot(host, options, { envs, settings: whileBuilding });
+async function build(
+  host: Host,
+  dir: string,
+  options: BuildImageOptions,
+  overrides: Overrides,
+): Promise<SnapshotInfo> {
+  const { name, metadata, replace, onProgress, signal } = options;
+  const root = await prepareRoot(host.dir, dir, options, async (step: RunStep) => {
+    // A step is cached by its own inputs, so it gets neither the image's envs nor its drives.
+    const plain = { ...options, drives: [], balloon: false };
+    const [vm, agent] = await boot(host, dir, fromLayeredFiles(step.files), plain, {
+      ...overrides,
+      envs: {},
+    });
+    await using _vm = vm;
+    await runStep(agent, step, options);
+  });
+  const service = toService(options, root.config);
+
+  onProgress?.({ step: 'boot', message: 'Booting the guest' });
+  const [vm, agent] = await boot(host, dir, root, options, overrides);
   await using _vm = vm;
-  const [sandbox, agent] = await Sandbox.fromBooted(vm, signal);
-  if (network) {
-    const { address, prefix, gateway, dns } = guestNetwork;
-    await agent.configureNetwork({ address, prefix, gateway, dns: [dns], signal });
+  await runSetup(vm, agent, options);
+  Object.assign(agent.label.recipe as Recipe, { service, volatile: await findVolatile(agent, options) });
+  if (service) {
+    onProgress?.({ step: 'service', message: `Starting ${[service.start].flat().join(' ')}` });
+    agent.label.servicePid = await startService(agent, service, options);
+  } else if (root.config?.entrypoint && options.start === undefined) {
+    onProgress?.({
+      step: 'service',
+      message: "The image's ENTRYPOINT is not run unless it is started as a service",
+    });
   }
-  await mountDrives(sandbox, devices, options);
-  await runSetup(sandbox, options);
 
   onProgress?.({ step: 'snapshot', message: `Keeping the image as ${name}` });
   // Otherwise each sandbox would write the same pages to its own disk.
   if (options.diskMiB !== 0) await agent.sync({ signal, requestTimeoutMs: 0 });
-  agent.setDescendantLifetime(lifetimeMs ?? 0);
-  await using snapshot = await sandbox.snapshot({ name, metadata, replace, signal });
+  await using kernel = await toSharedFile(root.kernel, dir, signal).catch(rethrow);
+  await using initrd = await toSharedFile(root.initrd, dir, signal).catch(rethrow);
+  await using snapshot = await vm.snapshot({ name, metadata, replace, files: { kernel, initrd }, signal });
   return await snapshot.info();
 }
 
@@ -65,75 +98,68 @@ async function checkNameIsFree(host: Host, { name, signal }: BuildImageOptions):
   throw new VmforkError('ALREADY_EXISTS', message, { snapshot: name });
 }
 
-/** Gives the VM, and the guest's devices for `options.drives`. The files that were made for it go once it runs. */
-async function boot(host: Host, options: BuildImageOptions, overrides: Overrides): Promise<[Vm, string[]]> {
-  const { diskMiB = defaultDiskMiB, onProgress, signal } = options;
-  // The store sweeps this directory if the process dies.
-  const lease = await Lease.create(join(host.dir, 'scratch')).catch(rethrow);
-  try {
-    const { kernel, initrd, bootArgs, drives } = await prepareRoot(host.dir, lease.dir, options);
-    const attach = (drive: DriveOptions): string => {
-      const index = drives.filter(({ kind }) => kind !== 'pmem').length;
-      drives.push({ ...drive, copy: true });
-      return deviceName('block', index);
-    };
-    const disk = join(lease.dir, 'disk');
-    if (diskMiB) await makeOverlayDisk(disk, diskMiB, { signal });
-    const overlay = diskMiB ? ` vmfork.overlay=${attach({ id: 'disk', path: disk })}` : '';
-    const devices = (options.drives ?? []).map(({ path }, i) =>
-      attach({ id: `drive${i}`, path, readOnly: true }),
-    );
-
-    onProgress?.({ step: 'boot', message: 'Booting the guest' });
-    const { memoryMiB = defaultMemoryMiB, vcpus, network, limits, bootTimeoutMs } = options;
-    const balloon = options.balloon ?? (await staysLiveWithBalloon(host, signal));
-    const vm = await host.boot({
-      ...{ kernel, initrd, bootArgs: bootArgs + overlay + (balloon ? reportingArgs : ''), drives },
-      ...{ memoryMiB, vcpus, network, limits, balloon, vsock: true, entropy: true },
-      ready: 'vmfork-agent ready',
-      readyTimeoutMs: bootTimeoutMs,
-      labels: toLabels({ ...overrides, positions: [] }),
-      signal,
-    });
-    return [vm, devices];
-  } finally {
-    await lease.close();
-  }
-}
-
-async function staysLiveWithBalloon(host: Host, signal: AbortSignal | undefined): Promise<boolean> {
-  const { whyNotLive, whyUnguarded } = await abortable(host.abilities(), signal);
-  return whyNotLive === undefined && whyUnguarded === undefined;
-}
-
-async function mountDrives(
-  sandbox: Sandbox,
-  devices: readonly string[],
+async function boot(
+  host: Host,
+  dir: string,
+  root: PreparedRoot,
   options: BuildImageOptions,
-): Promise<void> {
-  const { drives = [], signal } = options;
-  for (const [index, device] of devices.entries()) {
-    const mountAt = drives[index]?.mountAt;
-    if (mountAt === undefined) continue;
-    await sandbox.files.makeDir(mountAt, { user: 'root', signal });
-    await sandbox.commands.run(['mount', '-o', 'ro', device, mountAt], { user: 'root', signal });
-  }
+  overrides: Overrides,
+): Promise<[Vm, VmClient]> {
+  const { diskMiB = defaultDiskMiB, memoryMiB = defaultMemoryMiB, signal } = options;
+  const drives = [...root.drives];
+  const attach = (drive: DriveOptions): string => {
+    const index = drives.filter(({ kind }) => kind !== 'pmem').length;
+    drives.push({ ...drive, copy: true });
+    return deviceName('block', index);
+  };
+  await using disk = new SharedFile(join(dir, newId('disk')));
+  if (diskMiB) await makeOverlayDisk(disk.path, diskMiB, { signal });
+  const bootArgs =
+    root.bootArgs + (diskMiB ? ` vmfork.overlay=${attach({ id: 'disk', path: disk.path })}` : '');
+  const mounts = (options.drives ?? []).flatMap(({ path, mountAt }, index) => {
+    const device = attach({ id: `drive${index}`, path, readOnly: true });
+    return mountAt === undefined ? [] : { device, at: mountAt };
+  });
+  const { vcpus, network, limits, balloon, bootTimeoutMs } = options;
+  return await bootGuest(host, {
+    ...{ kernel: root.kernel, initrd: root.initrd, drives, memoryMiB, vcpus, network, limits, balloon },
+    ...{
+      label: { ...overrides, image: newId('image'), recipe: { bootArgs, mounts } },
+      bootTimeoutMs,
+      signal,
+    },
+  });
 }
 
-async function runSetup(sandbox: Sandbox, options: BuildImageOptions): Promise<void> {
-  const { setupTimeoutMs: timeoutMs = 1_800_000, onProgress, onOutput, signal } = options;
+async function runSetup(vm: Vm, agent: VmClient, options: BuildImageOptions): Promise<void> {
+  const { onProgress, signal } = options;
   for (const [index, step] of stepsOf(options).entries()) {
     if (typeof step === 'function') {
       onProgress?.({ step: 'setup', message: `Running step ${index + 1}` });
-      await abortable(Promise.resolve(step(sandbox)), signal);
-      continue;
+      await abortable(Promise.resolve(step(await Sandbox.from(vm, { signal }))), signal);
+    } else {
+      onProgress?.({ step: 'setup', message: `Running ${[step].flat().join(' ')}` });
+      await runForBuild(agent, step, options);
     }
-    onProgress?.({ step: 'setup', message: `Running ${typeof step === 'string' ? step : step.join(' ')}` });
-    await sandbox.commands.run(step, {
-      onStdout: (text) => onOutput?.(text, 'stdout'),
-      onStderr: (text) => onOutput?.(text, 'stderr'),
-      timeoutMs,
-      signal,
-    });
   }
+}
+
+/** Says what another boot of the image's drives would lose, if anything. */
+async function findVolatile(agent: VmClient, options: BuildImageOptions): Promise<string | undefined> {
+  const hasProcesses = await agent
+    .signalAll(0, { signal: options.signal })
+    .catch(unless('UNSUPPORTED_VERSION'));
+  if (hasProcesses !== false) return 'the processes that its setup left running, which start would run again';
+  if (options.diskMiB === 0 && stepsOf(options).length > 0)
+    return 'what its setup wrote, since it has no disk';
+  return undefined;
+}
+
+/** It is named by its contents, so that the store keeps it once for all images. */
+async function toSharedFile(path: string, dir: string, signal: AbortSignal | undefined): Promise<SharedFile> {
+  const copy = join(dir, newId('file'));
+  await cloneFile(path, copy, signal);
+  const hash = createHash('sha256');
+  for await (const chunk of createReadStream(copy, { highWaterMark: 2 ** 20 })) hash.update(chunk);
+  return new SharedFile(copy, hash.digest('hex').slice(0, 32));
 }

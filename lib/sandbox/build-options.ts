@@ -7,15 +7,22 @@ import {
   wrongType,
 } from '../base/arguments.js';
 import { checkLimits } from '../firecracker/cgroups.js';
-import type { BootFiles, BootFilesOptions, BuildProgress } from '../images/index.js';
+import {
+  type BootFiles,
+  checkDockerfileOptions,
+  dockerfileOptionNames,
+  type LayeredOptions,
+  type LayeredProgress,
+} from '../images/index.js';
 import type { Limits, Metadata, NetworkOptions } from '../index.js';
 import { checkNetworkOptions } from '../network/index.js';
 import { checkName, toKeepRequest } from '../store/index.js';
-import { maxMemoryMiB, maxVcpus } from '../vm/spec.js';
 import { type CommandLine, commandFields } from './agent/command-requests.js';
 import { checkCallback, checkDuration } from './agent/settings.js';
-import { checkOverrides, type Overrides, type SandboxOptions } from './options.js';
+import { checkMachine, checkOverrides, type Overrides, type SandboxOptions } from './options.js';
 import type { Sandbox } from './sandbox.js';
+import type { OutputListener } from './service.js';
+import { checkServiceOptions, type ServiceOptions, serviceOptionNames } from './service-options.js';
 
 /** A shell command, an argument list, or a function that does what it likes with the sandbox. */
 export type SetupStep = CommandLine | ((sandbox: Sandbox) => unknown);
@@ -28,15 +35,15 @@ export interface ImageDrive {
 }
 
 export interface ImageProgress {
-  step: BuildProgress['step'] | 'boot' | 'setup' | 'snapshot';
+  step: LayeredProgress['step'] | 'boot' | 'setup' | 'service' | 'snapshot';
   message: string;
 }
 
-type RootOptions = Pick<BootFilesOptions, (typeof rootOptionNames)[number]>;
+type RootOptions = Pick<LayeredOptions, (typeof rootOptionNames)[number]>;
 
 /** `envs` and the settings go into the image, as the defaults of its sandboxes. */
-export interface BuildImageOptions extends SandboxOptions, RootOptions {
-  /** A directory, a tar, a container archive, a registry reference, or what `prepareBootFiles` gave. */
+export interface BuildImageOptions extends SandboxOptions, RootOptions, ServiceOptions, OutputListener {
+  /** A Dockerfile, a directory, a tar, a container archive, a registry reference, or what `prepareBootFiles` gave. */
   from: string | BootFiles;
   name: string;
   /** Takes the name over from another snapshot, once the build has succeeded. */
@@ -57,14 +64,12 @@ export interface BuildImageOptions extends SandboxOptions, RootOptions {
   balloon?: boolean;
   /** Default: 60 000. */
   bootTimeoutMs?: number;
-  /** For each set-up command, or 0 for no limit. Default: 1 800 000. */
+  /** For each RUN and set-up command, or 0 for no limit. Default: 1 800 000. */
   setupTimeoutMs?: number;
   onProgress?: (progress: ImageProgress) => void;
-  /** Gets what the set-up commands print. */
-  onOutput?: (text: string, stream: 'stdout' | 'stderr') => unknown;
 }
 
-export const rootOptionNames = ['kernel', 'modules', 'root', 'maxRootMiB'] as const;
+export const rootOptionNames = ['kernel', 'modules', 'root', 'maxRootMiB', ...dockerfileOptionNames] as const;
 export const defaultMemoryMiB = 512;
 export const defaultDiskMiB = 32_768;
 const maxDrives = 8;
@@ -75,14 +80,16 @@ export function checkBuildOptions(options: BuildImageOptions): Overrides {
     ...(['from', 'name', 'replace', 'metadata', 'setup', 'envs', ...rootOptionNames] as const),
     ...(['memoryMiB', 'vcpus', 'diskMiB', 'drives', 'network', 'limits', 'balloon'] as const),
     ...(['bootTimeoutMs', 'setupTimeoutMs', 'onProgress', 'onOutput', 'signal'] as const),
+    ...serviceOptionNames,
   ]);
   const { network = false, limits, drives = [] } = options;
   checkSource(options);
+  checkDockerfileOptions(options);
+  checkServiceOptions(options);
   checkName(options.name);
   toKeepRequest(options);
   for (const step of stepsOf(options)) if (typeof step !== 'function') commandFields(step);
-  checkInteger('memoryMiB', options.memoryMiB ?? maxMemoryMiB, 64, maxMemoryMiB);
-  checkInteger('vcpus', options.vcpus ?? 1, 1, maxVcpus);
+  checkMachine(options);
   if (options.diskMiB !== 0) checkInteger('diskMiB', options.diskMiB ?? defaultDiskMiB, 16, 2 ** 22);
   if (!Array.isArray(drives)) throw wrongType('drives', 'an array', drives);
   if (drives.length > maxDrives) throw outOfRange('drives', `at most ${maxDrives} drives`, drives);

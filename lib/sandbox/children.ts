@@ -29,6 +29,7 @@ export async function prepareAll<Child extends Closable>(
       }),
     );
     const timings = { ...fork.timings, firstChildMs, totalMs: performance.now() - calledAt };
+    fork.children[0]?.recordTimings({ ...fork, timings });
     return new Fork({ ...fork, timings }, children);
   } catch (error) {
     await fork.close().catch(reporting('closing a fork that failed'));

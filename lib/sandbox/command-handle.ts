@@ -1,5 +1,5 @@
 import { checkOptions } from '../base/arguments.js';
-import { closedError, VmforkError } from '../base/errors.js';
+import { closedError, hasCode, VmforkError } from '../base/errors.js';
 import { abortable, optional, type WaitOptions } from '../base/waiting.js';
 import type { CommandExit, CommandReader, Sink } from './agent/command-reader.js';
 import { endStdin, type KillOptions, killCommand, writeStdin } from './agent/command-requests.js';
@@ -17,21 +17,34 @@ export interface CommandResult extends CommandExit {
 }
 
 const quotedCharacters = 500;
+/** The failures that carry the output so far. */
+const interruptions = ['TIMEOUT', 'RESOURCE_LIMIT', 'ABORTED', 'INVALID_STATE'];
 
 /** A command ran and did not exit with 0. Nothing is wrong with the sandbox. */
 export class CommandExitError extends VmforkError implements CommandResult {
   override readonly name: string = 'CommandExitError';
   declare readonly exitCode: number;
   declare readonly signal?: string;
+  declare readonly oomKills?: number;
+  declare readonly outOfMemory?: true;
   declare readonly error?: string;
   declare readonly stdout: string;
   declare readonly stderr: string;
   declare readonly truncated?: true;
+  readonly #result: CommandResult;
 
-  constructor(result: CommandResult) {
-    const summary = `The command failed with ${result.error ?? `exit status ${result.exitCode}`}.`;
+  /** `subject` is what the message calls the command. */
+  constructor(result: CommandResult, subject = 'The command') {
+    const remedy = result.oomKills ? ' The guest ran out of memory. Give it more memoryMiB.' : '';
+    const summary = `${subject} failed with ${result.error ?? `exit status ${result.exitCode}`}.${remedy}`;
     const complaint = printable(result.stderr.slice(-quotedCharacters)).trim();
     super('COMMAND_FAILED', complaint ? `${summary}\n${complaint}` : summary, { ...result });
+    this.#result = result;
+  }
+
+  /** @internal The same failure, of a command that has another name. */
+  about(subject: string): CommandExitError {
+    return new CommandExitError(this.#result, subject);
   }
 }
 
@@ -49,7 +62,7 @@ export abstract class AttachedCommand implements AsyncDisposable {
     this.#reader = reader;
   }
 
-  /** Kills the command and its process group. Resolves to false if it had ended already. */
+  /** Kills the command and all that it started. Resolves to false if it had ended already. */
   kill(options: KillOptions = {}): Promise<boolean> {
     return killCommand(this.#reader.session, this.pid, options);
   }
@@ -85,14 +98,22 @@ export class CommandHandle extends AttachedCommand {
   readonly #stdout: TextSink;
   readonly #stderr: TextSink;
   readonly #result: Promise<CommandResult>;
-  #exit: CommandExit | undefined;
+  readonly #reader: CommandReader;
+  #failure: Error | undefined;
 
   /** @internal */
   constructor(reader: CommandReader, stdout: TextSink, stderr: TextSink, terminal?: Sink) {
     super(reader);
     this.#stdout = stdout;
     this.#stderr = stderr;
-    this.#result = optional(reader.follow(terminal ?? stdout, stderr).then((exit) => this.#conclude(exit)));
+    this.#reader = reader;
+    const following = reader.follow(terminal ?? stdout, stderr);
+    this.#result = optional(
+      following.then(
+        (exit) => this.#conclude(exit),
+        (error) => this.#fail(error),
+      ),
+    );
   }
 
   /** The output so far. A terminal's goes only to `onData`. */
@@ -111,13 +132,15 @@ export class CommandHandle extends AttachedCommand {
 
   /** Undefined while the command runs. */
   get exitCode(): number | undefined {
-    return this.#exit?.exitCode;
+    return this.#reader.exit?.exitCode;
   }
 
-  /** How the command failed, if it did. */
+  /** How the command failed, or why this handle no longer follows it. */
   get error(): string | undefined {
-    if (!this.#exit?.exitCode) return undefined;
-    return this.#exit.signal ? `signal ${this.#exit.signal}` : `exit status ${this.#exit.exitCode}`;
+    const { exit } = this.#reader;
+    if (this.#failure || !exit?.exitCode) return this.#failure?.message;
+    const ending = exit.signal ? `signal ${exit.signal}` : `exit status ${exit.exitCode}`;
+    return exit.outOfMemory ? `${ending} (out of memory)` : ending;
   }
 
   /**
@@ -128,8 +151,16 @@ export class CommandHandle extends AttachedCommand {
     return abortable(this.#result, checkOptions('options', options, ['signal']).signal);
   }
 
+  /** Several commands can end with one error, so each gets a copy for its own output. */
+  #fail(error: Error): never {
+    this.#failure = error;
+    if (!(error instanceof VmforkError) || !hasCode(error, ...interruptions)) throw error;
+    const { stdout, stderr, truncated } = this;
+    const facts = { ...error, cause: error.cause, stdout, stderr, ...(truncated && { truncated }) };
+    throw new VmforkError(error.code, error.message, facts);
+  }
+
   #conclude(exit: CommandExit): CommandResult {
-    this.#exit = exit;
     const { error, stdout, stderr, truncated } = this;
     const result = { ...exit, stdout, stderr, ...(error && { error }), ...(truncated && { truncated }) };
     if (exit.exitCode !== 0) throw new CommandExitError(result);

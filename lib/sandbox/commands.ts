@@ -60,6 +60,7 @@ export interface ProcessInfo {
   exitCode?: number;
 }
 
+const foregroundTimeoutMs = 60_000;
 const outputOptions = ['onStdout', 'onStderr', 'maxOutputBytes'] as const;
 
 /** Runs commands in a sandbox. They carry on across a fork, in the parent and in each child. */
@@ -72,7 +73,7 @@ export class Commands {
 
   /**
    * Runs a string with bash, or sh if the image has no bash, or runs an array without any shell.
-   * The signal and `timeoutMs` kill the command's process group, in the background too.
+   * The signal and `timeoutMs` kill all that the command started, in the background too.
    * @throws CommandExitError unless a foreground command exits with 0
    */
   run(cmd: CommandLine, options?: CommandStartOptions & { background?: false }): Promise<CommandResult>;
@@ -84,6 +85,7 @@ export class Commands {
     checkBoolean('background', background);
     const input = typeof stdin === 'boolean' ? undefined : toInput('stdin', stdin);
     opening.fields = { ...opening.fields, stdin: stdin !== false };
+    if (!background) opening.timeoutMs = options.timeoutMs ?? foregroundTimeoutMs;
 
     const handle = await this.#follow(opening, options, !background);
     if (input) {
@@ -94,10 +96,14 @@ export class Commands {
     return background ? handle : handle.wait();
   }
 
-  /** Starts a command with byte streams for stdin, stdout and stderr. It has no time limit unless given one. */
+  /** @internal Starts a command in the background that never waits for a reader of its output. */
+  startService(cmd: CommandLine, options: OutputOptions): Promise<CommandHandle> {
+    return this.#follow(starting({}, [], { ...commandFields(cmd), service: true }), options, false);
+  }
+
+  /** Starts a command with byte streams for stdin, stdout and stderr. */
   async spawn(cmd: CommandLine, options: LaunchOptions = {}): Promise<CommandProcess> {
     const opening = starting(options, [], { ...commandFields(cmd), stdin: true });
-    opening.timeoutMs = options.timeoutMs ?? 0;
     return new CommandProcess(await CommandReader.open(this.#client.session, opening));
   }
 
@@ -110,10 +116,9 @@ export class Commands {
     return this.#follow(attaching(pid, options, outputOptions), options, false);
   }
 
-  /** Like `connect`, but with the byte streams of `spawn`, and no time limit unless given one. */
+  /** Like `connect`, but with the byte streams of `spawn`. */
   async attach(pid: number, options: FollowOptions = {}): Promise<CommandProcess> {
-    const opening = { ...attaching(pid, options, []), timeoutMs: options.timeoutMs ?? 0 };
-    return new CommandProcess(await CommandReader.open(this.#client.session, opening));
+    return new CommandProcess(await CommandReader.open(this.#client.session, attaching(pid, options, [])));
   }
 
   /** The running commands and terminals, inherited ones included, oldest first. */
@@ -123,7 +128,7 @@ export class Commands {
     return downloadList(this.#client.session, 'listCommands', { finished }, request, toProcessInfo);
   }
 
-  /** Kills a command and its process group. Resolves to false if no such command runs. */
+  /** Kills a command and all that it started. Resolves to false if no such command runs. */
   kill(pid: number, options: KillOptions = {}): Promise<boolean> {
     return killCommand(this.#client.session, pid, options);
   }

@@ -1,5 +1,6 @@
 import { posix } from 'node:path';
 import {
+  checkBoolean,
   checkChoice,
   checkInteger,
   checkOptions,
@@ -10,9 +11,16 @@ import {
 import { hasCode } from '../base/errors.js';
 import type { AgentClient } from './agent/client.js';
 import { checkFileData, chunksOf, discard, type FileData } from './agent/file-data.js';
-import { protocolError, type Reply } from './agent/protocol.js';
-import { checkByteLimit, checkRequestOptions, optionalText, type RequestOptions } from './agent/settings.js';
+import type { Reply } from './agent/protocol.js';
+import {
+  checkByteLimit,
+  checkCallback,
+  checkRequestOptions,
+  optionalText,
+  type RequestOptions,
+} from './agent/settings.js';
 import { collect, download, downloadList, upload } from './agent/transfers.js';
+import { type FilesystemEvent, WatchHandle } from './watch.js';
 
 export const FileType = { FILE: 'file', DIR: 'dir' } as const;
 export type FileType = (typeof FileType)[keyof typeof FileType];
@@ -43,7 +51,7 @@ export interface WriteEntry {
 }
 
 export interface FileOptions extends RequestOptions {
-  /** Who owns new files, and whose home `~` is. It does not limit access. Default: the image's USER. */
+  /** Whose rights apply, who owns new files, and whose home `~` is. Default: the image's USER, with root's rights. */
   user?: string;
 }
 
@@ -58,9 +66,16 @@ export interface FileListOptions extends FileOptions {
   depth?: number;
 }
 
+export interface WatchOptions extends FileOptions {
+  /** Also watches the directories below, and those that are made later. Default: false. */
+  recursive?: boolean;
+  /** Called once when the watch ends, with the cause unless that is `stop()`. */
+  onExit?: (error?: Error) => unknown;
+}
+
 const maxPathBytes = 4095;
 
-/** A sandbox's files. A relative path starts where commands do: in the image's WORKDIR, or the user's home. */
+/** A sandbox's files. A relative path starts where commands do: in the image's WORKDIR, or else in `/`. */
 export class Files {
   readonly #client: AgentClient;
 
@@ -89,7 +104,7 @@ export class Files {
 
   /**
    * Writes one file or several, making their directories. An existing file is overwritten in place, so it
-   * keeps its mode and links, and a failure midway leaves it partly written.
+   * keeps its mode and links. If the write fails, it keeps its old contents.
    */
   write(path: string, data: FileData, options?: FileOptions): Promise<WriteInfo>;
   write(files: readonly WriteEntry[], options?: FileOptions): Promise<WriteInfo[]>;
@@ -158,6 +173,22 @@ export class Files {
     }
   }
 
+  /**
+   * Reports what happens in a directory from the moment that this resolves, until `stop()` or the signal.
+   * If `onEvent` returns a promise, the next event waits for that.
+   */
+  async watchDir(
+    path: string,
+    onEvent: (event: FilesystemEvent) => unknown,
+    options: WatchOptions = {},
+  ): Promise<WatchHandle> {
+    const [target, request] = checkTarget(path, options, ['recursive', 'onExit']);
+    if (typeof onEvent !== 'function') throw wrongType('onEvent', 'a function', onEvent);
+    const fields = { ...target, recursive: checkBoolean('recursive', options.recursive ?? false) };
+    const onExit = checkCallback('onExit', options.onExit);
+    return WatchHandle.open(this.#client.session, fields, { ...request, onEvent, onExit });
+  }
+
   async getInfo(path: string, options: FileOptions = {}): Promise<EntryInfo> {
     return toEntryInfo(await this.#client.session.request('info', ...checkTarget(path, options)));
   }
@@ -191,12 +222,8 @@ async function toStream(replies: AsyncGenerator<Reply, void>): Promise<ReadableS
   });
 }
 
-/** Callers join these names to paths of the host's, so none may climb out of a directory. */
 function toWriteInfo(reply: Reply): WriteInfo {
-  const path = reply.text('path');
-  if (!path.startsWith('/') || path.includes('\0') || posix.normalize(path) !== path) {
-    throw protocolError('it sent a path that is not plain and absolute');
-  }
+  const path = reply.path('path');
   return { name: posix.basename(path), type: reply.flag('directory') ? FileType.DIR : FileType.FILE, path };
 }
 

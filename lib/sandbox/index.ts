@@ -2,6 +2,7 @@ export {
   type BootFiles,
   type BootFilesOptions,
   type BuildProgress,
+  type DockerfileOptions,
   type ImageConfig,
   prepareBootFiles,
   type RootKind,
@@ -17,6 +18,7 @@ export type { FileData } from './agent/file-data.js';
 export type { AgentLimits, RequestOptions } from './agent/settings.js';
 export { buildImage } from './build-image.js';
 export type { BuildImageOptions, ImageDrive, ImageProgress, SetupStep } from './build-options.js';
+export type { FileChange } from './changes.js';
 export {
   type AttachedCommand,
   CommandExitError,
@@ -39,11 +41,15 @@ export {
   type FileReadOptions,
   type Files,
   FileType,
+  type WatchOptions,
   type WriteEntry,
   type WriteInfo,
 } from './files.js';
+export type { SandboxMetrics } from './metrics.js';
 export type {
+  MachineOptions,
   SandboxCreateOptions,
+  SandboxFanOutOptions,
   SandboxForkOptions,
   SandboxIdentity,
   SandboxOptions,
@@ -53,3 +59,6 @@ export type {
 } from './options.js';
 export type { Pty, PtyConnectOptions, PtyCreateOptions, PtySize } from './pty.js';
 export { Sandbox } from './sandbox.js';
+export type { OutputListener } from './service.js';
+export type { ReadyCheck, ServiceOptions } from './service-options.js';
+export { type FilesystemEvent, FilesystemEventType, type WatchHandle } from './watch.js';

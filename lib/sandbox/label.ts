@@ -1,7 +1,9 @@
+import { checkInteger, checkText } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
 import type { Json, Metadata, Snapshot } from '../index.js';
 import { checkEnvs, checkPositions, optionalText, type StreamPositions } from './agent/settings.js';
 import { checkSettings, type SandboxSettings } from './options.js';
+import { checkService, type Service } from './service-options.js';
 
 /** What a sandbox's snapshots carry for whoever takes the guest on next. */
 export interface Label {
@@ -11,6 +13,19 @@ export interface Label {
   /** Only those that were chosen, so that the rest follow the defaults. */
   settings: Partial<SandboxSettings>;
   positions: StreamPositions;
+  /** The same in all that descends from one build. */
+  image?: string;
+  servicePid?: number;
+  recipe?: Recipe;
+}
+
+/** What it takes to boot an image's drives again. */
+export interface Recipe {
+  bootArgs: string;
+  mounts: { device: string; at: string }[];
+  service?: Service;
+  /** What the set-up left that another boot would lose. */
+  volatile?: string;
 }
 
 const format = 1;
@@ -37,6 +52,9 @@ export function readLabel(labels: Metadata | undefined, subject: string): Label 
       envs: checkEnvs(stored.envs),
       settings: checkSettings(stored.settings),
       positions: checkPositions(stored.positions),
+      image: optionalText('image', stored.image),
+      servicePid: stored.servicePid && checkInteger('servicePid', stored.servicePid, 1, 2 ** 31 - 1),
+      recipe: stored.recipe && checkRecipe(stored.recipe),
     };
   } catch (cause) {
     const message = `${subject} is a sandbox that this vmfork cannot read. Upgrade vmfork, or build the image again. ${(cause as Error).message}`;
@@ -44,7 +62,20 @@ export function readLabel(labels: Metadata | undefined, subject: string): Label 
   }
 }
 
-export function checkIsSandbox(snapshot: Snapshot): void {
+function checkRecipe({ bootArgs, mounts, service, volatile }: Recipe): Recipe {
+  return {
+    bootArgs: checkText('bootArgs', bootArgs),
+    mounts: mounts.map(({ device, at }) => ({
+      device: checkText('device', device),
+      at: checkText('at', at),
+    })),
+    service: service && checkService(service),
+    volatile: optionalText('volatile', volatile),
+  };
+}
+
+/** Throws unless the snapshot is a sandbox's. */
+export function labelOf(snapshot: Snapshot): Label {
   const machine = snapshot.state.machine as { labels?: Metadata } | null;
-  readLabel(machine?.labels, `The snapshot ${JSON.stringify(snapshot.name ?? snapshot.id)}`);
+  return readLabel(machine?.labels, `The snapshot ${JSON.stringify(snapshot.name ?? snapshot.id)}`);
 }

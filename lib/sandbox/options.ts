@@ -1,11 +1,19 @@
-import { checkOptions, wrongType } from '../base/arguments.js';
-import type { CaptureOptions, ForkOptions, LaunchOptions, VmIdentity, WaitOptions } from '../index.js';
-import { checkFanOut } from '../vm/options.js';
+import { checkInteger, checkOptions, wrongType } from '../base/arguments.js';
+import type {
+  CaptureOptions,
+  ChildOptions,
+  ForkOptions,
+  LaunchOptions,
+  VmEnvironment,
+  WaitOptions,
+} from '../index.js';
+import { checkFanOut, childNames } from '../vm/options.js';
+import { maxMemoryMiB, maxVcpus } from '../vm/spec.js';
 import { type AgentLimits, checkDuration, checkEnvs, checkLimits, defaultLimits } from './agent/settings.js';
 
 /** Children and snapshots inherit these. */
 export interface SandboxSettings extends AgentLimits {
-  /** The sandbox is killed this long after it is created, forked or woken. Default: 0, for never. */
+  /** The sandbox is killed this long after it is created or woken. A child ends with its parent's deadline. Default: 0, for never. */
   lifetimeMs: number;
   /** When the image's after-fork hook is killed. Default: 60 000. */
   hookTimeoutMs: number;
@@ -16,23 +24,31 @@ export interface SandboxOptions extends Partial<SandboxSettings>, WaitOptions {
   envs?: Record<string, string>;
 }
 
-export interface SandboxIdentity extends VmIdentity {
+export interface SandboxIdentity extends ChildOptions {
   /** Added to the fork's own `envs`. */
   envs?: Record<string, string>;
 }
 
-export interface SandboxCreateOptions extends SandboxOptions, VmIdentity, LaunchOptions {}
+/** Default: the image's. The first use of another machine boots the image on it, and later ones find that kept. */
+export interface MachineOptions {
+  memoryMiB?: number;
+  vcpus?: number;
+}
+
+export interface SandboxCreateOptions extends SandboxOptions, MachineOptions, ChildOptions, LaunchOptions {}
 
 export interface SandboxWakeOptions extends Partial<SandboxSettings>, LaunchOptions {}
 
-export interface SandboxRestoreOptions extends SandboxOptions, LaunchOptions {
+export interface SandboxFanOutOptions extends SandboxOptions, VmEnvironment, LaunchOptions {
   /** From 1 to 1000. Default: 1. */
   count?: number;
   /** It is called for all children before anything else happens. */
   each?: (index: number) => SandboxIdentity | undefined;
 }
 
-export interface SandboxForkOptions extends SandboxRestoreOptions, CaptureOptions {}
+export interface SandboxRestoreOptions extends SandboxFanOutOptions, MachineOptions {}
+
+export interface SandboxForkOptions extends SandboxFanOutOptions, CaptureOptions {}
 
 /** What a sandbox gets in addition to, or in place of, what it inherits. */
 export interface Overrides {
@@ -66,22 +82,41 @@ export function checkOverrides<Options extends SandboxOptions>(
   return { envs: checkEnvs(options.envs), settings: checkSettings(options) };
 }
 
+export function checkMachine({ memoryMiB, vcpus }: MachineOptions): MachineOptions {
+  if (memoryMiB !== undefined) checkInteger('memoryMiB', memoryMiB, 64, maxMemoryMiB);
+  if (vcpus !== undefined) checkInteger('vcpus', vcpus, 1, maxVcpus);
+  return { memoryMiB, vcpus };
+}
+
 export function launchPart({ memory, fillBytes, replay, signal }: LaunchOptions): LaunchOptions {
   return { memory, fillBytes, replay, signal };
 }
 
+export interface FanOutPlan {
+  forVms: ForkOptions;
+  perChild: Overrides[];
+  needsNetwork: boolean;
+}
+
 /** Splits a fork's options into those for the VMs and what each sandbox is given. */
-export function planFanOut(options: SandboxForkOptions, ...more: 'strategy'[]): [ForkOptions, Overrides[]] {
-  const { envs, settings } = checkOverrides(options, ['count', 'each', 'envs', ...more, ...launchNames]);
-  const { count, each, strategy } = options;
+export function planFanOut(
+  options: SandboxForkOptions & MachineOptions,
+  ...more: ('strategy' | keyof MachineOptions)[]
+): FanOutPlan {
+  const names = ['count', 'each', 'envs', 'network', 'limits', ...more, ...launchNames] as const;
+  const { envs, settings } = checkOverrides(options, names);
+  const { count, each, strategy, network, limits } = options;
   if (each !== undefined && typeof each !== 'function') throw wrongType('each', 'a function', each);
   const perChild: Overrides[] = [];
-  const identify = (index: number): VmIdentity => {
-    const given = checkOptions('The result of each', each?.(index) ?? {}, ['envs', 'name', 'metadata']);
-    perChild.push({ envs: { ...envs, ...checkEnvs(given.envs) }, settings });
-    return { name: given.name, metadata: given.metadata };
+  const identify = (index: number): ChildOptions => {
+    const given = each?.(index) ?? {};
+    if (given instanceof Promise) throw wrongType('each', 'a function that is not async', each);
+    const { envs: own, ...rest } = checkOptions('The result of each', given, ['envs', ...childNames]);
+    perChild.push({ envs: { ...envs, ...checkEnvs(own) }, settings });
+    return rest;
   };
   const common = { ...launchPart(options), count, ...(strategy !== undefined && { strategy }) };
-  const identities = checkFanOut({ ...common, each: identify }, ...more);
-  return [{ ...common, each: (index) => identities[index] }, perChild];
+  const children = checkFanOut({ ...common, network, limits, each: identify }, 'strategy');
+  const forVms = { ...common, each: (index: number) => children[index] };
+  return { forVms, perChild, needsNetwork: children.some((child) => child.network) };
 }

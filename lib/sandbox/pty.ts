@@ -40,7 +40,7 @@ export class Pty {
     this.#client = client;
   }
 
-  /** Starts a shell on a new terminal. As for any command, `timeoutMs` ends it after a minute by default. */
+  /** Starts a shell on a new terminal. */
   async create(options: PtyCreateOptions): Promise<CommandHandle> {
     const opening = starting(options, ['cols', 'rows', 'onData', 'cmd']);
     opening.fields = {

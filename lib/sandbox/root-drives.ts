@@ -4,13 +4,15 @@ import { rethrow } from '../base/errors.js';
 import {
   affordableKinds,
   type BootFiles,
+  type ImageConfig,
   type LayeredFiles,
+  type LayeredOptions,
   prepareLayeredFiles,
   rootBootArgs,
 } from '../images/index.js';
 import type { DriveOptions } from '../index.js';
 import { StoreBuildCache } from './build-cache.js';
-import { type BuildImageOptions, defaultMemoryMiB } from './build-options.js';
+import { type BuildImageOptions, defaultMemoryMiB, rootOptionNames } from './build-options.js';
 
 /** What boots an image, with its root as drives that must be attached before any other. */
 export interface PreparedRoot {
@@ -18,6 +20,7 @@ export interface PreparedRoot {
   initrd: string;
   bootArgs: string;
   drives: DriveOptions[];
+  config: ImageConfig | undefined;
 }
 
 /** Firecracker has an interrupt for so many virtio devices. */
@@ -37,43 +40,43 @@ export async function prepareRoot(
   storeDir: string,
   dir: string,
   options: BuildImageOptions,
+  runStep?: LayeredOptions['runStep'],
 ): Promise<PreparedRoot> {
-  const {
-    from,
-    kernel,
-    modules,
-    root,
-    maxRootMiB,
-    memoryMiB = defaultMemoryMiB,
-    onProgress,
-    signal,
-  } = options;
+  const { from, memoryMiB = defaultMemoryMiB, onProgress, signal } = options;
   if (typeof from !== 'string') return fromBootFiles(from, memoryMiB);
   const files = await prepareLayeredFiles({
-    ...{ from, kernel, modules, root, maxRootMiB, memoryMiB, onProgress, signal },
+    ...Object.fromEntries(rootOptionNames.map((name) => [name, options[name]])),
+    ...{ from, memoryMiB, runStep, onProgress, signal },
     dir: join(dir, 'image'),
     cache: new StoreBuildCache(storeDir, dir),
     maxDevices: maxRootDevices(options.drives?.length ?? 0),
   });
-  return { ...files, drives: drivesOf(files.root) };
+  return fromLayeredFiles(files);
 }
 
-function drivesOf(root: LayeredFiles['root']): DriveOptions[] {
-  return root.map(({ path, id, kind }, depth) => ({
+export function fromLayeredFiles({ root, ...files }: LayeredFiles): PreparedRoot {
+  const drives = root.map(({ path, id, kind }, depth) => ({
     id: depth === 0 ? 'root' : `layer${depth}`,
     path,
     kind,
     readOnly: true,
     sharedAs: id,
   }));
+  return { ...files, drives };
 }
 
 /** These were made with no guest's memory in mind, and they stay the user's to change. */
 async function fromBootFiles(files: BootFiles, memoryMiB: number): Promise<PreparedRoot> {
-  const { kernel, initrd, root: path, rootKind } = files;
+  const { kernel, initrd, root: path, rootKind, config } = files;
   const { size } = await stat(path).catch(rethrow);
   const [kind = rootKind] = rootKind === 'pmem' ? affordableKinds([size], memoryMiB) : [];
   // The agent takes the last value of each argument.
   const bootArgs = kind === rootKind ? files.bootArgs : `${files.bootArgs} ${rootBootArgs([kind])}`;
-  return { kernel, initrd, bootArgs, drives: [{ id: 'root', path, kind, readOnly: true, copy: true }] };
+  return {
+    kernel,
+    initrd,
+    bootArgs,
+    config,
+    drives: [{ id: 'root', path, kind, readOnly: true, copy: true }],
+  };
 }

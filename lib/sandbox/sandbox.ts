@@ -7,6 +7,7 @@ import {
   Host,
   type KillOptions,
   type LaunchOptions,
+  type NetworkOptions,
   Snapshot,
   type SnapshotOptions,
   type SnapshotReference,
@@ -17,12 +18,17 @@ import {
   type VmStats,
   type WaitOptions,
 } from '../index.js';
+import { childNames } from '../vm/options.js';
+import type { RequestOptions } from './agent/settings.js';
+import { changesSince, type FileChange } from './changes.js';
 import { type Prepare, prepareAll, prepareEach } from './children.js';
 import { Commands } from './commands.js';
 import { Files } from './files.js';
 import { checkSandboxSupport } from './firecracker-version.js';
-import { checkIsSandbox, hasLabel } from './label.js';
+import { hasLabel, labelOf } from './label.js';
+import { readMetrics, type SandboxMetrics } from './metrics.js';
 import {
+  checkMachine,
   checkOverrides,
   launchNames,
   launchPart,
@@ -37,9 +43,9 @@ import {
 } from './options.js';
 import { PortForwarder } from './port-forward.js';
 import { Pty } from './pty.js';
+import { variantFor } from './variants.js';
 import { VmClient } from './vm-client.js';
 
-/** A guest serves one client at a time, so a VM has one Sandbox. */
 const sandboxes = new WeakMap<Vm, Sandbox>();
 
 /** A Linux VM that runs commands and holds files. Its life cycle is that of its `vm`. */
@@ -53,7 +59,7 @@ export class Sandbox implements AsyncDisposable {
 
   private constructor(vm: Vm) {
     this.vm = vm;
-    this.#client = new VmClient(vm);
+    this.#client = VmClient.of(vm);
     this.commands = new Commands(this.#client);
     this.files = new Files(this.#client);
     this.pty = new Pty(this.#client);
@@ -68,7 +74,7 @@ export class Sandbox implements AsyncDisposable {
     from: SnapshotReference,
     options: SandboxCreateOptions = {},
   ): Promise<Sandbox> {
-    checkOverrides(options, ['envs', 'name', 'metadata', ...launchNames]);
+    checkOverrides(options, ['envs', 'memoryMiB', 'vcpus', ...childNames, ...launchNames]);
     const { name, metadata, ...rest } = options;
     await using fork = await Sandbox.restore(host, from, { ...rest, each: () => ({ name, metadata }) });
     return fork.take(fork.children[0] as Sandbox);
@@ -81,14 +87,16 @@ export class Sandbox implements AsyncDisposable {
     options: SandboxRestoreOptions = {},
   ): Promise<Fork<Sandbox>> {
     checkHost(host);
-    const [forVms, perChild] = planFanOut(options);
+    const { forVms, perChild, needsNetwork } = planFanOut(options, 'memoryMiB', 'vcpus');
+    const machine = { ...checkMachine(options), hasNetwork: needsNetwork };
     const { signal } = options;
     const start = async (): Promise<Fork> => {
       await using opened = from instanceof Snapshot ? undefined : await host.snapshots.get(from, { signal });
       const snapshot = opened ?? (from as Snapshot);
-      checkIsSandbox(snapshot);
+      labelOf(snapshot);
       checkSandboxSupport(host.firecracker);
-      return await host.restore(snapshot, forVms);
+      await using variant = await variantFor(host, snapshot, machine, { signal });
+      return await host.restore(variant ?? snapshot, forVms);
     };
     return prepareAll(start, Sandbox.#preparer(perChild), signal);
   }
@@ -114,12 +122,6 @@ export class Sandbox implements AsyncDisposable {
    */
   static async from(vm: Vm, options: SandboxOptions = {}): Promise<Sandbox> {
     return Sandbox.#takeOn(checkVm(vm), checkOverrides(options, ['envs', 'signal']), options.signal);
-  }
-
-  /** @internal For a guest that has just booted, and is not the child of anything. */
-  static async fromBooted(vm: Vm, signal: AbortSignal | undefined): Promise<[Sandbox, VmClient]> {
-    const sandbox = await Sandbox.from(vm, { signal });
-    return [sandbox, sandbox.#client];
   }
 
   static async #takeOn(vm: Vm, overrides: Overrides, signal: AbortSignal | undefined): Promise<Sandbox> {
@@ -167,6 +169,11 @@ export class Sandbox implements AsyncDisposable {
     return this.#client.expiresAt;
   }
 
+  /** The command that the image's `start` began, for `commands.connect` and `commands.kill`. */
+  get servicePid(): number | undefined {
+    return this.#client.label.servicePid;
+  }
+
   /** Changes settings for later requests, children and snapshots. A `lifetimeMs` counts from now. */
   configure(settings: Partial<SandboxSettings>): void {
     this.#client.configure(checkOverrides(settings, []));
@@ -176,7 +183,22 @@ export class Sandbox implements AsyncDisposable {
     return this.vm.stats();
   }
 
-  /** An address such as `127.0.0.1:41234` that leads to a port in the guest, with or without a network. */
+  /** Its use of processors, memory and disk, as the guest sees it. */
+  metrics(options: RequestOptions = {}): Promise<SandboxMetrics> {
+    return readMetrics(this.#client.session, options);
+  }
+
+  /** The paths that differ from a snapshot of the same image, sorted. What is mounted on the root is left out. */
+  async changesSince(snapshot: SnapshotReference, options: WaitOptions = {}): Promise<FileChange[]> {
+    return changesSince(this.vm, this.#client, snapshot, checkOptions('options', options, ['signal']));
+  }
+
+  /** Replaces the rules of its network, and ends the connections that they forbid. Later children inherit them. */
+  setNetwork(network: boolean | NetworkOptions, options: WaitOptions = {}): Promise<void> {
+    return this.vm.setNetwork(network, options);
+  }
+
+  /** An address such as `127.0.0.1:41234` that leads this user to a port in the guest, even without a network. */
   getHost(port: number): Promise<string> {
     return this.#ports.getHost(port);
   }
@@ -201,22 +223,22 @@ export class Sandbox implements AsyncDisposable {
 
   /** Starts children from this instant: all of them, or none. Running commands carry on in each. */
   async fork(options: SandboxForkOptions = {}): Promise<Fork<Sandbox>> {
-    const [forVms, perChild] = planFanOut(options, 'strategy');
+    const { forVms, perChild } = planFanOut(options, 'strategy');
     return prepareAll(() => this.vm.fork(forVms), Sandbox.#preparer(perChild), options.signal);
   }
 
   /** Gives each child as it is ready or fails. Leaving the loop early kills those that were not given yet. */
   async *forkSettled(options: SandboxForkOptions = {}): AsyncGenerator<ChildResult<Sandbox>, void> {
-    const [forVms, perChild] = planFanOut(options, 'strategy');
+    const { forVms, perChild } = planFanOut(options, 'strategy');
     const start = (signal: AbortSignal): AsyncIterable<ChildResult> =>
       this.vm.forkSettled({ ...forVms, signal });
     yield* prepareEach(start, Sandbox.#preparer(perChild), options.signal);
   }
 
-  /** Goes back to a sandbox's snapshot, keeping its own hostname, envs and settings. What was open rejects. */
+  /** Goes back to a sandbox's snapshot, keeping its own hostname, envs, settings and network. What was open rejects. */
   async rollback(to: SnapshotReference, options: LaunchOptions = {}): Promise<void> {
     checkOptions('options', options, launchNames);
-    if (to instanceof Snapshot) checkIsSandbox(to);
+    if (to instanceof Snapshot) labelOf(to);
     await this.vm.rollback(to, options);
     await this.#client.settle(options.signal);
   }

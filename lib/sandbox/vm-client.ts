@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto';
 import { report, reporting } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { linkSignals } from '../base/scope.js';
-import { abortable } from '../base/waiting.js';
+import { abortable, optional } from '../base/waiting.js';
 import type { Vm } from '../index.js';
 import { AgentClient } from './agent/client.js';
 import { dialVsock } from './agent/dial.js';
@@ -16,6 +16,8 @@ import { defaultSettings, type Overrides, type SandboxSettings } from './options
 type Need = 'nothing' | 'time' | 'renewal';
 
 const maxFreeSpaceMs = 5000;
+/** A guest serves one client at a time. */
+const clients = new WeakMap<Vm, VmClient>();
 
 const refusals = {
   'rolled-back': 'was rolled back, which ended all that was open. Run it again, or use commands.connect.',
@@ -43,26 +45,47 @@ export class VmClient extends AgentClient {
   #lifetime: NodeJS.Timeout | undefined;
   #expiresAt: Date | undefined;
   #hasExpired = false;
+  #isFrozen = false;
 
-  constructor(vm: Vm) {
+  static of(vm: Vm): VmClient {
+    const client = clients.get(vm) ?? new VmClient(vm);
+    clients.set(vm, client);
+    return client;
+  }
+
+  private constructor(vm: Vm) {
     const label = readLabel(vm.labels, vm.id);
-    super({ dial: dialVsock(() => vm.vsockPath as string), positions: label.positions });
+    super({
+      ...checkLimits(label.settings),
+      dial: dialVsock(() => vm.vsockPath as string),
+      positions: label.positions,
+    });
     this.#vm = vm;
     this.#label = label;
     this.#run = vm.run;
     // Only a wake brings back a guest under the id that it had.
     this.#need = label.owner === vm.id ? 'time' : 'renewal';
-    this.#restartLifetime();
+    this.#restartLifetime(vm.inheritedDeadline);
     vm.observer = {
       storing: (run, signal) => this.#dropFreeSpace(run, signal),
-      interrupting: () => this.#beforeCapture(),
-      interrupted: () => this.resume(),
+      interrupting: (signal) => this.#beforeCapture(signal),
+      interrupted: () => {
+        this.resume();
+        this.#thawIfRunning();
+      },
+      resumed: () => this.#thawIfRunning(),
+      heritage: () => ({ deadline: this.#expiresAt?.getTime() }),
       leaving: (reason) => this.#onLeaving(reason),
     };
   }
 
   get settings(): SandboxSettings {
     return { ...defaultSettings, ...this.#label.settings };
+  }
+
+  /** Changes to it go into later snapshots. */
+  get label(): Label {
+    return this.#label;
   }
 
   get expiresAt(): Date | undefined {
@@ -85,11 +108,6 @@ export class VmClient extends AgentClient {
     Object.assign(this.limits, checkLimits(this.#label.settings));
     if (Object.keys(envs).length > 0) this.#need = 'renewal';
     if (settings.lifetimeMs !== undefined) this.#restartLifetime();
-  }
-
-  /** Sets the lifetime that descendants get, without starting one here. */
-  setDescendantLifetime(lifetimeMs: number): void {
-    this.#label.settings.lifetimeMs = lifetimeMs;
   }
 
   /** Resolves when a running guest has had all that it needs. After a failure, the next call tries again. */
@@ -132,14 +150,31 @@ export class VmClient extends AgentClient {
       );
   }
 
-  #beforeCapture(): void {
+  /** A guest that cannot be frozen is still captured, since that may be the only way to save its work. */
+  async #beforeCapture(signal: AbortSignal): Promise<void> {
     this.#followRun();
+    if (this.#vm.state === 'running' && hasLabel(this.#vm.labels)) {
+      await this.uninterrupted(() => this.freeze({ signal })).catch((error) => {
+        if (!hasCode(error, 'UNSUPPORTED_VERSION', 'ABORTED', 'INVALID_STATE'))
+          report("freezing a guest's processes", error);
+      });
+      this.#isFrozen = true;
+    }
     this.#label.positions = this.interrupt();
     if (hasLabel(this.#vm.labels)) Object.assign(this.#vm.labels, structuredClone(toLabels(this.#label)));
   }
 
+  #thawIfRunning(): void {
+    if (!this.#isFrozen || this.#vm.state !== 'running') return;
+    this.#isFrozen = false;
+    this.thaw().catch((error) => {
+      if (!hasCode(error, 'INVALID_STATE')) report("thawing a guest's processes", error);
+    });
+  }
+
   #onLeaving(reason: 'rolled-back' | 'suspended' | 'exited'): void {
     this.reset(this.#stateError(reason));
+    this.#isFrozen = false;
     this.#releasePause();
     // A guest that goes back in time would otherwise draw the same random numbers again.
     if (reason === 'rolled-back') this.#need = 'renewal';
@@ -149,7 +184,8 @@ export class VmClient extends AgentClient {
   #followRun(): void {
     const { run, labels, id } = this.#vm;
     if (run === this.#run || !hasLabel(labels)) return;
-    const { positions, owner } = readLabel(labels, id);
+    const { positions, owner, image, servicePid, recipe } = readLabel(labels, id);
+    Object.assign(this.#label, { image, servicePid, recipe });
     this.reset(this.#stateError('rolled-back'), positions);
     this.#run = run;
     if (this.#need !== 'renewal') this.#need = owner === id ? 'time' : 'renewal';
@@ -164,13 +200,17 @@ export class VmClient extends AgentClient {
     const need = this.#need;
     if (need === 'nothing') return;
     this.#need = this.#unmet = 'nothing';
-    const attempt = need === 'time' ? this.setTime() : this.#renew();
+    const attempt = need === 'time' ? this.#wake() : this.#renew();
     this.#caughtUp = attempt;
     attempt.catch((error) => {
       if (this.#caughtUp === attempt) this.#unmet = need;
       // After a call that was made on the Vm directly, nobody awaits this.
       if (this.#settling === 0 && this.#vm.state === 'running') report('bringing a guest up to date', error);
     });
+  }
+
+  async #wake(): Promise<void> {
+    await Promise.all([this.setTime(), this.thaw()]);
   }
 
   async #renew(): Promise<void> {
@@ -181,6 +221,10 @@ export class VmClient extends AgentClient {
       machineId: createHash('sha256').update(id).digest('hex').slice(0, 32),
       envs: this.#label.envs,
       hookTimeoutMs: this.settings.hookTimeoutMs,
+    }).catch((error) => {
+      // The commands that would repair the guest cannot start while it is frozen.
+      optional(this.thaw());
+      throw error;
     });
     this.#label.owner = id;
   }
@@ -197,17 +241,19 @@ export class VmClient extends AgentClient {
     this.#lifetime = this.#expiresAt = undefined;
   }
 
-  #restartLifetime(): void {
+  #restartLifetime(deadline?: number): void {
     this.#stopLifetime();
     const { lifetimeMs } = this.settings;
     if (lifetimeMs === 0 || this.#vm.state === 'suspended' || this.#vm.state === 'exited') return;
-    this.#expiresAt = new Date(Date.now() + lifetimeMs);
+    this.#expiresAt = new Date(deadline ?? Date.now() + lifetimeMs);
     this.#hasExpired = false;
-    this.#lifetime = setTimeout(() => {
-      this.#hasExpired = true;
-      // Unlike kill(), close() spares a VM whose suspension is under way.
-      this.#vm.close().catch(reporting('ending a sandbox whose lifetime is over'));
-    }, lifetimeMs).unref();
+    this.#lifetime = setTimeout(
+      () => {
+        this.#hasExpired = true;
+        this.#vm.expire().catch(reporting('ending a sandbox whose lifetime is over'));
+      },
+      Math.max(this.#expiresAt.getTime() - Date.now(), 0),
+    ).unref();
   }
 
   #stateError(reason: keyof typeof refusals): VmforkError {

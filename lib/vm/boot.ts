@@ -24,14 +24,14 @@ import { checkLimits, type Limits } from '../firecracker/cgroups.js';
 import type { DriveKind } from '../firecracker/config.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
 import { checkNetworkOptions, guestNetwork, type NetworkOptions } from '../network/index.js';
-import type { Metadata } from '../store/index.js';
+import type { Metadata, SavedState } from '../store/index.js';
 import { capture } from './capture/capture.js';
 import { DumpingTracker } from './capture/trackers.js';
 import type { VmConsole } from './console.js';
 import type { VmIdentity } from './options.js';
 import { Restorer } from './restore/restorer.js';
 import type { Run } from './run.js';
-import { maxMemoryMiB, maxVcpus, type VmSpec, vsockName } from './spec.js';
+import { fromJson, maxMemoryMiB, maxVcpus, type VmSpec, vsockName } from './spec.js';
 import type { Supervisor } from './supervisor.js';
 
 export interface DriveOptions {
@@ -75,11 +75,13 @@ export interface BootOptions extends VmIdentity, WaitOptions {
   limits?: Limits;
   /** @internal */
   labels?: Metadata;
+  /** @internal In place of `drives`: those of a snapshot, as a child of it gets them. */
+  drivesOf?: SavedState;
 }
 
 const optionNames = [
   ...['kernel', 'initrd', 'bootArgs', 'memoryMiB', 'vcpus', 'drives', 'ready', 'readyTimeoutMs'],
-  ...['vsock', 'entropy', 'balloon', 'network', 'limits', 'labels', 'name', 'metadata', 'signal'],
+  ...['vsock', 'entropy', 'balloon', 'network', 'limits', 'labels', 'drivesOf', 'name', 'metadata', 'signal'],
 ] as (keyof BootOptions)[];
 const bootedReason = 'It was booted without `ready`, so its memory is not served through userfaultfd.';
 
@@ -97,7 +99,9 @@ export async function boot(
   const { whyNotLive } =
     options.ready === undefined ? { whyNotLive: bootedReason } : await supervisor.abilities(signal);
 
-  await using disks = await openDisks(supervisor, spec, options.drives ?? [], signal);
+  await using disks = await (options.drivesOf
+    ? Disks.fromSnapshot(spec.drives, options.drivesOf, supervisor.disks, signal)
+    : openDisks(supervisor, spec, options.drives ?? [], signal));
   const first = await startGuest(supervisor, options, {
     spec,
     disks,
@@ -134,7 +138,7 @@ function describe(options: BootOptions): VmSpec {
   const spec = {
     memoryMiB: checkInteger('memoryMiB', memoryMiB, 1, maxMemoryMiB),
     vcpus: checkInteger('vcpus', vcpus, 1, maxVcpus),
-    drives: drives.map(describeDrive),
+    drives: options.drivesOf ? fromJson(options.drivesOf.machine).drives : drives.map(describeDrive),
     vsock: options.vsock ? vsockName : undefined,
     discards: options.balloon ?? false,
     network: network === false ? undefined : checkNetworkOptions(network === true ? {} : network),

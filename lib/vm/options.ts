@@ -2,6 +2,7 @@ import { checkChoice, checkInteger, checkOptions, wrongType } from '../base/argu
 import { checkFillOptions } from '../memory/options.js';
 import { checkMetadata, checkName, type Metadata } from '../store/index.js';
 import type { CaptureOptions } from './capture/capture.js';
+import { checkEnvironment, type VmEnvironment } from './environment.js';
 import type { LaunchOptions } from './restore/memory-choice.js';
 
 export interface VmIdentity {
@@ -11,16 +12,19 @@ export interface VmIdentity {
   metadata?: Metadata;
 }
 
-export interface RestoreOptions extends LaunchOptions {
+export interface ChildOptions extends VmIdentity, VmEnvironment {}
+
+export interface RestoreOptions extends LaunchOptions, VmEnvironment {
   /** From 1 to 1000. Default: 1. */
   count?: number;
-  /** Names each child, and gives it metadata. It is called for all before anything else happens. */
-  each?: (index: number) => VmIdentity | undefined;
+  /** Gives each child its own options. It is called for all before anything else happens. */
+  each?: (index: number) => ChildOptions | undefined;
 }
 
 export interface ForkOptions extends RestoreOptions, CaptureOptions {}
 
 export const maxChildren = 1000;
+export const childNames = ['name', 'metadata', 'network', 'limits'] as const;
 const launchNames = ['memory', 'fillBytes', 'replay', 'signal'] as const;
 
 export function checkIdentity({ name, metadata }: VmIdentity): VmIdentity {
@@ -44,14 +48,16 @@ export function checkLaunchOptions<Options extends LaunchOptions>(
   return options;
 }
 
-/** Gives the identity of each child. */
-export function checkFanOut(options: ForkOptions, ...more: 'strategy'[]): VmIdentity[] {
-  const { count = 1, each } = checkLaunchOptions(options, 'count', 'each', ...more);
+/** Gives the options of each child. */
+export function checkFanOut(options: ForkOptions, ...more: 'strategy'[]): ChildOptions[] {
+  const { count = 1, each } = checkLaunchOptions(options, 'count', 'each', 'network', 'limits', ...more);
+  const common = checkEnvironment(options);
   checkStrategy(options);
   if (each !== undefined && typeof each !== 'function') throw wrongType('each', 'a function', each);
   return Array.from({ length: checkInteger('count', count, 1, maxChildren) }, (_, index) => {
     const identity = each?.(index) ?? {};
     if (identity instanceof Promise) throw wrongType('each', 'a function that is not async', each);
-    return checkIdentity(checkOptions('The result of each', identity, ['name', 'metadata']));
+    checkOptions('The result of each', identity, childNames);
+    return { ...checkIdentity(identity), ...common, ...checkEnvironment(identity) };
   });
 }

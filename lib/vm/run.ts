@@ -12,6 +12,7 @@ import { memoryLimitError } from '../firecracker/process-env.js';
 import type { Vmm } from '../firecracker/vmm.js';
 import type { Drain } from '../memory/drain.js';
 import type { MemoryGuest, MemoryMode } from '../memory/index.js';
+import type { Namespace } from '../network/index.js';
 import type { Origin, SavedState } from '../store/index.js';
 import type { Tracker } from './capture/trackers.js';
 import type { VmSpec } from './spec.js';
@@ -19,10 +20,12 @@ import type { VmSpec } from './spec.js';
 export interface VmExit {
   /**
    * `killed`: by kill() or close(). `exited`: the guest rebooted, or something else ended Firecracker.
-   * `failed`: we or the kernel had to kill it, for `error`. `detached`: an attached VM was left running, or
+   * `failed`: it could not go on, for `error`. `detached`: an attached VM was left running, or
    * another host took a suspended one.
    */
   reason: 'killed' | 'exited' | 'failed' | 'detached';
+  /** `lifetime`: a sandbox was killed at the end of that. `panic`: the guest's kernel failed. */
+  cause?: 'lifetime' | 'panic';
   code?: number;
   signal?: string;
   error?: Error;
@@ -127,6 +130,10 @@ export class Run implements RunFields {
 
   get vsockPath(): string | undefined {
     return this.spec.vsock && this.vmm.resolve(this.spec.vsock);
+  }
+
+  get namespace(): Namespace | undefined {
+    return this.vmm instanceof FirecrackerProcess ? this.vmm.env.namespace : undefined;
   }
 
   /** How often it has been captured. */

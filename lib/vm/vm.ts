@@ -1,4 +1,4 @@
-import { checkBoolean, checkOptions } from '../base/arguments.js';
+import { checkBoolean, checkOptions, wrongType } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import { hasCode, unless, VmforkError } from '../base/errors.js';
 import { newId } from '../base/ids.js';
@@ -6,6 +6,7 @@ import { linkSignals } from '../base/scope.js';
 import { abortable, deferred, ended, Semaphore, type WaitOptions } from '../base/waiting.js';
 import type { GuestStats, MemoryMode } from '../memory/index.js';
 import { noFaults } from '../memory/stats.js';
+import type { NetworkOptions } from '../network/index.js';
 import {
   checkCompatible,
   type KeepOptions,
@@ -17,14 +18,17 @@ import {
 import type { Reservation } from './admission.js';
 import { type Capture, type CaptureOptions, type CapturePlan, capture } from './capture/capture.js';
 import { VmConsole } from './console.js';
-import { Siblings } from './fork.js';
+import { checkEnvironment, networkFor } from './environment.js';
+import { type ForkFacts, Siblings } from './fork.js';
 import {
+  type ChildOptions,
   checkFanOut,
   checkLaunchOptions,
   checkStrategy,
   type ForkOptions,
   type VmIdentity,
 } from './options.js';
+import { explainPanic } from './panic.js';
 import { type FanOut, startAll, startEach } from './restore/fan-out.js';
 import { openRestorer } from './restore/imported.js';
 import { chooseMemory, type LaunchOptions } from './restore/memory-choice.js';
@@ -50,7 +54,10 @@ export interface VmDrive {
   readOnly: boolean;
 }
 
-export interface SnapshotOptions extends KeepOptions, CaptureOptions {}
+export interface SnapshotOptions extends KeepOptions, CaptureOptions {
+  /** @internal */
+  files?: CapturePlan['files'];
+}
 
 export interface KillOptions extends WaitOptions {
   /** Stops the guest at once, and ends any call on it that hangs. Its children and snapshots live on. */
@@ -89,11 +96,20 @@ export interface VmHome {
 export interface VmObserver {
   /** Before a capture of a running guest that will be stored. It must not reject. */
   storing?(run: Run, signal: AbortSignal): Promise<void>;
-  /** Around anything that drops the guest's vsock connections. */
-  interrupting?(): void;
+  /** Right before a capture or a pause, which drop the guest's vsock connections. It must not reject. */
+  interrupting?(signal: AbortSignal): Promise<void>;
+  /** After each `interrupting`. */
   interrupted?(): void;
+  resumed?(): void;
+  /** With this, a fork's children inherit the VM's metadata and this deadline, in ms since 1970. */
+  heritage?(): { deadline: number | undefined };
   /** The process that it talked to is being left: for a rollback, a suspension or the end. */
   leaving?(reason: 'rolled-back' | 'suspended' | 'exited'): void;
+}
+
+/** @internal */
+export interface Birth extends VmIdentity {
+  heritage?: { parent: string; deadline: number | undefined };
 }
 
 /** A virtual machine. Its id and console stay the same through rollbacks and suspensions. */
@@ -105,6 +121,8 @@ export class Vm implements AsyncDisposable {
   readonly exited: Promise<VmExit>;
   /** @internal */
   observer: VmObserver = {};
+  /** @internal */
+  readonly inheritedDeadline: number | undefined;
   readonly #home: VmHome;
   readonly #supervisor: Supervisor;
   readonly #ending = deferred<VmExit>();
@@ -113,24 +131,26 @@ export class Vm implements AsyncDisposable {
   /** Aborted when the VM has ended for good. */
   readonly #life = new AbortController();
   #run: Run;
+  #hasExpired = false;
   #phase: 'alive' | 'suspended' | 'exited' = 'alive';
 
   /** @internal */
-  constructor(home: VmHome, id: string, run: Run, identity: VmIdentity, console = new VmConsole()) {
+  constructor(home: VmHome, id: string, run: Run, identity: Birth, console = new VmConsole()) {
     this.id = id;
     this.name = identity.name;
+    this.inheritedDeadline = identity.heritage?.deadline;
     this.console = console;
     this.exited = this.#ending.promise;
     this.#home = home;
     this.#supervisor = home.supervisor;
     this.#run = run;
-    this.#begin(run, identity.metadata);
+    this.#begin(run, identity);
     // A pause or a capture must not come before the guest's start.
     if (run.state === 'parked') void this.#turns.run(() => run.unparked);
   }
 
   /** @internal Makes a new VM of a run that has just started. */
-  static adopt(home: VmHome, run: Run, identity: VmIdentity, console?: VmConsole): Vm {
+  static adopt(home: VmHome, run: Run, identity: Birth, console?: VmConsole): Vm {
     // Closing ends every run, adopted or not.
     home.supervisor.calls.throwIfClosed();
     const vm = new Vm(home, newId('vm'), run, identity, console);
@@ -206,9 +226,12 @@ export class Vm implements AsyncDisposable {
   }
 
   async pause(options: WaitOptions = {}): Promise<void> {
-    const pausing = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
+    const pausing = this.#withRun(checkOptions('options', options, ['signal']), async (run, signal) => {
       if (run.state === 'paused') return;
-      await this.#interrupting(() => run.pause());
+      await this.#interrupting(signal, async (beforePause) => {
+        await beforePause?.();
+        await run.pause();
+      });
       this.#home.emit('pause', this);
     });
     await abortable(pausing, options.signal);
@@ -218,9 +241,24 @@ export class Vm implements AsyncDisposable {
     const resuming = this.#withRun(checkOptions('options', options, ['signal']), async (run) => {
       if (run.state !== 'paused') return;
       await run.resume();
+      this.observer.resumed?.();
       this.#home.emit('resume', this);
     });
     await abortable(resuming, options.signal);
+  }
+
+  /** Replaces the rules of its network, and ends the connections that they forbid. Later children inherit them. */
+  async setNetwork(network: boolean | NetworkOptions, options: WaitOptions = {}): Promise<void> {
+    if (network === undefined) throw wrongType('network', 'true, false or an object', network);
+    const wanted = checkEnvironment({ network }).network;
+    await this.#inTurn(checkOptions('options', options, ['signal']).signal, async (signal) => {
+      const run = await this.#currentRun();
+      const rules = networkFor(run.spec, wanted);
+      if (!rules) return;
+      await run.namespace?.update(rules, { signal });
+      run.spec.network = rules;
+      this.#supervisor.pool.expect(this.#supervisor.processSpecOf(run.spec, run.disks));
+    });
   }
 
   /** Captures this instant. The snapshot can be restored at once, and lasts until it is closed or kept. */
@@ -231,13 +269,14 @@ export class Vm implements AsyncDisposable {
 
   /** A checkpoint that is kept. It is durable when this resolves. */
   async snapshot(options: SnapshotOptions = {}): Promise<Snapshot> {
-    checkOptions('options', options, ['name', 'metadata', 'replace', 'strategy', 'signal']);
-    const { strategy, ...keep } = options;
+    checkOptions('options', options, ['name', 'metadata', 'replace', 'strategy', 'files', 'signal']);
+    const { strategy, files, ...keep } = options;
     toKeepRequest(keep);
     checkStrategy(options);
     return this.#supervisor.saves.finish(async () => {
-      const { snapshot } = await this.#captureInTurn({ strategy, signal: options.signal }, (run, signal) =>
-        this.#beforeStoring(run, signal),
+      const { snapshot } = await this.#captureInTurn(
+        { strategy, files, signal: options.signal },
+        (run, signal) => this.#beforeStoring(run, signal),
       );
       return snapshot.keep(keep).catch(async (error) => {
         await snapshot.close();
@@ -249,10 +288,10 @@ export class Vm implements AsyncDisposable {
   /** Starts children from this instant: all of them, or none. They run even if this VM is paused. */
   async fork(options: ForkOptions = {}): Promise<Fork> {
     const calledAt = performance.now();
-    const identities = checkFanOut(options, 'strategy');
+    const identities = this.#withHeritage(checkFanOut(options, 'strategy'));
     using reservation = this.#supervisor.admission.reserve(identities.length, this.memoryMiB * 2 ** 20);
     const from = await this.#captureInTurn(options, (run, signal) =>
-      this.#checkChildren(run, { ...options, signal }),
+      this.#checkChildren(run, identities, { ...options, signal }),
     );
     const plan = { from, parent: { id: this.id, run: this.#run }, identities, options };
     return await Vm.startAll(this.#home, plan, { reservation, calledAt });
@@ -260,10 +299,10 @@ export class Vm implements AsyncDisposable {
 
   /** Gives each child as it starts or fails. Leaving the loop early kills those that were not given yet. */
   async *forkSettled(options: ForkOptions = {}): AsyncGenerator<ChildResult, void> {
-    const identities = checkFanOut(options, 'strategy');
+    const identities = this.#withHeritage(checkFanOut(options, 'strategy'));
     this.#supervisor.admission.recheck();
     const from = await this.#captureInTurn(options, (run, signal) =>
-      this.#checkChildren(run, { ...options, signal }),
+      this.#checkChildren(run, identities, { ...options, signal }),
     );
     await using _snapshot = from.snapshot;
     const adopt = Vm.adopt.bind(Vm, this.#home);
@@ -276,7 +315,7 @@ export class Vm implements AsyncDisposable {
     });
   }
 
-  /** Goes on from a snapshot, in a new process. If that cannot start, the VM is left as it was. */
+  /** Goes on from a snapshot, in a new process, with its own network rules and limits. If that cannot start, the VM is left as it was. */
   async rollback(to: SnapshotReference, options: LaunchOptions = {}): Promise<void> {
     const supervisor = this.#supervisor;
     await this.#inTurn(checkLaunchOptions(options).signal, async (stop) => {
@@ -291,7 +330,12 @@ export class Vm implements AsyncDisposable {
         // A drain that failed after the change would end the VM.
         await state.memory.waitUntilDrained({ signal });
         await using restorer = await openRestorer(supervisor, state, { ...options, signal });
-        const next = await restorer.start(signal, { parked: true });
+        const environment = { network: restorer.spec.network && old.spec.network, limits: old.spec.limits };
+        const next = await restorer.start(signal, {
+          parked: true,
+          environment,
+          learnt: old.namespace?.learnt(),
+        });
         run = next;
         await old.haltDuring(() => abortable(next.resume(), signal));
         if (this.#phase !== 'alive' || old.intent) throw await this.#stateError();
@@ -346,6 +390,34 @@ export class Vm implements AsyncDisposable {
     return this.close();
   }
 
+  /** @internal For the end of a sandbox's lifetime. Like `close`, it spares a VM whose suspension is under way. */
+  async expire(): Promise<void> {
+    await this.#turns.run(() => {
+      this.#hasExpired = this.#phase === 'alive' && !this.#run.intent;
+      return this.#end('killed');
+    });
+  }
+
+  /** @internal Runs a snapshot for as long as `work`, unlisted and with its network closed. */
+  peek<Value>(
+    snapshot: SnapshotReference,
+    { signal }: WaitOptions,
+    work: (run: Run, signal: AbortSignal) => Promise<Value>,
+  ): Promise<Value> {
+    const supervisor = this.#supervisor;
+    return supervisor.calls.run(signal, async (signal) => {
+      await using state = await supervisor.store.load(snapshot, { signal });
+      await using restorer = await openRestorer(supervisor, state, { signal });
+      const run = await restorer.start(signal, { environment: { network: false } });
+      return await work(run, signal).finally(() => run.end('killed'));
+    });
+  }
+
+  /** @internal For a child, whose fork has taken further steps since it was recorded. */
+  recordTimings({ parent, snapshot, timings }: Pick<ForkFacts, 'parent' | 'snapshot' | 'timings'>): void {
+    if (parent) this.#supervisor.store.amend(snapshot.id, { timings: { ...timings } });
+  }
+
   /** @internal Its suspension can be claimed before `suspend` has returned, so this takes a turn too. */
   wakeInto(run: Run): Promise<boolean> {
     return this.#turns.run(async () => {
@@ -356,7 +428,7 @@ export class Vm implements AsyncDisposable {
   }
 
   /** Makes a run the current one. */
-  #begin(run: Run, metadata?: Metadata): void {
+  #begin(run: Run, { metadata, heritage }: Birth = {}): void {
     const { store, pool } = this.#supervisor;
     this.#run = run;
     this.#phase = 'alive';
@@ -372,15 +444,28 @@ export class Vm implements AsyncDisposable {
       vm: id,
       name,
       metadata,
+      metadataFrom: metadata ? undefined : heritage?.parent,
       timings: run.timings,
       details: { memory: memoryOf(run) },
     });
-    void run.ended.then((exit) => {
+    void run.ended.then((plain) => {
       const isLast = this.#run === run && run.intent !== 'suspended';
+      const exit = isLast ? this.#withCause(plain) : plain;
       const reason = isLast ? exit.reason : (run.intent ?? exit.reason);
       store.amend(run.id, { ended: { ...exit, reason, error: exit.error?.message } });
       if (isLast) this.#finish(exit);
     });
+  }
+
+  #withCause(exit: VmExit): VmExit {
+    return this.#hasExpired && exit.reason === 'killed'
+      ? { ...exit, cause: 'lifetime' }
+      : explainPanic(exit, this.console);
+  }
+
+  #withHeritage(children: ChildOptions[]): (ChildOptions & Birth)[] {
+    const heritage = this.observer.heritage?.();
+    return children.map((child) => ({ ...child, heritage: heritage && { ...heritage, parent: this.id } }));
   }
 
   async #suspend(
@@ -392,8 +477,10 @@ export class Vm implements AsyncDisposable {
     try {
       await store.suspend(this.id, snapshot.state, { name: this.name ?? null }, { signal });
     } catch (error) {
-      if (!wasPaused && !run.isOver)
+      if (!wasPaused && !run.isOver) {
         await run.resume().catch(reporting('resuming a VM after a failed suspension'));
+        this.observer.resumed?.();
+      }
       throw error;
     }
     if (run.isOver || run.intent) {
@@ -439,7 +526,8 @@ export class Vm implements AsyncDisposable {
   }
 
   /** Finds out beforehand what would stop the children, so that the parent is not paused in vain. */
-  async #checkChildren(run: Run, options: LaunchOptions): Promise<void> {
+  async #checkChildren(run: Run, children: ChildOptions[], options: LaunchOptions): Promise<void> {
+    for (const { network } of children) networkFor(run.spec, network);
     const { origin } = this.#supervisor;
     if (run.origin) checkCompatible({ ...origin, ...run.origin }, origin);
     await chooseMemory(this.#supervisor, options);
@@ -451,12 +539,12 @@ export class Vm implements AsyncDisposable {
 
   /** Firecracker cannot be interrupted, so after an abort the capture winds down without its caller. */
   #captureInTurn(
-    options: CaptureOptions,
+    options: CaptureOptions & Pick<CapturePlan, 'files'>,
     check?: (run: Run, signal: AbortSignal) => Promise<void>,
   ): Promise<Capture> {
     const capturing = this.#withRun(options, async (run, signal) => {
       await check?.(run, signal);
-      return this.#capture(run, { strategy: options.strategy, signal });
+      return this.#capture(run, { strategy: options.strategy, files: options.files, signal });
     });
     return abortable(capturing, options.signal).catch((error) => {
       void ended(capturing.then(({ snapshot }) => snapshot.close()));
@@ -467,7 +555,9 @@ export class Vm implements AsyncDisposable {
   /** A capture for a user, which has a place in the lineage. */
   async #capture(run: Run, plan: CapturePlan): Promise<Capture> {
     try {
-      const result = await this.#interrupting(() => capture(run, this.#supervisor, plan));
+      const result = await this.#interrupting(plan.signal, (beforePause) =>
+        capture(run, this.#supervisor, { ...plan, beforePause }),
+      );
       const { snapshot, strategy, timings } = result;
       this.#supervisor.store.record({
         id: snapshot.id,
@@ -486,12 +576,20 @@ export class Vm implements AsyncDisposable {
     }
   }
 
-  async #interrupting<Value>(work: () => Promise<Value>): Promise<Value> {
-    this.observer.interrupting?.();
+  async #interrupting<Value>(
+    signal: AbortSignal,
+    work: (beforePause: CapturePlan['beforePause']) => Promise<Value>,
+  ): Promise<Value> {
+    const { interrupting, interrupted } = this.observer;
+    if (!interrupting) return work(undefined);
+    let hasBegun = false;
     try {
-      return await work();
+      return await work(() => {
+        hasBegun = true;
+        return interrupting(signal);
+      });
     } finally {
-      this.observer.interrupted?.();
+      if (hasBegun) interrupted?.();
     }
   }
 

@@ -6,12 +6,21 @@ import { action, type Context, examples, isSimulator, library } from '../context
 import { withFlagNames } from '../flag-names.js';
 import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
 import { displayable, formatBytes } from '../text.js';
-import { collect, integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
+import { collect, collectVariable, integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
 
 interface BuildOptions extends NetworkFlags {
   name: string;
   replace?: boolean;
   run?: string[];
+  context?: string;
+  buildArg?: Record<string, string>;
+  target?: string;
+  cache: boolean;
+  start?: string;
+  entrypoint?: boolean;
+  ready?: string;
+  readyPort?: number;
+  readyTimeout?: number;
   env?: Record<string, string>;
   meta?: Metadata;
   memory?: number;
@@ -31,12 +40,30 @@ export function addBuild(program: Command): void {
   const command = program
     .command('build')
     .description('boot a Linux root once, set it up, and keep it as an image for start')
-    .argument('<from>', 'a registry reference with its tag, a container archive, a tar or a directory')
+    .argument(
+      '<from>',
+      'a Dockerfile, a registry reference with its tag, a container archive, a tar or a directory',
+    )
     .requiredOption('--name <name>', "the image's name", parseName)
     .option('--replace', 'take the name over, once the build has succeeded')
     .option('--run <script>', 'a set-up command for the shell; repeatable', collect)
     .addOption(variableOption())
     .addOption(metadataOption())
+    .optionsGroup('For a Dockerfile:')
+    .option('--context <directory>', "what COPY reads (default: the Dockerfile's directory)")
+    .option('--build-arg <name=value>', 'a value for ARG; repeatable', collectVariable)
+    .option('--target <stage>', 'the stage to build (default: the last)')
+    .option('--no-cache', 'run every step again')
+    .optionsGroup('A service that its VMs begin with:')
+    .option('--start <script>', 'a command for the shell, which runs in the background')
+    .addOption(new Option('--entrypoint', "the image's own ENTRYPOINT and CMD").conflicts('start'))
+    .option('--ready <script>', 'a command that succeeds once it is ready')
+    .addOption(
+      new Option('--ready-port <port>', 'a port on which it then listens')
+        .argParser(integerFrom(1, 65_535))
+        .conflicts('ready'),
+    )
+    .option('--ready-timeout <duration>', 'how long to wait for that (default: 5m)', parseDuration)
     .optionsGroup('The machine:')
     .option('-m, --memory <size>', "the guest's memory (default: 512M)", parseMiB)
     .option('--vcpus <count>', 'its processors (default: 1)', integerFrom(1, 32))
@@ -56,7 +83,7 @@ export function addBuild(program: Command): void {
     .option('--boot-timeout <duration>', 'for the boot (default: 60s)', parseDuration)
     .option(
       '--run-timeout <duration>',
-      'for each set-up command, or 0 for none (default: 30m)',
+      'for each RUN and set-up command, or 0 for none (default: 30m)',
       parseDuration,
     )
     .option('--request-timeout <duration>', "for each of the agent's replies, in its VMs too", parseDuration)
@@ -65,6 +92,7 @@ export function addBuild(program: Command): void {
       examples(
         'vmfork build python:3.12-slim --name python',
         "sudo vmfork build python:3.12-slim --name numpy -m 1G --network --run 'pip install numpy'",
+        'sudo vmfork build ./Dockerfile --name task --network --entrypoint --ready-port 8000',
         'vmfork build rootfs.tar.gz --name mine --kernel linux-image.deb',
       ),
     )
@@ -86,6 +114,13 @@ async function build(
   const { name, replace, vcpus, kernel, modules, root } = options;
   const info = await buildImage(host, {
     ...{ from, name, replace, vcpus, kernel, modules, root, signal },
+    context: options.context,
+    buildArgs: options.buildArg,
+    target: options.target,
+    noCache: options.cache ? undefined : true,
+    start: options.start ?? options.entrypoint,
+    ready: options.readyPort === undefined ? options.ready : { port: options.readyPort },
+    readyTimeoutMs: options.readyTimeout,
     setup: options.run,
     envs: options.env,
     metadata: options.meta,
@@ -100,13 +135,15 @@ async function build(
     onProgress: ({ step, message }) => {
       output.remark(message);
       // A spinner would wipe out the unfinished lines of a set-up command.
-      if (step === 'setup') output.endProgress();
+      if (['dockerfile', 'setup', 'service'].includes(step)) output.endProgress();
       else output.progress('Working');
     },
     onOutput: (text) => output.isJson || output.write(displayable(text), process.stderr),
   }).catch((error: Error) => {
     error.message = withFlagNames(error.message, {
-      readyTimeoutMs: '--boot-timeout',
+      readyTimeoutMs: /service|without start/.test(error.message) ? '--ready-timeout' : '--boot-timeout',
+      buildArgs: '--build-arg',
+      noCache: '--no-cache',
       timeoutMs: '--run-timeout',
     });
     throw error;

@@ -12,8 +12,6 @@ import { labelOf, type Named, pickAll, withFormer } from '../names.js';
 import {
   type ChildFlags,
   childOptions,
-  type NetworkFlags,
-  networkOptions,
   refuseOptions,
   strategyOption,
   toChildArgs,
@@ -22,7 +20,7 @@ import {
 import { counted, formatMs } from '../text.js';
 import { collect, integerFrom, parseDuration, parseMiB } from '../values.js';
 
-interface StartOptions extends ChildFlags, NetworkFlags {
+interface StartOptions extends ChildFlags {
   all?: boolean;
   kernel?: string;
   initrd?: string;
@@ -40,16 +38,7 @@ interface Source extends Named {
 }
 
 const kernelOptions = ['kernel', 'initrd', 'bootArgs', 'ready'] as const;
-const bootOptions = [
-  ...kernelOptions,
-  'readyTimeout',
-  'memory',
-  'vcpus',
-  'drive',
-  'network',
-  'allow',
-  'deny',
-] as const;
+const bootOptions = [...kernelOptions, 'readyTimeout', 'drive'] as const;
 
 export function addStart(program: Command): void {
   const command = program
@@ -63,17 +52,15 @@ export function addStart(program: Command): void {
     .option('--all', 'wake every suspended VM');
   for (const option of childOptions()) command.addOption(option);
   command
+    .option('-m, --memory <size>', "the guest's memory (default: the image's, or 128M)", parseMiB)
+    .option('--vcpus <count>', "its processors (default: the image's, or 1)", integerFrom(1, 32))
     .optionsGroup('For booting:')
     .option('--kernel <file>', 'an uncompressed ELF kernel')
     .option('--initrd <file>', 'its initial RAM disk')
     .option('--boot-args <text>', "the kernel's command line")
     .option('--ready <text>', 'console text to wait for; without it, the VM forks by copy')
     .option('--ready-timeout <duration>', 'how long to wait for it (default: 60s)', parseDuration)
-    .option('-m, --memory <size>', "the guest's memory (default: 128M)", parseMiB)
-    .option('--vcpus <count>', 'its processors (default: 1)', integerFrom(1, 32))
-    .option('--drive <file>', 'a raw disk, with any of :ro, :root and :copy after it; repeatable', collect);
-  for (const option of networkOptions()) command.addOption(option);
-  command
+    .option('--drive <file>', 'a raw disk, with any of :ro, :root and :copy after it; repeatable', collect)
     .addHelpText(
       'after',
       examples(
@@ -117,7 +104,8 @@ async function start(context: Context, words: string[], options: StartOptions): 
   const [binary, sources] = await Promise.all([findBinary(context), findSources(context, words)]);
   const snapshot = sources.find(({ isSnapshot }) => isSnapshot);
   if (!snapshot) {
-    refuseOptions(options, ['count', 'name', 'meta', 'env'], 'on a suspended VM, which wakes as it was');
+    const fixed = ['count', 'name', 'meta', 'env', 'memory', 'vcpus', 'network', 'allow', 'deny'] as const;
+    refuseOptions(options, [...fixed], 'on a suspended VM, which wakes as it was');
     const { memory, lifetimeMs } = toChildArgs(options);
     return forEach(context, sources, 'Waking', async ({ id, notSuspended }) => {
       if (notSuspended) throw cannotWake(notSuspended);
@@ -130,7 +118,13 @@ async function start(context: Context, words: string[], options: StartOptions): 
   context.output.progress(`Starting from ${labelOf(snapshot)}`);
   return report(
     context,
-    await call(context, 'restore', { ...toChildArgs(options), binary, from: snapshot.id }),
+    await call(context, 'restore', {
+      ...toChildArgs(options),
+      binary,
+      from: snapshot.name ?? snapshot.id,
+      memoryMiB: options.memory,
+      vcpus: options.vcpus,
+    }),
   );
 }
 

@@ -8,13 +8,15 @@ import type {
   Host,
   MemoryMode,
   Metadata,
+  NetworkOptions,
   OriginDifference,
   Strategy,
   Vm,
   VmIdentity,
 } from '../../index.js';
 import { checkSandboxSupport } from '../../sandbox/firecracker-version.js';
-import { Sandbox } from '../../sandbox/index.js';
+import { type MachineOptions, Sandbox } from '../../sandbox/index.js';
+import { variantFor } from '../../sandbox/variants.js';
 import { simulator } from '../../testing/index.js';
 import { isSimulator } from '../context.js';
 import type { HeldVm } from '../inventory.js';
@@ -35,6 +37,7 @@ export interface ChildArgs {
   memory?: MemoryMode | 'auto';
   envs?: Record<string, string>;
   lifetimeMs?: number;
+  network?: boolean | NetworkOptions;
 }
 
 export interface Started extends Partial<Omit<ForkFacts, 'snapshot'>> {
@@ -59,13 +62,21 @@ export async function boot(call: Call, args: { binary: Binary; options: BootOpti
 
 export async function restore(
   call: Call,
-  args: ChildArgs & { binary: Binary; from: string },
+  args: ChildArgs & MachineOptions & { binary: Binary; from: string },
 ): Promise<Started> {
-  const { count, memory } = args;
+  const { count, memory, network, memoryMiB, vcpus } = args;
+  const { signal } = call;
   using names = await reserveNames(call, args);
-  const options = { count, memory, each: names.each, signal: call.signal };
+  const options = { count, memory, network, each: names.each, signal };
   const start = async (host: Host): Promise<Fork> => {
-    const started = await host.restore(args.from, options);
+    await using image = await host.snapshots.get(args.from, { signal });
+    await using variant = await variantFor(
+      host,
+      image,
+      { memoryMiB, vcpus, hasNetwork: Boolean(network) },
+      { signal },
+    );
+    const started = await host.restore(variant ?? image, options);
     try {
       if (started.children.some(Sandbox.isSandbox)) checkSandboxSupport(host.firecracker);
       return started;
@@ -81,13 +92,13 @@ export async function fork(
   call: Call,
   args: ChildArgs & { vm: string; strategy?: Strategy | 'auto' },
 ): Promise<Started> {
-  const { count, memory, strategy } = args;
+  const { count, memory, strategy, network } = args;
   const parent = await call.manager.find(args.vm, call.signal);
   checkSandboxOptions(parent, args);
   using names = await reserveNames(call, args, parent.name);
   return adopt(
     call,
-    await parent.fork({ count, memory, strategy, each: names.each, signal: call.signal }),
+    await parent.fork({ count, memory, strategy, network, each: names.each, signal: call.signal }),
     args,
   );
 }
@@ -121,10 +132,12 @@ async function adopt(
   const startedAt = performance.now();
   await Promise.all(children.map((child) => manager.takeOn(child, { envs, lifetimeMs, signal })));
   throwIfAborted(signal);
+  const readyTimings = { ...timings, totalMs: timings.totalMs + performance.now() - startedAt };
+  children[0]?.recordTimings({ ...family, timings: readyTimings });
   return {
     vms: children.map((child) => manager.describe(family.take(child))),
     ...{ parent, snapshot: family.snapshot.id, strategy, memory, fallback, disks },
-    timings: { ...timings, totalMs: timings.totalMs + performance.now() - startedAt },
+    timings: readyTimings,
   };
 }
 

@@ -80,7 +80,7 @@ export class AgentClient implements AsyncDisposable {
   }
 
   /**
-   * Drops the connection ahead of a capture or a pause, without the guest's help. Requests wait, and their
+   * Leaves the connection ahead of a capture or a pause, without the guest's help. Requests wait, and their
    * time limits stop, until each `interrupt()` has had its `resume()`.
    * @returns how much of each command's output has been handed to its reader. A client that is given this
    * continues from the very next byte.
@@ -187,7 +187,22 @@ export class AgentClient implements AsyncDisposable {
     await this.#session.request('sync', {}, checkRequestOptions(options));
   }
 
-  /** Connects to 127.0.0.1 in the guest. Across a fork the connection lasts in the parent, and ends in children. */
+  /** Stops all processes, until `thaw` or `afterFork`. New commands wait. */
+  async freeze(options: RequestOptions = {}): Promise<void> {
+    await this.#session.request('freeze', {}, checkRequestOptions(options));
+  }
+
+  /** It is a field, which an agent that cannot freeze skips, so it waits for no list of capabilities. */
+  async thaw(): Promise<void> {
+    await this.#session.request('ping', { thaw: true });
+  }
+
+  /** Signals all that commands have started, and gives whether there was any. The signal 0 only asks. */
+  async signalAll(signal: number, options: RequestOptions = {}): Promise<boolean> {
+    return (await this.#session.request('signalAll', { signal }, checkRequestOptions(options))).flag('found');
+  }
+
+  /** Connects to localhost in the guest. Across a fork the connection lasts in the parent, and ends in children. */
   async connectPort(port: number, options: RequestOptions = {}): Promise<Duplex> {
     return Tunnel.open(this.#session, checkInteger('port', port, 1, 65_535), checkRequestOptions(options));
   }

@@ -11,6 +11,10 @@ export interface CommandExit {
   exitCode: number;
   /** The signal that ended the command, such as `SIGKILL`. */
   signal?: string;
+  /** Set if the guest's kernel killed processes for lack of memory while it ran: how many, in the whole guest. */
+  oomKills?: number;
+  /** Set if that is what ended the command. */
+  outOfMemory?: true;
 }
 
 /** Where one of a command's streams goes. */
@@ -34,6 +38,9 @@ interface Stream {
   sink?: Sink;
 }
 
+/** How long a command that has run out of time gets to die and hand over its last output. */
+const lastOutputMs = 2000;
+
 /** Follows the output of one command to its exit. */
 export class CommandReader implements Dependent {
   readonly session: Session;
@@ -41,6 +48,8 @@ export class CommandReader implements Dependent {
   readonly skippedBytes: number;
   /** Whether it started the command, and so kills it when it gives up. */
   readonly isOwner: boolean;
+  /** Known once the guest has told of the command's end, also after a time-out. */
+  exit: CommandExit | undefined;
   readonly #opening: Opening;
   readonly #reader: number;
   readonly #command: number;
@@ -50,6 +59,7 @@ export class CommandReader implements Dependent {
   #finalPosition: StreamPositions[number] | undefined;
   #detached: Promise<void> | undefined;
   #timer: NodeJS.Timeout | undefined;
+  #hasExpired = false;
 
   static async open(session: Session, opening: Opening): Promise<CommandReader> {
     const { op, fields, timeoutMs, signal, requestTimeoutMs } = opening;
@@ -81,7 +91,7 @@ export class CommandReader implements Dependent {
     const { signal, timeoutMs } = this.#opening;
     this.#streams[0].sink = stdout;
     this.#streams[1].sink = stderr;
-    if (timeoutMs > 0) this.#timer = setTimeout(() => this.fail(this.#timeoutError(true)), timeoutMs);
+    if (timeoutMs > 0) this.#timer = setTimeout(() => this.#expire(), timeoutMs);
     signal?.addEventListener('abort', this.#abort);
     this.session.adopt(this);
     if (signal?.aborted) this.#abort();
@@ -107,6 +117,15 @@ export class CommandReader implements Dependent {
 
   readonly #abort = (): void => this.fail(abortError(this.#opening.signal as AbortSignal));
 
+  #expire(): void {
+    const fail = (): void => this.fail(this.#timeoutError(true));
+    if (this.isOwner) {
+      this.#hasExpired = true;
+      this.#timer = setTimeout(fail, lastOutputMs);
+      void this.session.notify('signal', { pid: this.pid, signal: constants.signals.SIGKILL });
+    } else fail();
+  }
+
   #positionAfter(count: (stream: Stream) => number): StreamPositions[number] {
     const [stdout, stderr] = this.#streams;
     return [this.#command, stdout.start + count(stdout), stderr.start + count(stderr)];
@@ -130,7 +149,9 @@ export class CommandReader implements Dependent {
 
   #finish(last: Reply): void {
     const exit = exitOf(last);
-    if (last.flag('timedOut')) this.#outcome.reject(this.#timeoutError(false));
+    this.exit = exit;
+    if (last.flag('timedOut') || (this.#hasExpired && exit.signal === 'SIGKILL'))
+      this.#outcome.reject(this.#timeoutError(false));
     else this.#outcome.resolve(exit);
     const end = this.#positionAfter(({ received }) => received);
     void this.#detach(end, false);
@@ -165,7 +186,11 @@ export class CommandReader implements Dependent {
 export function exitOf(reply: Reply): CommandExit {
   const exitCode = reply.integer('exitCode', 0, 255);
   const number = reply.integer('signal', 0, 127);
-  return number === 0
-    ? { exitCode }
-    : { exitCode, signal: nameOf(constants.signals, number) ?? `SIG${number}` };
+  const oomKills = reply.has('oomKills') ? reply.integer('oomKills') : 0;
+  return {
+    exitCode,
+    ...(number !== 0 && { signal: nameOf(constants.signals, number) ?? `SIG${number}` }),
+    ...(oomKills > 0 && { oomKills }),
+    ...(reply.flag('outOfMemory') && { outOfMemory: true }),
+  };
 }

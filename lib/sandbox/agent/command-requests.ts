@@ -16,12 +16,15 @@ import { sendInput } from './transfers.js';
 export type CommandLine = string | readonly string[];
 
 export interface FollowOptions extends RequestOptions {
-  /** When to stop waiting, or 0 for never. A command that this call started is then killed. Default: 60 000. */
+  /**
+   * When to stop waiting, or 0 for never. A command that this call started is then killed.
+   * Default: 60 000 for a command in the foreground, and otherwise 0.
+   */
   timeoutMs?: number;
 }
 
 export interface LaunchOptions extends FollowOptions {
-  /** Default: the image's WORKDIR, or else the user's home. A relative path starts there. */
+  /** Default: the image's WORKDIR, or else `/`. A relative path starts there. */
   cwd?: string;
   /** A name or number, optionally with `:group`. Default: the image's USER. */
   user?: string;
@@ -33,8 +36,6 @@ export interface KillOptions extends RequestOptions {
   /** Default: `SIGKILL`. */
   killSignal?: NodeJS.Signals;
 }
-
-const defaultTimeoutMs = 60_000;
 
 export function checkPid(pid: number): number {
   return checkInteger('pid', pid, 1, 2 ** 31 - 1);
@@ -72,7 +73,7 @@ function following<Options extends FollowOptions>(
   others: readonly (keyof Options & string)[],
 ): RequestOptions & { timeoutMs: number } {
   const request = checkRequestOptions(options, [...others, 'timeoutMs']);
-  return { ...request, timeoutMs: checkDuration('timeoutMs', options.timeoutMs ?? defaultTimeoutMs) };
+  return { ...request, timeoutMs: checkDuration('timeoutMs', options.timeoutMs ?? 0) };
 }
 
 export async function killCommand(session: Session, pid: number, options: KillOptions): Promise<boolean> {

@@ -25,7 +25,7 @@ export class Link {
   }
 
   get isOpen(): boolean {
-    return this.#socket !== undefined;
+    return this.#socket !== undefined && !this.#closing.signal.aborted;
   }
 
   send(id: number, fields: object, body?: Uint8Array): void {
@@ -33,11 +33,14 @@ export class Link {
     this.#socket?.write(encodeFrame({ ...fields, id }, body));
   }
 
-  /** Nothing is sent or reported afterwards. */
-  close(): void {
+  /** Nothing is sent or reported afterwards, but the guest still has the connection. */
+  mute(): void {
     this.#closing.abort();
+  }
+
+  close(): void {
+    this.mute();
     this.#socket?.destroy();
-    this.#socket = undefined;
   }
 
   async #open(dial: Dial, delayMs: number): Promise<void> {

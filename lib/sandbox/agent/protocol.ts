@@ -1,4 +1,5 @@
 // The agent's use of frames. docs/agent-protocol.md describes it.
+import { posix } from 'node:path';
 import { VmforkError } from '../../base/errors.js';
 import { type Frame, type FrameLimits, noBytes } from './frames.js';
 
@@ -50,6 +51,14 @@ export class Reply {
 
   text(name: string): string {
     return this.#field(name, isText) as string;
+  }
+
+  /** Callers join these to paths of the host's, so none may climb out of a directory. */
+  path(name: string, kind: 'absolute' | 'relative' = 'absolute'): string {
+    const path = this.text(name);
+    const whole = kind === 'relative' ? `/${path}` : path;
+    if (whole.startsWith('/') && !whole.includes('\0') && posix.normalize(whole) === whole) return path;
+    throw protocolError(`it sent a path that is not plain and ${kind}`);
   }
 
   texts(name: string): string[] {

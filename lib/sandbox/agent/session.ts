@@ -53,6 +53,8 @@ export class Session {
   #done: number[] = [];
   #lastNumber = 0;
   #link: Link | undefined;
+  /** A frozen guest thaws by itself once it has no client, which must not be before its capture. */
+  #mutedLink: Link | undefined;
   #fruitlessLinks = 0;
   /** Known from the first greeting on. */
   #capabilities: ReadonlySet<string> | undefined;
@@ -140,7 +142,11 @@ export class Session {
   setHeld(held: boolean): void {
     if (held === this.#held) return;
     this.#held = held;
+    const muted = held ? this.#link : undefined;
+    muted?.mute();
+    if (muted) this.#link = undefined;
     this.#dropLink();
+    this.#mutedLink = muted;
     for (const request of this.#pending.values()) this.#startTimer(request);
     this.#proceed();
   }
@@ -190,7 +196,7 @@ export class Session {
       clearInterval(this.#heartbeat);
       this.#heartbeat = undefined;
       this.#silentBeats = 0;
-      if (!this.#link?.isOpen) this.#dropLink();
+      if (this.#link && !this.#link.isOpen) this.#dropLink();
       return;
     }
     for (const request of this.#queuedBulk) {
@@ -209,7 +215,8 @@ export class Session {
 
   #dropLink(): void {
     this.#link?.close();
-    this.#link = undefined;
+    this.#mutedLink?.close();
+    this.#link = this.#mutedLink = undefined;
     this.#done = [];
   }
 

@@ -4,7 +4,7 @@ import { VmforkError } from '../../base/errors.js';
 import { abortable, ended } from '../../base/waiting.js';
 import { noBytes } from './frames.js';
 import { bodiesOf, maxBodyBytes, protocolError, Reply } from './protocol.js';
-import type { Session } from './session.js';
+import type { SendOptions, Session } from './session.js';
 import type { RequestOptions } from './settings.js';
 
 const maxListBytes = 32 * 2 ** 20;
@@ -15,10 +15,10 @@ export async function* download(
   session: Session,
   op: string,
   fields: object,
-  options: RequestOptions,
+  options: SendOptions,
 ): AsyncGenerator<Reply, void> {
   const handle = session.newNumber();
-  const bulk = { ...options, bulk: true };
+  const bulk = { bulk: true, ...options };
   let isOpen = true;
   try {
     let reply = await session.request(op, { ...fields, handle }, bulk);
@@ -67,16 +67,30 @@ export async function downloadList<Item>(
 ): Promise<Item[]> {
   const replies = download(session, op, { ...fields, maxBytes: maxListBytes }, options);
   const excess = `The list takes more than ${maxListBytes} bytes. List less at a time.`;
-  const lines = Buffer.from((await collect(replies, maxListBytes, excess)).buffer);
+  const body = Buffer.from((await collect(replies, maxListBytes, excess)).buffer);
   const items: Item[] = [];
-  for (let start = 0; start < lines.length; ) {
-    const end = lines.indexOf('\n', start);
-    if (end < 0 || end - start > maxLineBytes) throw protocolError('a line of a list does not end');
-    if (items.push(toItem(new Reply({ header: lines.subarray(start, end) }))) % 500 === 0)
-      await setImmediate();
-    start = end + 1;
-  }
+  for await (const line of linesOf([{ body }])) items.push(toItem(line));
   return items;
+}
+
+/** Gives each line of JSON as it arrives. */
+export async function* linesOf(
+  parts: AsyncIterable<{ body: Buffer }> | Iterable<{ body: Buffer }>,
+): AsyncGenerator<Reply, void> {
+  const endless = (): Error => protocolError('a line of a list does not end');
+  let rest: Buffer = noBytes;
+  let count = 0;
+  for await (const { body } of parts) {
+    rest = rest.length === 0 ? body : Buffer.concat([rest, body]);
+    for (let end = rest.indexOf('\n'); end >= 0; end = rest.indexOf('\n')) {
+      if (end > maxLineBytes) throw endless();
+      yield new Reply({ header: rest.subarray(0, end) });
+      rest = rest.subarray(end + 1);
+      if (++count % 500 === 0) await setImmediate();
+    }
+    if (rest.length > maxLineBytes) throw endless();
+  }
+  if (rest.length > 0) throw endless();
 }
 
 /** Writes a file in full bodies, and returns the last reply. A small file takes one request. */

@@ -9,12 +9,15 @@ export interface NewRecord {
   vm?: string;
   name?: string;
   metadata?: Metadata;
+  /** The VM whose metadata a new VM starts with. */
+  metadataFrom?: string;
   timings?: Readonly<Record<string, number>>;
   details?: Json;
 }
 
 export interface Ending {
   reason: string;
+  cause?: string;
   code?: number;
   signal?: string;
   error?: string;
@@ -38,6 +41,7 @@ export type HistoryEntry =
       name: string | null;
       owner: string | null;
       metadata: string | null;
+      metadataFrom: string | null;
       timings: string | null;
       details: string | null;
     }
@@ -62,6 +66,7 @@ export function toRecordEntry(node: NewRecord, lease: string): HistoryEntry {
     name: text(node.name),
     owner: node.kind === 'run' ? lease : null,
     metadata: encode(node.metadata),
+    metadataFrom: text(node.metadataFrom),
     timings: encode(node.timings, toMicroseconds),
     details: encode(node.details),
   };

@@ -4,7 +4,7 @@ import { VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
 import { throwIfAborted, type WaitOptions } from '../../base/waiting.js';
 import { DiskCaptures, type DiskClone } from '../../disks/index.js';
-import { SavedState, type Snapshot } from '../../store/index.js';
+import { SavedState, type SharedFile, type Snapshot } from '../../store/index.js';
 import type { Run } from '../run.js';
 import { toJson } from '../spec.js';
 import type { Supervisor } from '../supervisor.js';
@@ -40,6 +40,10 @@ export interface CapturePlan extends CaptureOptions {
   staysPaused?: boolean;
   /** For a VM whose next run goes on with the same disks. */
   withoutDisks?: boolean;
+  /** Kept beside the drives, and not passed on to descendants. */
+  files?: Readonly<Record<string, SharedFile>>;
+  /** Awaited as late as can be, since it may stop the guest's processes. */
+  beforePause?: () => Promise<void>;
 }
 
 const maxVmstateBytes = 10_000_000;
@@ -73,7 +77,11 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
   const trial = strategy === 'live' ? await supervisor.abilities(signal) : {};
 
   let askedAt = start;
-  const result = await run.tracker.capture(strategy, (memory) => {
+  const result = await run.tracker.capture(strategy, async (memory) => {
+    if (plan.beforePause) {
+      if ('freeze' in memory) await memory.freeze.protectAhead({ signal });
+      await plan.beforePause();
+    }
     askedAt = performance.now();
     return run.capture({ vmstate, memory, ...disks.steps, staysPaused }, signal);
   });
@@ -87,7 +95,7 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     vmstate: readVmstate(vmstate.ours),
     machine: toJson(run.spec),
     origin: { ...origin, ...run.origin },
-    files,
+    files: { ...files, ...plan.files },
     disks: await disks.images(),
     linked,
   });

@@ -6,7 +6,7 @@ import type { Snapshot } from '../../store/index.js';
 import type { Reservation } from '../admission.js';
 import type { Capture } from '../capture/capture.js';
 import type { ForkFacts } from '../fork.js';
-import type { VmIdentity } from '../options.js';
+import type { ChildOptions } from '../options.js';
 import type { Run } from '../run.js';
 import type { Supervisor } from '../supervisor.js';
 import { openRestorer } from './imported.js';
@@ -21,10 +21,10 @@ export interface FanOut<Child> {
   /** What the children start from: a capture of a parent, or else a snapshot alone. */
   from: Partial<Capture> & { snapshot: Snapshot };
   parent?: { id: string; run: Run };
-  identities: readonly VmIdentity[];
+  identities: readonly ChildOptions[];
   options: LaunchOptions;
   /** Makes a child of a run, which may still be parked. */
-  adopt(run: Run, identity: VmIdentity): Child;
+  adopt(run: Run, identity: ChildOptions): Child;
 }
 
 type Outcome<Child> = { index: number } & PromiseSettledResult<Child>;
@@ -92,9 +92,14 @@ function startChildren<Child extends Closable>(
 ): AsyncGenerator<Outcome<Child>, void> {
   // Nobody gets a child before the last has started, and a busy one would only hold up the other loads.
   const parked = reservation !== undefined && identities.length > 1;
+  const learnt = parent?.run.namespace?.learnt();
   const allLoaded = barrier(identities.length);
-  const startOne = async (identity: VmIdentity, signal: AbortSignal, shield?: CpuShield): Promise<Child> => {
-    const run = await restorer.start(signal, { parked, shield, reservation });
+  const startOne = async (
+    identity: ChildOptions,
+    signal: AbortSignal,
+    shield?: CpuShield,
+  ): Promise<Child> => {
+    const run = await restorer.start(signal, { parked, shield, reservation, environment: identity, learnt });
     const child = adopt(run, identity);
     if (parked)
       await supervisor.calls

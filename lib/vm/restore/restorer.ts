@@ -8,9 +8,11 @@ import type { CpuShield } from '../../firecracker/cpu-shield.js';
 import { loadLazily } from '../../firecracker/lazy-load.js';
 import type { FirecrackerProcess } from '../../firecracker/process.js';
 import type { MemoryGuest } from '../../memory/index.js';
+import type { LearntAddresses } from '../../network/index.js';
 import { checkCompatible, type SavedState, type SharedFile } from '../../store/index.js';
 import type { Reservation } from '../admission.js';
 import { DumpingTracker, FreezingTracker, type Tracker } from '../capture/trackers.js';
+import { type VmEnvironment, withEnvironment } from '../environment.js';
 import type { Run } from '../run.js';
 import { fromJson, type VmSpec, vsockName } from '../spec.js';
 import type { Supervisor } from '../supervisor.js';
@@ -31,6 +33,9 @@ export interface Start {
   shield?: CpuShield;
   /** Without one, the start makes its own. */
   reservation?: Reservation;
+  environment?: VmEnvironment;
+  /** What the guest may have looked up, and so expects to reach. */
+  learnt?: LearntAddresses;
   /** For a VM that has just booted, and goes on with the same disks. */
   boot?: { disks: Disks; startedAt: number };
 }
@@ -81,6 +86,10 @@ export class Restorer implements AsyncDisposable {
     return new Restorer(supervisor, state, choice, { ...options, siblings }, flatFile);
   }
 
+  get spec(): VmSpec {
+    return fromJson(this.#state.machine);
+  }
+
   /** It changes if a start finds that its memory cannot be shared after all. */
   get choice(): MemoryChoice {
     return this.#choice;
@@ -129,16 +138,17 @@ export class Restorer implements AsyncDisposable {
     return this.close();
   }
 
-  async #start(signal: AbortSignal, { parked, shield, boot }: Start): Promise<Run> {
+  async #start(signal: AbortSignal, { parked, shield, boot, environment = {}, learnt }: Start): Promise<Run> {
     const startedAt = performance.now();
     const [supervisor, source] = [this.#supervisor, this.#state];
-    const spec = fromJson(source.machine);
+    const spec = withEnvironment(this.spec, environment);
     await using disks =
       boot?.disks.clone() ?? (await Disks.fromSnapshot(spec.drives, source, supervisor.disks, signal));
     const diskMs = performance.now() - startedAt;
     return await supervisor.withProcess(supervisor.processSpecOf(spec, disks), signal, async (process) => {
       shield?.keepOut(process);
       await disks.showTo(process);
+      if (learnt) await process.env.namespace?.learn(learnt, { signal });
       const state = parked ? 'parked' : 'running';
       const guest = await this.#restore(process, spec, state);
       if (spec.vsock) process.env.holdSocket(spec.vsock);

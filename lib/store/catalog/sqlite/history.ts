@@ -41,7 +41,10 @@ function writeEntry(db: Connection, entry: HistoryEntry): void {
     db.run(amendSql, entry.id, entry.timings, entry.details, entry.ended, entry.at);
   } else {
     const { id, kind, parent, vm, name, at, owner, timings, details } = entry;
-    const metadata = kind === 'run' && vm !== null ? withInherited(db, vm, entry.metadata) : entry.metadata;
+    const metadata =
+      kind === 'run' && vm !== null
+        ? withInherited(db, entry.metadataFrom ?? vm, entry.metadata)
+        : entry.metadata;
     db.run(recordSql, id, kind, parent, vm, name, at, owner, metadata, timings, details);
   }
 }
