@@ -1,4 +1,4 @@
-// What needs no Linux guest. The VMs here are simulated, and no agent ever answers in them.
+// What needs no Linux guest. The VMs here are simulated, and no agent answers in them.
 import { mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -42,7 +42,10 @@ describe('wrong arguments', () => {
     [{ memoryMiB: 1 }, RangeError, /memoryMiB/],
     [{ diskMiB: 15 }, RangeError, /diskMiB/],
     [{ drives: [{ path: 'd', mountAt: '-o' }] }, RangeError, /absolute/],
-    [{ network: { allow: ['example.test'] } }, RangeError, /network\.allow/],
+    [{ network: { allow: ['10.1.2.3/8'] } }, RangeError, /network\.allow/],
+    [{ start: 5 }, TypeError, /start must be/],
+    [{ ready: 'true' }, TypeError, /without start/],
+    [{ start: true, ready: { port: 0 } }, RangeError, /ready\.port/],
     [{ limits: { cpus: 0 } }, RangeError, /limits\.cpus/],
     [{ envs: { 'A=B': '' } }, RangeError, /name in envs/],
     [{ onOutput: true }, TypeError, /onOutput/],

@@ -202,7 +202,7 @@ describe('afterFork', () => {
     expect(await Promise.all(['hostname', 'machine-id', 'hosts', 'resolv.conf'].map(read))).toEqual([
       'two\n',
       `${'a'.repeat(32)}\n`,
-      '10.0.0.9 other\n127.0.0.1 localhost\n::1 localhost\n127.0.1.1 two # vmfork\n',
+      '10.0.0.9 other\n127.0.0.1 localhost\n::1 localhost\n::1 ip6-localhost\n::1 ip6-loopback\n127.0.1.1 two # vmfork\n',
       'nameserver 192.0.2.1\nnameserver 2001:db8::1\n',
     ]);
     expect(hostname()).toBe(ownName);

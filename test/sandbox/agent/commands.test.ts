@@ -47,7 +47,13 @@ describe('commands.run', () => {
     await client.afterFork({ hostname: 'h', envs: { A: 'box', B: 'box' } });
     const lines = (await commands.run(['env'], { envs: { A: 'call' } })).stdout.trim().split('\n');
     expect(lines.slice(0, 3)).toEqual(['A=call', 'B=box', 'C=image=1']);
-    expect(lines.slice(3).map((line) => line.split('=')[0])).toEqual(['HOME', 'LOGNAME', 'PATH', 'USER']);
+    expect(lines.slice(3).map((line) => line.split('=')[0])).toEqual([
+      'HOME',
+      'HOSTNAME',
+      'LOGNAME',
+      'PATH',
+      'USER',
+    ]);
     const descriptors = execFileSync('ls', ['/proc/self/fd'], { encoding: 'utf8' });
     expect((await commands.run(['ls', '/proc/self/fd'])).stdout).toBe(descriptors);
   });
@@ -86,7 +92,7 @@ describe('commands.run', () => {
       (await commands.run('echo $(id -u; id -G) $HOME >/dev/stdout', { user })).stdout;
     expect(await who()).toBe(`54321 54322 54323 ${root}/ann\n`);
     expect(await who('54321:extra')).toBe(`54321 54323 ${root}/ann\n`);
-    expect(await who('54400')).toBe('54400 54400 /\n');
+    expect(await who('54400')).toBe('54400 0 /\n');
     await files.write('~/deep/file', '');
     await files.write('by-root', '', { user: 'root' });
     expect(await files.getInfo(`${root}/ann/deep`)).toMatchObject({ owner: 'ann', group: 'anns' });
