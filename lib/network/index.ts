@@ -5,14 +5,13 @@ import { Scope } from '../base/scope.js';
 import { abortable, optional } from '../base/waiting.js';
 import { type HostTable, holdHostTable } from './host-table.js';
 import { type Namespace, type NamespaceOptions, VmNamespace } from './namespace.js';
-import { checkNetworkOptions, type NetworkOptions } from './options.js';
+import { checkNetworkOptions, closedNetwork, type NetworkOptions } from './options.js';
 import { checkNetworkSupport } from './preflight.js';
 
 export { type GuestNetwork, guestNetwork } from './addresses.js';
 export type { LearntAddresses } from './learnt.js';
-export { closedNetwork } from './options.js';
 export type { Namespace, NamespaceOptions };
-export { checkNetworkOptions, checkNetworkSupport, type NetworkOptions };
+export { checkNetworkOptions, checkNetworkSupport, closedNetwork, type NetworkOptions };
 
 const maxId = 2 ** 32 - 2;
 

@@ -1,15 +1,16 @@
 import { type FileHandle, open, readlink } from 'node:fs/promises';
 import { PassThrough } from 'node:stream';
+import { checkOptions } from '../base/arguments.js';
 import { report } from '../base/diagnostics.js';
-import { hasCode, VmforkError } from '../base/errors.js';
+import { hasCode, type VmforkError } from '../base/errors.js';
 import { streamTool } from '../base/run-tool.js';
+import { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
 import { guestNetwork, type Link, pickFreeLink, tapMac, uplink } from './addresses.js';
-import { DnsRelay, hostNameServers, type RelayPorts } from './dns-relay.js';
-import type { LearntAddresses } from './learnt.js';
-import type { NetworkOptions } from './options.js';
-import { namespaceRules } from './rules.js';
-import { ip, nft, runInside, runOnHost, toolTimeoutMs, unshare } from './tools.js';
+import { Filter } from './filter.js';
+import { checkLearnt, type LearntAddresses } from './learnt.js';
+import { checkNetworkOptions, type NetworkOptions } from './options.js';
+import { ip, runInside, runOnHost, toolTimeoutMs, unshare } from './tools.js';
 
 export interface Namespace extends AsyncDisposable {
   /** A file to setns() into, until `close`. */
@@ -34,9 +35,13 @@ export interface NamespaceOptions extends WaitOptions {
 const maxLinkAttempts = 16;
 const nameTaken = /File exists\s+Command failed -:1$/;
 
-/** Makes the settings that only a process inside can, then says who it is and waits to be let go. */
+/**
+ * Makes the settings that only a process inside can, then says who it is and waits to be let go.
+ * With ICMP's usual rate limit, a guest would hear of only one refused datagram a second.
+ */
 const settleIn = `set -e
 echo 1 > /proc/sys/net/ipv4/ip_forward
+echo 0 > /proc/sys/net/ipv4/icmp_ratemask
 if [ -d /proc/sys/net/ipv6 ]; then echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6; fi
 read -r pid rest < /proc/self/stat
 echo "$pid"
@@ -46,8 +51,9 @@ read -r rest || true`;
 export class VmNamespace implements Namespace {
   path = '';
   readonly #onClosed: () => void;
+  readonly #scope = new Scope('network namespace');
   #file: FileHandle | undefined;
-  #relay: DnsRelay | undefined;
+  #filter: Filter | undefined;
   #closing: Promise<void> | undefined;
 
   constructor(onClosed: () => void) {
@@ -58,8 +64,8 @@ export class VmNamespace implements Namespace {
   async build(options: NetworkOptions, { tapOwner, signal }: NamespaceOptions): Promise<void> {
     await this.#open(signal);
     const link = await this.#joinToHost(signal);
-    const ports = await this.#startRelay(options.dns ?? (await hostNameServers()), link);
-    await runInside(this.path, nft, ['-f', '-'], { input: namespaceRules(options, link, ports), signal });
+    this.#filter = new Filter(this.path, link, this.#scope);
+    await this.#filter.start(options, signal);
 
     const { tap, gateway, prefix } = guestNetwork;
     const owner = tapOwner ? ` user ${tapOwner.uid} group ${tapOwner.gid}` : '';
@@ -73,19 +79,25 @@ export class VmNamespace implements Namespace {
     await runInside(this.path, ip, ['-batch', '-'], { input, signal });
   }
 
-  async update(): Promise<void> {
-    throw new VmforkError('UNSUPPORTED', 'The rules of a running VM cannot change yet.');
+  async update(options: NetworkOptions, wait: WaitOptions = {}): Promise<void> {
+    const checked = checkNetworkOptions(options);
+    const { signal } = checkOptions('options', wait, ['signal']);
+    await this.#scope.run(signal, async (signal) => this.#filter?.update(checked, signal));
   }
 
   learnt(): LearntAddresses {
-    return [];
+    return this.#filter?.learnt() ?? [];
   }
 
-  async learn(): Promise<void> {}
+  async learn(addresses: LearntAddresses, wait: WaitOptions = {}): Promise<void> {
+    const { signal } = checkOptions('options', wait, ['signal']);
+    if (checkLearnt(addresses).length === 0) return;
+    await this.#scope.run(signal, async (signal) => this.#filter?.learn(addresses, signal));
+  }
 
   /** Cuts the guest off. Deleting the inner end can never hit a link that another process now owns. */
   async disconnect(): Promise<void> {
-    this.#relay?.close();
+    this.#filter?.closeRelay();
     if (!this.path) return;
     // There may be no link yet. One that cannot be deleted goes with the namespace.
     await runInside(this.path, ip, ['link', 'delete', uplink]).catch((error) => {
@@ -94,7 +106,8 @@ export class VmNamespace implements Namespace {
   }
 
   close(): Promise<void> {
-    this.#closing ??= this.disconnect()
+    // Work in flight ends first, because `path` may lead to another VM's namespace once the file is closed.
+    this.#closing ??= Promise.all([this.#scope.close(), this.disconnect()])
       .then(() => this.#file?.close())
       .finally(this.#onClosed);
     return this.#closing;
@@ -131,12 +144,6 @@ export class VmNamespace implements Namespace {
         if (!complains(error, nameTaken) || attempt === maxLinkAttempts) throw error;
       }
     }
-  }
-
-  async #startRelay(servers: readonly string[], link: Link): Promise<RelayPorts | undefined> {
-    if (servers.length === 0) return undefined;
-    this.#relay = new DnsRelay(servers, link.trustedSource);
-    return this.#relay.listen(link.hostAddress);
   }
 }
 

@@ -1,24 +1,28 @@
 import { isIPv4 } from 'node:net';
 import { checkOptions, outOfRange, wrongType } from '../base/arguments.js';
 import { linkRange } from './addresses.js';
+import { isNameEntry, parseNameEntry } from './host-names.js';
 
 /**
  * Entries are IPv4 addresses or CIDR ranges, with an optional port: '10.1.0.0/16', '10.1.2.3:5432'.
  * The longest prefix that matches decides, then an entry with a port, then `deny`.
  */
 export interface NetworkOptions {
-  /** Opens what is closed by default or by a wider `deny`. By itself it closes nothing. */
+  /**
+   * Opens what is closed by default or by a wider `deny`. By itself it closes nothing. It also takes host
+   * names, such as 'pypi.org', '*.example.com' or 'github.com:443', which open the public addresses that
+   * they resolve to when `deny` closes everything.
+   */
   allow?: string[];
-  /** '0.0.0.0/0' closes all that `allow` does not name. */
+  /** '0.0.0.0/0' closes all that `allow` does not name, DNS included. It takes no host names. */
   deny?: string[];
-  /** Name servers to ask instead of the host's. An empty list turns DNS off. */
+  /** Name servers to ask instead of the host's, about any name at all. An empty list turns DNS off. */
   dns?: string[];
 }
 
-/** Nothing leaves, DNS included. */
+/** Nothing leaves, DNS included. Lookups get "no such name", since musl would wait out `dns: []`. */
 export const closedNetwork: NetworkOptions = Object.freeze({
   deny: Object.freeze(['0.0.0.0/0']) as string[],
-  dns: Object.freeze([] as string[]) as string[],
 });
 
 export interface Destination {
@@ -38,8 +42,11 @@ export function checkNetworkOptions(value: unknown): NetworkOptions {
   const { allow, deny, dns } = checkOptions('network', value as NetworkOptions, ['allow', 'deny', 'dns']);
   const checked: NetworkOptions = {};
   if (allow !== undefined) checked.allow = checkList('network.allow', allow, maxEntries, checkAllowed);
-  if (deny !== undefined) checked.deny = checkList('network.deny', deny, maxEntries, checkDestination);
+  if (deny !== undefined) checked.deny = checkList('network.deny', deny, maxEntries, checkDenied);
   if (dns !== undefined) checked.dns = checkList('network.dns', dns, maxServers, checkServer);
+  if (checked.dns?.length === 0 && checked.allow?.some(isNameEntry)) {
+    throw outOfRange('network.dns', 'left out or name a server, since network.allow has host names', dns);
+  }
   return checked;
 }
 
@@ -51,7 +58,7 @@ export function parseDestination(value: unknown, name = 'destination'): Destinat
   const prefix = Number(prefixText);
   const port = portText === undefined ? undefined : Number(portText);
   if (!isIPv4(address) || prefix > 32 || port === 0 || (port ?? 0) > 65535) {
-    throw outOfRange(name, `${expected} (host names and IPv6 are not supported)`, value);
+    throw outOfRange(name, `${expected} (IPv6 is not supported)`, value);
   }
   const base = address.split('.').reduce((sum, part) => sum * 256 + Number(part), 0);
   // Rounding '10.1.2.3/8' down would open far more than its author may have meant.
@@ -65,6 +72,10 @@ export function parseDestination(value: unknown, name = 'destination'): Destinat
 export function formatRange({ base, prefix }: Destination): string {
   const address = [24, 16, 8, 0].map((shift) => (base >>> shift) & 255).join('.');
   return prefix === 32 ? address : `${address}/${prefix}`;
+}
+
+export function contains({ base, prefix }: Destination, address: number): boolean {
+  return firstAddress(address, prefix) === base;
 }
 
 function firstAddress(address: number, prefix: number): number {
@@ -87,11 +98,29 @@ function checkDestination(name: string, entry: unknown): string {
   return formatRange(destination) + (destination.port ? `:${destination.port}` : '');
 }
 
+function checkDenied(name: string, entry: unknown): string {
+  if (!isNameEntry(entry) && !isUrl(entry)) return checkDestination(name, entry);
+  const expected =
+    'an IPv4 address or range (a guest can reach a host without looking up its name, ' +
+    "so deny '0.0.0.0/0' and allow the host names that it needs)";
+  throw outOfRange(name, expected, entry);
+}
+
+function isUrl(entry: unknown): entry is string {
+  return typeof entry === 'string' && entry.includes('://');
+}
+
 function checkAllowed(name: string, entry: unknown): string {
+  if (isUrl(entry))
+    throw outOfRange(name, "a host without a scheme or a path, such as 'pypi.org:443'", entry);
+  if (isNameEntry(entry)) {
+    const { pattern, port } = parseNameEntry(entry, name);
+    return port ? `${pattern}:${port}` : pattern;
+  }
   const { base, prefix } = parseDestination(entry, name);
   for (const range of neverReachable) {
     const closed = parseDestination(range);
-    if (prefix >= closed.prefix && firstAddress(base, closed.prefix) === closed.base) {
+    if (prefix >= closed.prefix && contains(closed, base)) {
       const expected = `outside ${range}, which a guest never reaches (for the host, name another of its addresses)`;
       throw outOfRange(name, expected, entry);
     }

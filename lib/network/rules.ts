@@ -1,31 +1,28 @@
 import { guestNetwork, type Link, linkPrefix, uplink } from './addresses.js';
 import type { RelayPorts } from './dns-relay.js';
-import {
-  type Destination,
-  formatRange,
-  type NetworkOptions,
-  neverReachable,
-  parseDestination,
-} from './options.js';
+import type { Opening } from './learnt.js';
+import { type Destination, formatRange, neverReachable } from './options.js';
+import type { Policy, Rule } from './policy.js';
 
-const closedByDefault: readonly string[] = [
-  '10.0.0.0/8',
-  '172.16.0.0/12',
-  '192.168.0.0/16',
-  '100.64.0.0/10', // carrier-grade NAT
-  '169.254.0.0/16', // link-local
-  '192.0.0.0/24', // protocol assignments
-  '198.18.0.0/15', // benchmarking
-  '224.0.0.0/4', // multicast
-  '240.0.0.0/4', // reserved, and broadcast
-  // Clouds' metadata and credential services are listed singly, so that allowing a range leaves them closed.
-  '169.254.169.254',
-  '169.254.170.2',
-  '169.254.170.23',
-  '100.100.100.200',
-  '168.63.129.16',
-  '192.0.0.192',
-];
+/** What the rules of one VM are made from. */
+export interface Ruleset {
+  link: Link;
+  relay: RelayPorts;
+  policy: Policy;
+  /** Connections carry the number of the rules that admitted them, so a new one has each judged again. */
+  generation: number;
+  /** The host refuses these by itself, except on a connection that earlier rules made a trusted one. */
+  hostRanges: readonly Destination[];
+}
+
+/** A guest's TCP connection. */
+export interface Connection {
+  address: string;
+  port: number;
+  guestPort: number;
+}
+
+export const namespaceTable = 'inet vmfork';
 
 /** Refusing, unlike dropping, makes a guest's program fail at once. */
 const refuseChain = `chain refuse {
@@ -35,26 +32,58 @@ const refuseChain = `chain refuse {
 
 const maxDnsPacketsPerSecond = 1000;
 
-interface Rule extends Destination {
-  verdict: string;
-}
+const maxConnections = 1024;
+const trustMark = 1;
+const probeMark = 2;
 
-/** The whole policy of one VM, for its own namespace. */
-export function namespaceRules(options: NetworkOptions, link: Link, relay: RelayPorts | undefined): string {
+/** The first two hold what names have opened. `connections` is for connections.ts. */
+const sets = `table ${namespaceTable} {
+  set named { type ipv4_addr; }
+  set named_ports { type ipv4_addr . inet_service; }
+  set connections {
+    type ipv4_addr . inet_service . inet_service; flags dynamic, timeout; timeout 7d; size ${maxConnections}
+  }
+}`;
+
+/** These read a connection's destination, so they judge the packets of both directions. */
+const destination = 'ct original ip daddr';
+const destinationPort = 'ct original proto-dst';
+
+/** The whole policy of one VM, for its own namespace. It replaces any earlier one in a single transaction. */
+export function namespaceRules(ruleset: Ruleset, openings: Iterable<Opening>): string {
+  const { link, relay, policy, generation, hostRanges } = ruleset;
   const { tap, address, gateway, dns } = guestNetwork;
-  const redirects = Object.entries(relay ?? {}).map(
+  const redirects = Object.entries(relay).map(
     ([protocol, port]) =>
       `iifname "${tap}" ip daddr ${dns} ${protocol} dport 53 dnat ip to ${link.hostAddress}:${port}`,
   );
-  return `table inet vmfork {
+  const inbound = '{ ip saddr . tcp sport . tcp dport }';
+  return `${sets}
+flush table ${namespaceTable}
+table ${namespaceTable} {
   ${refuseChain}
+  chain pass {
+    ct status dnat accept
+    iifname "${uplink}" tcp flags & (syn | ack) == syn | ack update @connections ${inbound}
+    iifname "${uplink}" tcp flags & (fin | rst) != 0 delete @connections ${inbound}
+    iifname "${tap}" tcp flags & rst != 0 delete @connections { ip daddr . tcp dport . tcp sport }
+    accept
+  }
   chain trust {
-    meta mark set 1 accept
+    meta mark set ${trustMark} ct mark set ${generation} goto pass
+  }
+  chain admit {
+    ${hostRanges.map(refusal).join('\n')}
+    ct mark set ${generation} goto pass
+  }
+  ${nameChains(policy)}
+  chain probes {
   }
   chain arrival {
     type filter hook prerouting priority -300
     meta nfproto != ipv4 drop
     iifname "${tap}" ip saddr != ${address} drop
+    iifname "${uplink}" ip saddr ${link.hostAddress} ip daddr ${link.source} tcp flags & (syn | ack) == syn jump probes
   }
   chain names {
     type nat hook prerouting priority -100
@@ -73,21 +102,44 @@ export function namespaceRules(options: NetworkOptions, link: Link, relay: Relay
   chain forward {
     type filter hook forward priority 0; policy drop
     iifname "${tap}" ct status dnat limit rate over ${maxDnsPacketsPerSecond}/second burst ${maxDnsPacketsPerSecond} packets drop
-    ct state established,related accept
-    iifname != "${tap}" drop
-    ct state != new drop
-    ct status dnat goto trust
-    ip daddr { ${neverReachable.join(', ')} } goto refuse
-    ${orderedRules(options).map(formatRule).join('\n')}
-    accept
+    ct state established,related ct mark ${generation} goto pass
+    meta mark ${probeMark} meta l4proto tcp delete @connections ${inbound} accept
+    ct state invalid,related,untracked drop
+    iifname != "${tap}" ct state new drop
+    ct status dnat goto ${policy.hasDns ? 'trust' : 'refuse'}
+    ${destination} { ${neverReachable.join(', ')} } goto refuse
+    ${policy.rules.map((rule) => sending(rule, chainFor(rule))).join('\n')}
+    goto admit
   }
   chain departure {
     type nat hook postrouting priority 100
-    oifname "${uplink}" meta mark 1 snat ip to ${link.trustedSource}
+    oifname "${uplink}" meta mark ${trustMark} snat ip to ${link.trustedSource}
     oifname "${uplink}" snat ip to ${link.source}
   }
 }
-`;
+${namedSets(openings)}`;
+}
+
+/** Replaces what names have opened. */
+export function namedSets(openings: Iterable<Opening>): string {
+  const fill = (set: string, elements: Opening[]): string =>
+    `flush set ${namespaceTable} ${set}\n` +
+    (elements.length > 0 ? `add element ${namespaceTable} ${set} { ${elements.join(', ')} }\n` : '');
+  const all = [...openings];
+  const addresses = all.filter((element) => !element.includes(' '));
+  const withPorts = all.filter((element) => element.includes(' '));
+  return fill('named', addresses) + fill('named_ports', withPorts);
+}
+
+/** Turns the host's SYN to port n of the namespace into one from the peer of the nth connection, from 1. */
+export function probeRules(connections: readonly Connection[]): string {
+  const rules = connections.map(
+    ({ address, port, guestPort }, index) =>
+      `add rule ${namespaceTable} probes tcp dport ${index + 1} notrack meta mark set ${probeMark} ` +
+      `ip saddr set ${address} tcp sport set ${port} ` +
+      `ip daddr set ${guestNetwork.address} tcp dport set ${guestPort} accept\n`,
+  );
+  return rules.join('');
 }
 
 /**
@@ -113,20 +165,37 @@ export function hostRules(table: string): string {
 }`;
 }
 
-/** The first match decides. The sort is stable, so among equals `deny` beats `allow`, which beats a default. */
-function orderedRules({ allow = [], deny = [] }: NetworkOptions): Rule[] {
-  const refuse = (entry: string): Rule => ({ ...parseDestination(entry), verdict: 'goto refuse' });
-  const accept = (entry: string): Rule => {
-    const destination = parseDestination(entry);
-    // Only an entry for a single address can open the host itself.
-    return { ...destination, verdict: destination.prefix === 32 ? 'goto trust' : 'accept' };
-  };
-  const rank = ({ prefix, port }: Rule): number => prefix * 2 + (port ? 1 : 0);
-  const rules = [...deny.map(refuse), ...allow.map(accept), ...closedByDefault.map(refuse)];
-  return rules.sort((a, b) => rank(b) - rank(a));
+/** A second chance for what the rules for addresses refuse. It never leads to `trust`, and so to the host. */
+function nameChains({ opensByName, closedToNames, closedPorts }: Policy): string {
+  return `chain named_address {
+    ${opensByName ? closedToNames.map(refusal).join('\n') : 'goto refuse'}
+    goto admit
+  }
+  chain denied {
+    ${forTcpAndUdp(`${destination} . ${destinationPort} @named_ports goto named_address`)}
+    ${closedPorts.map((port) => forTcpAndUdp(`${destinationPort} ${port} goto refuse`)).join('\n')}
+    ${destination} @named goto named_address
+    goto refuse
+  }`;
 }
 
-function formatRule(rule: Rule): string {
-  const port = rule.port ? ` meta l4proto { tcp, udp } th dport ${rule.port}` : '';
-  return `ip daddr ${formatRange(rule)}${port} ${rule.verdict}`;
+function chainFor({ allows, prefix }: Rule): string {
+  if (!allows) return 'denied';
+  // Only an entry for a single address can open the host itself.
+  return prefix === 32 ? 'trust' : 'admit';
+}
+
+function refusal(range: Destination): string {
+  return sending(range, 'refuse');
+}
+
+function sending(range: Destination, chain: string): string {
+  const address = `${destination} ${formatRange(range)}`;
+  if (!range.port) return `${address} goto ${chain}`;
+  return forTcpAndUdp(`${address} ${destinationPort} ${range.port} goto ${chain}`);
+}
+
+/** nft knows the type of a connection's port only after a single protocol. */
+function forTcpAndUdp(rule: string): string {
+  return `meta l4proto tcp ${rule}\nmeta l4proto udp ${rule}`;
 }

@@ -1,12 +1,9 @@
 import { once } from 'node:events';
 import { readdirSync, readFileSync } from 'node:fs';
+import packets from 'dns-packet';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
 import { guestNetwork, type NetworkOptions } from '#lib/network/index.js';
-import { hostAddress, Lab, NetNamespace, type Owner, whyNoLab } from './lab/lab.js';
-
-const skip = whyNoLab();
-const titled = (title: string) => (skip ? `${title} (skipped: ${skip})` : title);
-const patiently = { timeout: 60_000 };
+import { hostAddress, Lab, NetNamespace, type Owner, patiently, skip, titled } from './lab/lab.js';
 
 const publicAddresses = ['203.0.113.1', '203.0.113.2'];
 const privateAddresses = ['10.1.0.1', '10.1.0.2', '172.16.0.1', '192.168.0.1', '100.64.0.1', '169.254.200.1'];
@@ -19,20 +16,15 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
   let owner: Owner;
   let received: string[];
   const boot = async (options: NetworkOptions, by = owner) => lab.guest(await by.call('create', options));
-  const expectAnswers = async (place: NetNamespace, expected: Record<string, unknown>) => {
-    const requests = Object.keys(expected);
-    const answers = await place.ask(...requests);
-    expect(Object.fromEntries(requests.map((request, index) => [request, answers[index]]))).toEqual(expected);
-  };
 
   beforeAll(async () => {
     const addresses = [...publicAddresses, ...privateAddresses];
     lab = await Lab.open(addresses);
     const endpoints = addresses.flatMap((address) => [`${address}:80`, `${address}:81`]);
     received = await lab.internet.serve('internet', ...endpoints);
-    await lab.internet.serve('private-resolver', '10.1.0.2:53');
+    await lab.internet.serveNames('10.1.0.2', { 'private.test': ['203.0.113.1'] });
     await lab.host.serve('host', '0.0.0.0:80', '0.0.0.0:81');
-    await lab.host.serve('loopback-resolver', '127.0.0.53:53');
+    await lab.host.serveNames('127.0.0.53', { 'loopback.test': ['203.0.113.1'] });
     owner = lab.owner();
   });
   afterAll(() => lab[Symbol.asyncDispose]());
@@ -41,7 +33,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     const guest = await boot({});
     await lab.host.sh('ip address add 192.0.2.9 dev lo');
     const closed = [...privateAddresses, hostAddress, '192.0.2.9', guestNetwork.gateway];
-    await expectAnswers(guest, {
+    await guest.expectAnswers({
       'tcp 203.0.113.1:80': reached,
       'udp 203.0.113.1:80': reached,
       'udp 10.1.0.1:80': 'refused',
@@ -67,7 +59,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
       allow: ['10.0.0.0/8', '203.0.113.1', '203.0.113.2:81', '172.16.0.1'],
       deny: ['0.0.0.0/0', '10.1.0.2', '203.0.113.1:81', '172.16.0.1'],
     });
-    await expectAnswers(guest, {
+    await guest.expectAnswers({
       'tcp 10.1.0.1:80': reached,
       'tcp 10.1.0.2:80': 'refused',
       'tcp 203.0.113.1:80': reached,
@@ -80,11 +72,11 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
   });
 
   test('only an entry for its exact address opens the host', async () => {
-    await expectAnswers(await boot({ allow: ['0.0.0.0/0', '198.51.100.0/24'] }), {
+    await (await boot({ allow: ['0.0.0.0/0', '198.51.100.0/24'] })).expectAnswers({
       [`tcp ${hostAddress}:80`]: 'refused',
       'tcp 10.1.0.1:80': 'refused',
     });
-    await expectAnswers(await boot({ allow: [`${hostAddress}:81`] }), {
+    await (await boot({ allow: [`${hostAddress}:81`] })).expectAnswers({
       [`tcp ${hostAddress}:80`]: 'refused',
       [`tcp ${hostAddress}:81`]: fromHost,
     });
@@ -96,7 +88,7 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     const addresses =
       (await new NetNamespace(lab, namespace).sh('ip -4 address show uplink')).match(/169[\d.]+/g) ?? [];
     expect(addresses).toHaveLength(3);
-    await expectAnswers(await boot({ allow: ['169.254.0.0/16'] }), {
+    await (await boot({ allow: ['169.254.0.0/16'] })).expectAnswers({
       'tcp 169.254.200.1:80': reached,
       ...Object.fromEntries(addresses.map((address) => [`tcp ${address}:80`, 'refused'])),
     });
@@ -112,35 +104,33 @@ describe.skipIf(skip)(titled('what a guest reaches'), () => {
     expect(await new NetNamespace(lab, namespace).sh('ip -6 address; ip -6 route')).toBe('');
   });
 
-  test("DNS through the host's resolver on loopback, whatever the lists say", async () => {
-    const answer = expect.stringMatching(/^loopback-resolver 127\./);
-    await expectAnswers(await boot({ deny: ['0.0.0.0/0'] }), {
-      [`udp ${dns}`]: answer,
-      [`tcp ${dns}`]: answer,
+  test("DNS through the host's resolver on loopback, though its address is closed", async () => {
+    await (await boot({ deny: ['127.0.0.0/8'] })).expectAnswers({
+      'tcp loopback.test:80': reached,
+      'tcp over-tcp.loopback.test:80': reached,
+      'tcp private.test:80': 'no such name',
     });
   });
 
   test('DNS through a private resolver after a dead one, which opens nothing else', async () => {
     const guest = await boot({}, lab.owner({ nameServers: ['127.0.0.99', '10.1.0.2'] }));
-    const answer = `private-resolver ${hostAddress}`;
-    await expectAnswers(guest, {
-      [`udp ${dns}`]: answer,
-      [`tcp ${dns}`]: answer,
+    await guest.expectAnswers({
+      'tcp private.test:80': reached,
+      'tcp over-tcp.private.test:80': reached,
       'tcp 10.1.0.2:53': 'refused',
     });
   });
 
   test('DNS through chosen servers, or none', async () => {
-    await expectAnswers(await boot({ dns: ['10.1.0.2'] }), {
-      [`udp ${dns}`]: `private-resolver ${hostAddress}`,
-    });
-    await expectAnswers(await boot({ dns: [] }), { [`udp ${dns}`]: 'refused', [`tcp ${dns}`]: 'refused' });
+    await (await boot({ dns: ['10.1.0.2'] })).expectAnswers({ 'tcp private.test:80': reached });
+    await (await boot({ dns: ['127.0.0.99'] })).expectAnswers({ 'tcp private.test:80': 'no lookup' });
+    await (await boot({ dns: [] })).expectAnswers({ [`udp ${dns}`]: 'refused', [`tcp ${dns}`]: 'refused' });
   });
 
   test("the same after the host's firewall is flushed", async () => {
     const guest = await boot({});
     await lab.host.sh('nft flush ruleset');
-    await expectAnswers(guest, { 'tcp 203.0.113.1:80': reached, [`tcp ${hostAddress}:80`]: 'refused' });
+    await guest.expectAnswers({ 'tcp 203.0.113.1:80': reached, [`tcp ${hostAddress}:80`]: 'refused' });
   });
 
   test('the tap has its owner, and the same MAC everywhere', async () => {
@@ -203,7 +193,9 @@ describe.skipIf(skip)(titled('the life of a network'), () => {
     const namespace = await owner.call('create', {});
     const guest = await lab.guest(namespace);
     const waiting = async () => (await lab.host.sh('ss -Hun dst 203.0.113.1')).split('\n').length - 1;
-    await guest.ask(...new Array(200).fill(`send ${dns}`));
+    const query = packets.encode({ questions: [{ name: 'silent.test', type: 'A' }] }).toString('hex');
+    const send = `socket.socket(type=socket.SOCK_DGRAM).sendto(bytes.fromhex('${query}'), ('${guestNetwork.dns}', 53))`;
+    await guest.run('python3', '-c', `import socket\nfor _ in range(200): ${send}`);
     await expect.poll(waiting, patiently).toBe(64);
     await owner.call('closeOne', namespace);
     expect(await waiting()).toBe(0);
@@ -253,7 +245,7 @@ describe.skipIf(skip)(titled('the life of a network'), () => {
   test('forwarding that is off and a dropping firewall are reported with commands that work', async () => {
     const lab = await openLab();
     await lab.internet.serve('internet', '203.0.113.1:80');
-    await lab.host.serve('resolver', '127.0.0.53:53');
+    await lab.host.serveNames('127.0.0.53', { 'service.test': ['203.0.113.1'] });
     await lab.host.sh(`echo 0 > /proc/sys/net/ipv4/ip_forward
       nft 'add table inet wall { chain through { type filter hook forward priority 0; policy drop; }; }'
       nft 'add chain inet wall in { type filter hook input priority 0; policy drop; iifname lo accept; }'
@@ -266,10 +258,7 @@ describe.skipIf(skip)(titled('the life of a network'), () => {
       await lab.host.sh(error.commands.join('\n'));
     }
     const guest = await lab.guest(await owner.call('create', {}));
-    expect(await guest.ask('tcp 203.0.113.1:80', `udp ${dns}`)).toEqual([
-      reached,
-      expect.stringMatching(/^resolver/),
-    ]);
+    expect(await guest.ask('tcp service.test:80')).toEqual([reached]);
   });
 
   test('a firewall that ends in a rejection is reported with commands that work', async () => {

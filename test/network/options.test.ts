@@ -1,7 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { checkNetworkOptions } from '#lib/network/index.js';
-import { namespaceRules } from '#lib/network/rules.js';
 
 test('options are normalised, and survive being stored', () => {
   const checked = checkNetworkOptions({
@@ -18,7 +17,12 @@ test.each([
   [{ alow: [] }, TypeError, /no option 'alow'/],
   [{ allow: '10.0.0.1' }, TypeError, /network.allow must be an array/],
   [{ allow: new Array(1) }, TypeError, /network.allow\[0\]/],
-  [{ allow: ['example.com'] }, RangeError, /host names/],
+  [{ deny: ['example.com'] }, RangeError, /deny '0.0.0.0\/0' and allow the host names/],
+  [{ allow: ['https://pypi.org/simple'] }, RangeError, /without a scheme or a path/],
+  [{ allow: ['pypi.org'], dns: [] }, RangeError, /network.dns must be left out/],
+  [{ allow: ['10.0.0.256'] }, RangeError, /IPv4/],
+  [{ allow: ['2001:db8::1'] }, RangeError, /IPv6/],
+  [{ allow: [''] }, RangeError, /IPv4/],
   [{ allow: ['10.1.2.3/8'] }, RangeError, /'10.0.0.0\/8'/],
   [{ allow: ['127.0.0.1:80'] }, RangeError, /never reaches/],
   [{ deny: ['2001:db8::1'] }, RangeError, /IPv6/],
@@ -35,6 +39,37 @@ test.each([
   expect(() => checkNetworkOptions(value)).toThrow(message);
 });
 
+test('host names are normalised, and survive being stored', () => {
+  const allow = [
+    'PyPI.org.',
+    'pypi.org',
+    '*.Bücher.example:0443',
+    '_srv.a-1.test',
+    '3com.test',
+    '*',
+    '*:443',
+  ];
+  const checked = checkNetworkOptions({ allow });
+  expect(checked.allow).toEqual(['pypi.org', '*.xn--bcher-kva.example:443', ...allow.slice(3)]);
+  expect(checkNetworkOptions(checked)).toStrictEqual(checked);
+});
+
+test.each([
+  ...[
+    'pypi.org/simple',
+    'pypi.org?x',
+    'me@pypi.org',
+    'pypi.org\n',
+    'py\tpi.org',
+    'py%70i.org',
+    'a.org,b.org',
+  ],
+  ...['*pypi.org', 'a.*.org', '*.*.org', '*.', '.pypi.org', 'a..org', 'a.org..', '0x7f.1', '*.0.0.1'],
+  ...['a.org:0', 'a.org:65536', 'a.org:https', `${'a'.repeat(64)}.org`, `${'a.'.repeat(126)}org`],
+])('%j is not a host name', (entry) => {
+  expect(() => checkNetworkOptions({ allow: [entry] })).toThrow(/allow\[0\] must be a host name.*'pypi.org'/);
+});
+
 test('any address makes a range with its own leading bits', () => {
   const property = fc.property(fc.ipV4(), fc.integer({ min: 1, max: 31 }), (address, prefix) => {
     const bits = address.split('.').map((part) => Number(part).toString(2).padStart(8, '0'));
@@ -45,11 +80,4 @@ test('any address makes a range with its own leading bits', () => {
     if (given !== range) expect(() => checkNetworkOptions({ deny: [given] })).toThrow(`'${range}'`);
   });
   fc.assert(property, { seed: 1 });
-});
-
-test('a metadata address is refused ahead of an allowed range around it', () => {
-  const link = { name: 'vmfork0', hostAddress: '192.0.2.1', source: '192.0.2.2', trustedSource: '192.0.2.3' };
-  expect(namespaceRules({ allow: ['169.254.169.0/24'] }, link, undefined)).toMatch(
-    /daddr 169\.254\.169\.254 goto refuse.*daddr 169\.254\.169\.0\/24 accept/s,
-  );
 });

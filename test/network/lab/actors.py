@@ -1,5 +1,5 @@
 """The guest, the servers and the client of the network tests. Each runs in a namespace that lab.ts made."""
-import ctypes, fcntl, json, os, select, socket, struct, sys, threading
+import ctypes, fcntl, json, os, select, socket, struct, sys, threading, time
 
 TUNSETIFF, TAP_WITHOUT_HEADER, CLONE_NEWNET = 0x400454CA, 0x1002, 0x40000000
 
@@ -59,7 +59,7 @@ def serve(label, *endpoints):
 
 
 def ask(*requests):
-    """Each request is 'PROTOCOL ADDRESS:PORT [SOURCE]'. 'send' is UDP that waits for no answer."""
+    """Each request is 'PROTOCOL HOST:PORT [SOURCE]'. 'send' is UDP that waits for no answer."""
     print(json.dumps([ask_one(request, *request.split()) for request in requests]))
 
 
@@ -74,14 +74,81 @@ def ask_one(request, protocol, endpoint, source=None):
             client.connect((address, int(port)))
             client.send(request.encode())
             return "sent" if protocol == "send" else client.recv(100).decode()
+        except socket.gaierror as error:
+            return "no such name" if error.errno == socket.EAI_NONAME else "no lookup"
         except socket.timeout:
             return "silence"
         except OSError:
             return "refused"
 
 
+def exchange(protocol, endpoint, *messages):
+    """Sends DNS messages, given in hex, before it reads a reply to each. A lost reply is an empty one."""
+    address, port = endpoint.rsplit(":", 1)
+    is_tcp = protocol == "tcp"
+    with socket.socket(type=socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM) as client:
+        client.settimeout(20)
+        client.connect((address, int(port)))
+        for message in map(bytes.fromhex, messages):
+            client.sendall(struct.pack(">H", len(message)) + message if is_tcp else message)
+        stream = client.makefile("rb")
+
+        def read():
+            try:
+                return stream.read(int.from_bytes(stream.read(2), "big")) if is_tcp else client.recv(65536)
+            except ConnectionError:
+                return b""
+
+        print(json.dumps([read().hex() for _ in messages]))
+
+
+def talk(role, *requests):
+    """One end of lasting connections. It sends each line of its input on all, and logs what each gets."""
+    senders = []
+
+    def log(request, event):
+        os.write(1, f"{request} {event}\n".encode())
+
+    def read(request, connection):
+        senders.append(connection.send)
+        try:
+            for line in connection.makefile():
+                log(request, line.strip())
+        except OSError:
+            pass
+        log(request, "ended")
+
+    def accept(request, listener):
+        if listener.type == socket.SOCK_STREAM:
+            listener = listener.accept()[0]
+        else:
+            listener.connect(listener.recvfrom(100, socket.MSG_PEEK)[1])
+        read(request, listener)
+
+    for request in requests:
+        protocol, endpoint = request.split()
+        address, port = endpoint.rsplit(":", 1)
+        end = socket.socket(type=socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM)
+        if role == "client":
+            end.connect((address, int(port)))
+        else:
+            end.bind((address, int(port)))
+            if protocol == "tcp":
+                end.listen()
+        threading.Thread(target=read if role == "client" else accept, args=(request, end), daemon=True).start()
+    while role == "client" and len(senders) < len(requests):
+        time.sleep(0.001)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        for send in senders:
+            try:
+                send(line.encode())
+            except OSError:
+                pass
+
+
 def family_of(address):
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-{"guest": guest, "serve": serve, "ask": ask}[sys.argv[1]](*sys.argv[2:])
+{"guest": guest, "serve": serve, "ask": ask, "exchange": exchange, "talk": talk}[sys.argv[1]](*sys.argv[2:])

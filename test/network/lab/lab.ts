@@ -7,10 +7,12 @@ import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
+import { expect } from 'vitest';
 import { guestNetwork } from '#lib/network/index.js';
 
 const actors = fileURLToPath(new URL('actors.py', import.meta.url));
 const ownerScript = fileURLToPath(new URL('owner.mjs', import.meta.url));
+const nameServerScript = fileURLToPath(new URL('name-server.mjs', import.meta.url));
 const env = { ...process.env, PATH: `/usr/sbin:/usr/bin:/sbin:/bin:${process.env.PATH}` };
 
 export const hostAddress = '198.51.100.2';
@@ -22,6 +24,20 @@ export function whyNoLab(): string | undefined {
   const { status } = spawnSync('unshare', ['--net', '--mount', 'sh', '-c', trial], { env });
   return status === 0 ? undefined : 'it needs namespaces, veth, ip, nft and python3';
 }
+
+export const skip = whyNoLab();
+export const titled = (title: string) => (skip ? `${title} (skipped: ${skip})` : title);
+export const patiently = { timeout: 60_000 };
+
+/** A program that runs in the lab, with its output as it comes. */
+export interface Actor {
+  pid: number;
+  lines: string[];
+  say(line: string): void;
+}
+
+/** A name's addresses, or the name for which it is an alias. name-server.mjs gives the special names. */
+export type Zone = Record<string, string[] | string>;
 
 /** A network namespace. */
 export class NetNamespace {
@@ -46,6 +62,46 @@ export class NetNamespace {
   async serve(label: string, ...endpoints: string[]): Promise<string[]> {
     const command = [`--net=${this.path}`, 'python3', actors, 'serve', label, ...endpoints];
     return (await this.lab.start('nsenter', command)).lines;
+  }
+
+  /** Gives the queries that the server has received, each as 'PROTOCOL NAME HEX'. */
+  async serveNames(address: string, zone: Zone): Promise<string[]> {
+    const command = [`--net=${this.path}`, process.execPath, nameServerScript, address, JSON.stringify(zone)];
+    return (await this.lab.start('nsenter', command)).lines;
+  }
+
+  /** Holds one connection for each 'PROTOCOL ADDRESS:PORT', and logs 'REQUEST WORD' or 'REQUEST ended'. */
+  talk(role: 'client' | 'server', ...requests: string[]): Promise<Actor> {
+    return this.lab.start('nsenter', [`--net=${this.path}`, 'python3', actors, 'talk', role, ...requests]);
+  }
+
+  /** Checks the answer to each request, which is made in the order given. */
+  async expectAnswers(expected: Record<string, unknown>): Promise<void> {
+    const requests = Object.keys(expected);
+    const answers = await this.ask(...requests);
+    expect(Object.fromEntries(requests.map((request, index) => [request, answers[index]]))).toEqual(expected);
+  }
+}
+
+/** Its C library looks names up as a guest's would, and knows nothing of this machine's resolvers. */
+export class Guest extends NetNamespace {
+  override async ask(...requests: string[]): Promise<string[]> {
+    const script = `mount -t tmpfs none /run
+      echo nameserver ${guestNetwork.dns} > /run/resolv.conf; echo hosts: dns > /run/nsswitch.conf
+      for file in resolv.conf nsswitch.conf; do
+        target=$(readlink -m /etc/$file); case $target in /run/*) mkdir -p "\${target%/*}"; touch "$target"; esac
+        mount --bind /run/$file "$target"
+      done
+      exec "$@"`;
+    const command = ['unshare', '--mount', 'sh', '-ec', script, 'sh', 'python3', actors, 'ask', ...requests];
+    return JSON.parse(await this.run(...command));
+  }
+
+  /** Sends DNS messages to the relay, and gives the replies. */
+  async exchange(protocol: 'udp' | 'tcp', ...messages: Buffer[]): Promise<Buffer[]> {
+    const args = [protocol, `${guestNetwork.dns}:53`, ...messages.map((message) => message.toString('hex'))];
+    const replies: string[] = JSON.parse(await this.run('python3', actors, 'exchange', ...args));
+    return replies.map((reply) => Buffer.from(reply, 'hex'));
   }
 }
 
@@ -72,7 +128,7 @@ export class Lab {
   host!: NetNamespace;
   internet!: NetNamespace;
   readonly #children: ChildProcess[] = [];
-  readonly #dir = mkdtempSync(join(tmpdir(), 'vmfork-network-'));
+  readonly dir = mkdtempSync(join(tmpdir(), 'vmfork-network-'));
 
   static async open(internetAddresses: string[] = []): Promise<Lab> {
     const lab = new Lab();
@@ -87,13 +143,14 @@ export class Lab {
     return lab;
   }
 
-  /** A process on the lab's host, with a resolv.conf of its own and optionally without one program or with `ip` wrapped. */
-  owner({ nameServers = ['127.0.0.53'], uid = '', hide = '', ipScript = '' } = {}): Owner {
-    const resolvConf = join(this.#dir, `resolv-${this.#children.length}.conf`);
+  /** A process on the lab's host, with a resolv.conf of its own and optionally without one program or with `ip` or `nft` wrapped. */
+  owner({ nameServers = ['127.0.0.53'], uid = '', hide = '', ipScript = '', nftScript = '' } = {}): Owner {
+    const resolvConf = join(this.dir, `resolv-${this.#children.length}.conf`);
     writeFileSync(resolvConf, nameServers.map((server) => `nameserver ${server}\n`).join(''));
-    const bin = mkdtempSync(join(this.#dir, 'bin-'));
-    if (ipScript)
-      writeFileSync(join(bin, 'ip'), `#!/bin/sh\nPATH='${env.PATH}'\n${ipScript}`, { mode: 0o755 });
+    const bin = mkdtempSync(join(this.dir, 'bin-'));
+    for (const [tool, body] of Object.entries({ ip: ipScript, nft: nftScript })) {
+      if (body) writeFileSync(join(bin, tool), `#!/bin/sh\nPATH='${env.PATH}'\n${body}`, { mode: 0o755 });
+    }
     const script = `mount --bind "$1" /etc/resolv.conf
       if [ -n "$2" ]; then mount --bind /dev/null "$(command -v "$2")"; fi
       shift 2; exec "$@"`;
@@ -118,17 +175,17 @@ export class Lab {
   }
 
   /** A network stack on the far side of the namespace's tap, set up as a guest's would be. */
-  async guest(namespace: string): Promise<NetNamespace> {
+  async guest(namespace: string): Promise<Guest> {
     const { tap, mac, address, prefix, gateway } = guestNetwork;
     const { pid } = await this.start('nsenter', [`--net=${namespace}`, 'python3', actors, 'guest', tap]);
-    const guest = new NetNamespace(this, `/proc/${pid}/ns/net`);
+    const guest = new Guest(this, `/proc/${pid}/ns/net`);
     await guest.sh(`ip link set eth0 address ${mac} up; ip address add ${address}/${prefix} dev eth0
       ip route add default via ${gateway}`);
     return guest;
   }
 
   /** Waits for the program's first line. */
-  async start(program: string, args: string[]): Promise<{ pid: number; lines: string[] }> {
+  async start(program: string, args: string[]): Promise<Actor> {
     const child = spawn(program, args, { env, stdio: ['pipe', 'pipe', 'inherit'] });
     this.#children.push(child);
     const lines: string[] = [];
@@ -137,7 +194,7 @@ export class Lab {
       child.on('error', reject).on('exit', () => reject(new Error(`${args.join(' ')} ended early`)));
     });
     lines.shift();
-    return { pid: child.pid as number, lines };
+    return { pid: child.pid as number, lines, say: (line) => child.stdin.write(`${line}\n`) };
   }
 
   /** The links and tables that the code under test has on the host. */
@@ -148,7 +205,7 @@ export class Lab {
   async [Symbol.asyncDispose](): Promise<void> {
     const running = this.#children.filter((child) => child.exitCode === null && child.signalCode === null);
     await Promise.all(running.map((child) => child.kill('SIGKILL') && once(child, 'exit')));
-    rmSync(this.#dir, { recursive: true });
+    rmSync(this.dir, { recursive: true });
   }
 
   async #freshNamespace(): Promise<NetNamespace> {

@@ -15,6 +15,10 @@ const orders = {
     namespaces.set(namespace.path, namespace);
     return namespace.path;
   },
+  update: (path, options, { aborted } = {}) =>
+    namespaces.get(path).update(options, { signal: aborted ? AbortSignal.abort() : undefined }),
+  learnt: async (path) => namespaces.get(path).learnt(),
+  learn: (path, addresses) => namespaces.get(path).learn(addresses),
   closeOne: (path) => namespaces.get(path).close(),
   close: () => networks.close(),
 };
