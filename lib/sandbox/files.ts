@@ -53,6 +53,8 @@ export interface WriteEntry {
 export interface FileOptions extends RequestOptions {
   /** Whose rights apply, who owns new files, and whose home `~` is. Default: the image's USER, with root's rights. */
   user?: string;
+  /** In place of `user`: the same, with root's rights. */
+  owner?: string;
 }
 
 export interface FileReadOptions extends FileOptions {
@@ -204,8 +206,10 @@ function checkTarget<Options extends FileOptions>(
   options: Options,
   others: readonly (keyof Options & string)[] = [],
 ): [fields: object, request: RequestOptions] {
-  const request = checkRequestOptions(options, [...others, 'user']);
-  return [{ path: checkPath('path', path), user: optionalText('user', options.user) }, request];
+  const request = checkRequestOptions(options, [...others, 'user', 'owner']);
+  const [user, owner] = [optionalText('user', options.user), optionalText('owner', options.owner)];
+  if (user && owner) throw new TypeError('Give user or owner, but not both.');
+  return [{ path: checkPath('path', path), user: user ?? owner, onlyOwns: owner !== undefined }, request];
 }
 
 /** It fetches the first part at once, so that a missing file fails the call and not the stream. */

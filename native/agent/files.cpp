@@ -69,7 +69,8 @@ FileRequest::FileRequest(const OperatingSystem& os, const Request& request)
       account_(os.accountFor(request)),
       path_(os.resolve(request.text("path"), account_)),
       accounts_(os.accounts()),
-      acting_(account_, request.has("user") ? Rights::OfAccount : Rights::OfAgent) {}
+      acting_(account_,
+              request.has("user") && !request.flag("onlyOwns") ? Rights::OfAccount : Rights::OfAgent) {}
 
 void FileRequest::openForReading(Handles& handles) const {
   handles.addFile(request_, openRegular(path_, O_RDONLY), path_);

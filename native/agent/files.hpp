@@ -5,7 +5,7 @@
 
 namespace vmfork::agent {
 
-// One request about a path. Its user owns new files, and one that it names also limits access.
+// One request about a path. Its user owns new files. One that it names also limits access, unless `onlyOwns`.
 class FileRequest {
  public:
   FileRequest(const OperatingSystem& os, const Request& request);

@@ -26,15 +26,76 @@ test('a command gets its user, directory, envs and input, and its failure is its
     stdout: '65534 /var a b typed\n',
     stderr: expect.stringContaining('Permission denied'),
   });
-  await expect(box.commands.run(['sleep', '999'], { timeoutMs: 500 })).rejects.toMatchObject({
+});
+
+test('a time-out and a kill end all that a command started, in whatever group or session', async () => {
+  const script = 'setsid sleep 887 & timeout 999 sleep 889 | (echo started; tail)';
+  const sleepers = async () => sh(box, 'grep -l "^sleep" /proc/[0-9]*/cmdline 2>/dev/null || :');
+  const killed = await box.commands.run(['sh', '-c', script], { background: true });
+  await vi.waitFor(async () => expect((await sleepers()).split('\n')).toHaveLength(2), eventually);
+  expect(await killed.kill()).toBe(true);
+  await expect(box.commands.run(['sh', '-c', script], { timeoutMs: 2000 })).rejects.toMatchObject({
     code: 'TIMEOUT',
   });
-  await vi.waitFor(async () => expect(await box.commands.list()).toEqual([]), eventually);
+  await vi.waitFor(
+    async () => expect([await sleepers(), await box.commands.list()]).toEqual(['', []]),
+    eventually,
+  );
+  expect(await sh(box, 'cd /sys/fs/cgroup/commands; set -- [0-9]*; echo $#')).toBe('1');
+});
+
+test('the guest is set up as a container is', async () => {
+  const script = `import _socket as s, os, resource
+s.socket().bind(("0.0.0.0", 80)); s.socket(s.AF_INET, s.SOCK_DGRAM, 1)
+print(os.getcwd(), os.getgid(), os.environ["HOSTNAME"], os.readlink("/etc/mtab"), resource.getrlimit(resource.RLIMIT_NPROC))
+print(*map(os.path.ismount, ["/run", "/tmp", "/dev/shm", "/dev/mqueue"]), os.path.exists("/.dockerenv"))`;
+  const { stdout } = await box.commands.run(['python3', '-ISc', script], { user: '1001', ...patient });
+  expect(stdout).toBe(`/ 0 ${box.id} /proc/mounts (-1, -1)\nFalse False True True True\n`);
+  await expect(box.files.read('/etc/shadow', { user: 'nobody' })).rejects.toMatchObject({
+    code: 'PERMISSION_DENIED',
+  });
+});
+
+test('a kill for lack of memory is named in the result, and counted in the metrics', async () => {
+  const before = await box.metrics();
+  // It is the first to go, so the kernel need not be run out of memory slowly.
+  const script = 'echo 1000 >/proc/self/oom_score_adj; echo f >/proc/sysrq-trigger; sleep 999';
+  await expect(sh(box, `head -c 4000000 /dev/zero >/written; exec sh -c '${script}'`)).rejects.toMatchObject({
+    ...{ exitCode: 137, outOfMemory: true, oomKills: 1 },
+    message: expect.stringContaining('out of memory'),
+  });
+  await expect(sh(box, 'kill -9 $$')).rejects.not.toHaveProperty('outOfMemory');
+  const after = await box.metrics();
+  expect(after.oomKills - before.oomKills).toBe(1);
+  expect(after.cpuMs).toBeGreaterThan(before.cpuMs);
+  expect((after.diskUsedBytes - before.diskUsedBytes) / 4e6).toBeCloseTo(1, 1);
+  expect(after.diskTotalBytes / 2 ** 35).toBeCloseTo(1, 1);
+  expect(after.memoryUsedBytes).toBeGreaterThan(2 ** 20);
+  expect(after.memoryUsedBytes).toBeLessThan(after.memoryTotalBytes);
+  expect(after.memoryTotalBytes).toBeLessThan(2 ** 28);
+});
+
+test('changesSince lists what was added, modified and removed, in the image and in earlier writes', async () => {
+  await sh(box, 'mkdir /w; cd /w; echo 1 >same; echo 1 >edited; echo 1 >gone; rm /etc/issue');
+  await using point = await box.checkpoint();
+  await sh(
+    box,
+    `cd /w; echo 2 >edited; rm gone; mkdir new; : >new/file; : >brief; rm brief
+    chmod 600 /etc/debian_version; echo back >/etc/issue; mv /etc/skel /etc/bones; rm /etc/bones/.bash*`,
+  );
+  const changes = await box.changesSince(point);
+  expect(changes.map(({ change, type, path }) => `${change} ${type} ${path}`)).toEqual([
+    ...['added dir /etc/bones', 'added file /etc/bones/.profile', 'modified file /etc/debian_version'],
+    ...['added file /etc/issue', 'removed dir /etc/skel', 'removed file /etc/skel/.bash_logout'],
+    ...['removed file /etc/skel/.bashrc', 'removed file /etc/skel/.profile'],
+    ...['modified file /w/edited', 'removed file /w/gone', 'added dir /w/new', 'added file /w/new/file'],
+  ]);
+  expect(host.vms.list()).toEqual([box.vm]);
 });
 
 test('odd names stay text, and files of the read-only image can be moved and removed', async () => {
   const name = `-rf 'a' "b" $(reboot)\n*`;
-  await box.files.write(`/odd/${name}`, name, { user: 'nobody' });
+  await box.files.write(`/odd/${name}`, name, { owner: 'nobody' });
   expect(await box.files.list('/odd')).toMatchObject([{ name, owner: 'nobody' }]);
   expect((await box.commands.run(['cat', '--', name], { cwd: '/odd', ...patient })).stdout).toBe(name);
 
@@ -91,7 +152,7 @@ test("a terminal has a size and job control, and its shell's state goes on in a 
 test('getHost reaches a server in each sandbox, with the network off', async () => {
   expect(await sh(box, 'echo /sys/class/net/*')).toBe('/sys/class/net/lo');
   const server = `import _socket as s
-l = s.socket(); l.bind(("127.0.0.1", 8000)); l.listen(); print("up", flush=True)
+l = s.socket(s.AF_INET6); l.bind(("::1", 8000)); l.listen(); print("up", flush=True)
 while True:
     c = s.socket(fileno=l._accept()[0]); c.recv(4096)
     c.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n" + s.gethostname().encode()); c.close()`;

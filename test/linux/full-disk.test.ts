@@ -23,6 +23,7 @@ test('by default, the root and /tmp lie on a thin disk of 32 GiB', async () => {
 
 /** Large writes, and then small ones that take the last blocks. */
 const fill = `mkdir -p /full; ! cat /dev/zero >>/full/large; sync
+  for dir in /tmp /run /dev; do ! cat /dev/zero >$dir/large; done
   i=0; while echo x >/full/$$.$i; do i=$((i + 1)); done; sync`;
 
 async function expectOwnIdentity(box: Sandbox): Promise<string> {
@@ -39,7 +40,7 @@ describe.for([
   const slow = { timeout: 5 * guestTimeoutMs };
   async function full(): Promise<Sandbox> {
     const setup = [(box: Sandbox) => box.files.write('/kept', 'precious'), ['sh', '-c', fill]];
-    return create(host, await image(host, { ...options, memoryMiB: options.diskMiB ? 256 : 512, setup }));
+    return create(host, await image(host, { ...options, setup }));
   }
 
   test('a sandbox is created, forks and rolls back, each with its own identity', slow, async () => {

@@ -72,23 +72,7 @@ test('a rollback brings back files and processes, but not the time or the random
   expect(await clockError(box)).toBeLessThan(1000);
 });
 
-test('a lifetime starts again in each child, and ends only its own sandbox', async () => {
-  const lifetimeMs = 3_600_000;
-  const parent = await create(host, from, { lifetimeMs });
-  const forkedAt = Date.now();
-  await using fork = await parent.fork();
-  const [child] = fork.children;
-  expect(Number(parent.expiresAt)).toBeLessThan(forkedAt + lifetimeMs);
-  expect(Number(child.expiresAt)).toBeGreaterThanOrEqual(forkedAt + lifetimeMs);
-
-  const open = await parent.commands.run(['sleep', '999'], { background: true, timeoutMs: 0 });
-  parent.configure({ lifetimeMs: 100 });
-  expect(await parent.exited).toMatchObject({ reason: 'killed' });
-  await expect(open.wait()).rejects.toMatchObject({ code: 'INVALID_STATE', reason: 'expired' });
-  expect(await sh(child, 'echo alive')).toBe('alive');
-});
-
-test('a guest that floods its console and then crashes ends alone', async () => {
+test('a guest that floods its console and then reboots ends alone, and a panic is named', async () => {
   const parent = await create(host, from);
   const fork = await parent.fork();
   onTestFinished(() => fork.close());
@@ -102,5 +86,11 @@ test('a guest that floods its console and then crashes ends alone', async () => 
   await expect(sh(parent, 'echo b >/proc/sysrq-trigger')).rejects.toMatchObject({ reason: 'exited' });
   await expect(open.wait()).rejects.toMatchObject({ code: 'INVALID_STATE', reason: 'exited' });
   expect(await parent.exited).toMatchObject({ reason: 'exited' });
-  expect(await sh(fork.children[0], 'echo after')).toBe('after');
+  const [child] = fork.children;
+  expect(await sh(child, 'echo after')).toBe('after');
+
+  await expect(sh(child, 'echo c >/proc/sysrq-trigger')).rejects.toMatchObject({ reason: 'exited' });
+  const error = { code: 'GUEST_PANIC', message: expect.stringContaining('sysrq triggered crash') };
+  expect(await child.exited).toMatchObject({ reason: 'failed', cause: 'panic', error });
+  expect((await host.lineage.get(child.id)).ended).toMatchObject({ reason: 'failed', cause: 'panic' });
 });

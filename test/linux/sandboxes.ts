@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { onTestFinished } from 'vitest';
-import { Host, type HostOptions } from 'vmfork';
+import { Host, type HostOptions, type SnapshotReference } from 'vmfork';
 import { type BuildImageOptions, buildImage, Sandbox, type SandboxCreateOptions } from 'vmfork/sandbox';
 import { firecrackerPath, fixtures, guestTimeoutMs, runDir } from './fixtures.js';
 
@@ -51,7 +51,11 @@ export function debian(host: Host): Promise<string> {
 }
 
 /** A sandbox that ends with the test. */
-export async function create(host: Host, from: string, options: SandboxCreateOptions = {}): Promise<Sandbox> {
+export async function create(
+  host: Host,
+  from: SnapshotReference,
+  options: SandboxCreateOptions = {},
+): Promise<Sandbox> {
   const box = await Sandbox.create(host, from, options);
   onTestFinished(() => box.kill());
   return box;

@@ -138,9 +138,12 @@ test("children inherit their parent's metadata and deadline, unless they get the
 test('the end of a lifetime is named in `exited` and in the lineage, and a kill is not taken for one', async () => {
   const { host, box } = await simulatedSandbox();
   await using fork = await box.fork({ lifetimeMs: 3_600_000 });
+  const open = await box.commands.run('sleep 999', { background: true });
   box.configure({ lifetimeMs: 1 });
+  await expect(open.wait()).rejects.toMatchObject({ code: 'INVALID_STATE', reason: 'expired' });
   expect(await box.exited).toMatchObject({ reason: 'killed', cause: 'lifetime' });
   expect((await host.lineage.get(box.id)).ended).toMatchObject({ reason: 'killed', cause: 'lifetime' });
+  expect(await say(fork.children[0], 'alive')).toBe('alive');
   await fork.children[0].kill();
   expect(await fork.children[0].exited).not.toHaveProperty('cause');
 });

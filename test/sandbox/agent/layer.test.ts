@@ -1,4 +1,4 @@
-// Plain directories stand in for the overlay's three views. test/linux/dockerfile.test.ts has a real one.
+// Plain directories stand in for the overlay's three views. test/linux/rollout.test.ts has a real one.
 import { execFileSync } from 'node:child_process';
 import { expect, test } from 'vitest';
 import { download } from '#lib/sandbox/agent/transfers.js';

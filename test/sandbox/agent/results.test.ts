@@ -104,6 +104,8 @@ asRoot(`a user that a request names has only its own rights${needsRoot}`, async 
   ]) {
     expect(await failure(attempt())).toMatchObject({ code: 'PERMISSION_DENIED' });
   }
+  await files.write('closed/given', '', { owner: 'agent' });
+  expect(await files.getInfo('closed/given')).toMatchObject({ owner: 'agent' });
   expect([await files.read('shared', named), await files.read('secret')]).toEqual(['for staff', 'hash']);
 });
 

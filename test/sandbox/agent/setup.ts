@@ -54,7 +54,7 @@ export async function startAgent(options = {}, image = {}) {
     expect(await exited).toEqual([0, null]);
   });
   expect(String(await once(agent.stderr, 'data'))).toBe('vmfork-agent ready\n');
-  agent.stderr.pipe(process.stderr);
+  agent.stderr.on('data', (complaint) => process.stderr.write(complaint));
   return { root, work, socket, agent, ...clientFor(socket, options) };
 }
 
