@@ -6,12 +6,13 @@ export type { DiskClone, DiskMode } from './disks/index.js';
 export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
 export type { DriveKind } from './firecracker/config.js';
+export type { DownloadProgress } from './firecracker/download.js';
+export { type Installation, type InstallOptions, installFirecracker } from './firecracker/install.js';
 export {
-  type DownloadProgress,
-  type Installation,
-  type InstallOptions,
-  installFirecracker,
-} from './firecracker/install.js';
+  type InstallKernelOptions,
+  installKernel,
+  type KernelInstallation,
+} from './firecracker/install-kernel.js';
 export type { JailerOptions } from './firecracker/jail.js';
 export type { PoolStats } from './firecracker/pool.js';
 export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './host/checks.js';

@@ -5,6 +5,7 @@ import { native } from '../base/native.js';
 import { abortable, throwIfAborted, type WaitOptions } from '../base/waiting.js';
 import { defaultStoreDir } from '../store/index.js';
 import { checkReflinks, inDirectoryNear } from './checks/directories.js';
+import { checkGuestKernel } from './checks/guest-kernel.js';
 import {
   checkFuse,
   checkKvm,
@@ -46,6 +47,7 @@ export type HostCheckName =
   | 'oom-kills'
   | 'network'
   | 'sandboxes'
+  | 'guest-kernel'
   | 'image-tools';
 
 export interface HostCheck {
@@ -82,7 +84,7 @@ export async function checkHost(options: CheckHostOptions = {}): Promise<HostChe
   if (firecracker !== undefined) checkText('firecracker', firecracker);
   throwIfAborted(signal);
   const trial = await tryLiveFork(firecracker, signal).catch((error: Error) => error);
-  const checks = listChecks(await thisMachine(), resolve(dir), firecracker, trial);
+  const checks = listChecks(await thisMachine(), resolve(dir), firecracker, trial, signal);
   const results: HostCheck[] = [];
   for (const { name, required = false, lost, fix: usualFix, run } of checks) {
     throwIfAborted(signal);
@@ -104,7 +106,13 @@ export async function checkHost(options: CheckHostOptions = {}): Promise<HostChe
   return results;
 }
 
-function listChecks(machine: Machine, dir: string, firecracker: string | undefined, trial: Trial): Check[] {
+function listChecks(
+  machine: Machine,
+  dir: string,
+  firecracker: string | undefined,
+  trial: Trial,
+  signal: AbortSignal | undefined,
+): Check[] {
   const everything = { required: true, lost: 'No VM can run.' } as const;
   const lostLive = "Forks copy the parent's dirty memory while it is paused.";
   return [
@@ -167,6 +175,12 @@ function listChecks(machine: Machine, dir: string, firecracker: string | undefin
       name: 'sandboxes',
       lost: 'No image can be built or started.',
       run: () => checkSandboxVersion(firecracker),
+    },
+    {
+      name: 'guest-kernel',
+      lost: 'An image is built only if it is given a kernel.',
+      fix: 'npx vmfork setup',
+      run: () => checkGuestKernel(signal),
     },
     {
       name: 'image-tools',

@@ -37,8 +37,10 @@ type Paths = Record<keyof typeof fileNames, string>;
 
 /** Builds the kernel, initrd and read-only root of a sandbox. A failure leaves nothing behind. */
 export async function prepareBootFiles(options: BootFilesOptions): Promise<BootFiles> {
-  const paths = ['kernel', 'modules', 'agent'] as const;
-  checkOptions('options', options, ['from', 'dir', ...paths, 'root', 'maxRootMiB', 'signal', 'onProgress']);
+  checkOptions('options', options, [
+    ...(['from', 'tag', 'dir', 'kernel', 'modules', 'extraModules', 'agent'] as const),
+    ...(['root', 'maxRootMiB', 'signal', 'onProgress'] as const),
+  ]);
   checkSourceOptions(options);
   checkText('dir', options.dir);
   throwIfAborted(options.signal);

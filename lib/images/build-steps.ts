@@ -1,11 +1,11 @@
 // What is the same for a root in one file and a root in layers.
-import { checkChoice, checkInteger, checkText, wrongType } from '../base/arguments.js';
+import { checkChoice, checkInteger, checkText, outOfRange, wrongType } from '../base/arguments.js';
 import { VmforkError } from '../base/errors.js';
 import type { WaitOptions } from '../base/waiting.js';
 import type { BuildCache } from './cache.js';
+import { type DefaultKernel, findDefaultKernel, findHostKernel } from './default-kernel.js';
 import { addConfig } from './image-config.js';
 import { type KernelFiles, makeKernelFiles } from './kernel-files.js';
-import { findHostKernel } from './kernel-source.js';
 import { Layers } from './layers.js';
 import { pull } from './pull.js';
 import { type RootKind, rootBootArgs } from './root-devices.js';
@@ -20,10 +20,14 @@ export interface BuildProgress {
 export interface SourceOptions extends WaitOptions {
   /** A directory, a tar, a `docker save` or OCI archive, an OCI layout, or a registry reference. */
   from: string;
-  /** A vmlinux, a vmlinuz or a Debian kernel package. Default: the host's. */
+  /** Chooses one of the images in an archive or layout, such as 'python:3.12'. */
+  tag?: string;
+  /** A vmlinux, a vmlinuz or a Debian kernel package. Default: the one that `vmfork setup` installed, or the host's. */
   kernel?: string;
   /** The kernel's module directory, if it is not beside the kernel. */
   modules?: string;
+  /** More modules for the guest to load, such as 'fuse'. Their dependencies come with them. */
+  extraModules?: string[];
   /** The guest's init, a static executable. Default: vmfork's agent. */
   agent?: string;
   /** The device for the root. Default: pmem if the kernel supports DAX. */
@@ -48,13 +52,22 @@ export function bootArgsFor(...kinds: RootKind[]): string {
 
 export function checkSourceOptions(options: SourceOptions): void {
   checkText('from', options.from);
-  for (const name of ['kernel', 'modules', 'agent'] as const) {
+  for (const name of ['tag', 'kernel', 'modules', 'agent'] as const) {
     if (options[name] !== undefined) checkText(name, options[name]);
   }
+  if (options.extraModules !== undefined) checkModuleNames(options.extraModules);
   if (options.root !== undefined) checkChoice('root', options.root, ['pmem', 'block']);
   if (options.maxRootMiB !== undefined) checkInteger('maxRootMiB', options.maxRootMiB, 1, 2 ** 22);
   if (options.onProgress !== undefined && typeof options.onProgress !== 'function') {
     throw wrongType('onProgress', 'a function', options.onProgress);
+  }
+}
+
+function checkModuleNames(names: unknown): void {
+  if (!Array.isArray(names)) throw wrongType('extraModules', 'an array of names', names);
+  for (const [index, name] of names.entries()) {
+    if (/^[\w-]+$/.test(checkText(`extraModules[${index}]`, name))) continue;
+    throw outOfRange(`extraModules[${index}]`, "a module's name, such as 'fuse'", name);
   }
 }
 
@@ -63,9 +76,14 @@ export async function prepareKernel(
   workspace: Workspace,
   cache?: BuildCache,
 ): Promise<KernelFiles> {
-  const kernel = options.kernel ?? (await findHostKernel());
+  let [kernel, found]: [string | undefined, DefaultKernel | undefined] = [options.kernel, undefined];
+  if (kernel === undefined) {
+    // The installed kernel has no modules, so those that are named are the host's.
+    found = await (options.modules === undefined ? findDefaultKernel() : findHostKernel());
+    kernel = found.path;
+  }
   options.onProgress?.({ step: 'kernel', message: `Reading the kernel ${kernel}` });
-  const files = await makeKernelFiles({ ...options, kernel }, workspace, cache);
+  const files = await makeKernelFiles({ ...options, kernel, found }, workspace, cache);
   if (options.root !== 'pmem' || files.supportsDax) return files;
   const message = `${kernel} cannot mount a root from pmem: it needs CONFIG_VIRTIO_PMEM, CONFIG_BLK_DEV_PMEM and CONFIG_FS_DAX. Use root: 'block'.`;
   throw new VmforkError('UNSUPPORTED', message);
@@ -73,13 +91,18 @@ export async function prepareKernel(
 
 /** Does all but the last step, which it announces. */
 export async function prepareContents(
-  { from, maxRootMiB: maxMiB = 32_768, onProgress }: SourceOptions,
+  { from, tag, maxRootMiB: maxMiB = 32_768, onProgress }: SourceOptions,
   source: RootSource,
   workspace: Workspace,
   cache?: BuildCache,
 ): Promise<RootContents> {
   const layers = new Layers(workspace, cache);
   if (source.kind === 'registry') {
+    if (tag !== undefined) {
+      throw new TypeError(
+        'tag chooses an image in an archive or layout. For a registry, put the tag in from.',
+      );
+    }
     onProgress?.({ step: 'pull', message: `Pulling ${from}` });
     const options = { maxMiB, isKnown: cache && ((diffId: string) => layers.has(diffId)) };
     // Known layers are read during the download, which has to be repeated if one of them is damaged.
@@ -88,7 +111,7 @@ export async function prepareContents(
     source = { kind: 'directory', location };
   }
   onProgress?.({ step: 'unpack', message: `Unpacking ${from}` });
-  const contents = await readRoot(source, { label: from, maxMiB, layers, workspace });
+  const contents = await readRoot(source, { label: from, tag, maxMiB, layers, workspace });
   await addConfig(contents.tree, contents.config, workspace);
   onProgress?.({ step: 'filesystem', message: 'Making the root file system' });
   return contents;

@@ -1,9 +1,21 @@
-import { createHash } from 'node:crypto';
 import { VmforkError } from '../base/errors.js';
-import { throwIfAborted } from '../base/waiting.js';
-import { readStart, streamOf } from './compression.js';
+import { findCompression, readStart } from './compression.js';
+import { isDockerManifest, legacyLayerIds, listDockerImages, listLegacyImages } from './docker-archive.js';
+import { chooseImage } from './image-choice.js';
 import { type ImageConfig, readJson, toImageConfig } from './image-config.js';
-import { type FileNode, type Tree, toRawPath } from './tree.js';
+import {
+  asArray,
+  asObject,
+  type Blob,
+  isDigest,
+  type Json,
+  type Listed,
+  ManifestFiles,
+  maxLayers,
+  maxManifests,
+} from './manifest-files.js';
+import { listDirectory, listLayout } from './oci-manifests.js';
+import type { FileNode, Tree } from './tree.js';
 
 export interface ContainerImage {
   /** The lowest first. `open` checks and gives the tar, which need not be there if nobody asks for it. */
@@ -11,46 +23,71 @@ export interface ContainerImage {
   config: ImageConfig;
 }
 
-/** Paths within the archive. */
-interface Manifest {
-  config: string;
-  layers: string[];
+const endMarker = Buffer.alloc(1024);
+
+/** Whether a tree is laid out as some tool exports a container image. It may yet be damaged. */
+export async function holdsContainerImage(tree: Tree): Promise<boolean> {
+  return (await formatOf(tree)) !== undefined;
 }
 
-type Json = Readonly<Record<string, unknown>>;
-
-const hostArchitecture: string = process.arch === 'x64' ? 'amd64' : process.arch;
-const maxIndexDepth = 8;
-const maxManifests = 1000;
-const maxLayers = 1000;
-
-/** Reads a tree as an OCI layout, or what `docker save` or skopeo's `dir:` writes. Gives undefined for others. */
 export async function openContainerImage(
-  archive: Tree,
-  label: string,
-  signal: AbortSignal | undefined,
-): Promise<ContainerImage | undefined> {
-  const manifest = (await dockerManifest(archive, label)) ?? (await ociManifest(archive, label));
-  if (!manifest) return undefined;
-  if (manifest.layers.length > maxLayers) {
+  tree: Tree,
+  { label, tag, signal }: { label: string; tag?: string; signal: AbortSignal | undefined },
+): Promise<ContainerImage> {
+  const files = new ManifestFiles(tree, label, signal);
+  const listed = await ((await formatOf(tree)) ?? refuseManifest)(files);
+  if (listed.length > maxManifests) throw files.damaged(`it lists over ${maxManifests} images`);
+  const { config, layers } = await chooseImage(files, listed, tag);
+  if (layers.length > maxLayers) {
     const message = `${label} has more than ${maxLayers} layers. Squash some of them.`;
     throw new VmforkError('RESOURCE_LIMIT', message, { maxLayers });
   }
-
-  await checkedBlob(archive, manifest.config, label, signal);
-  const document = await readObject(archive, manifest.config, label);
-  const { config, architecture, os, rootfs } = document;
-  if (!runsHere({ architecture, os })) throw wrongPlatform(label, [`${os}/${architecture}`]);
-
-  const diffIds = diffIdsOf(document);
-  if (asArray(asObject(rootfs).diff_ids).length > 0 && diffIds?.length !== manifest.layers.length) {
-    throw damaged(label, 'its diff_ids do not list its layers');
+  const diffIds = diffIdsOf(config);
+  if (asObject(config.rootfs).diff_ids && diffIds?.length !== layers.length) {
+    throw files.damaged('its diff_ids do not list its layers');
   }
-  const layers = manifest.layers.map((path, index) => ({
-    diffId: diffIds?.[index],
-    open: () => checkedBlob(archive, path, label, signal),
-  }));
-  return { layers, config: readConfig(asObject(config), label) };
+  return {
+    layers: layers.map((blob, index) => ({
+      diffId: diffIds?.[index],
+      open: () => (diffIds || blob.digest ? files.open(blob) : openWithoutDigest(files, blob)),
+    })),
+    config: readConfig(asObject(config.config), label),
+  };
+}
+
+/** Docker writes several formats into one archive, and the first of these is the one that it reads back. */
+async function formatOf(tree: Tree): Promise<((files: ManifestFiles) => Promise<Listed[]>) | undefined> {
+  const has = (name: string): boolean => tree.root.entries.has(name);
+  const manifest = await readJson(tree, 'manifest.json');
+  if (isDockerManifest(manifest)) return async (files) => listDockerImages(files, manifest);
+  if (has('oci-layout') || (has('index.json') && has('blobs'))) return listLayout;
+  const { schemaVersion, layers, fsLayers, manifests } = asObject(manifest);
+  if ((schemaVersion && (layers ?? fsLayers ?? manifests)) || (await isSkopeoDirectory(tree)))
+    return listDirectory;
+  if (legacyLayerIds(tree).length > 0) return has('manifest.json') ? refuseManifest : listLegacyImages;
+  const isBlobName = (name: string): boolean =>
+    /^(blobs|repositories|(sha256:)?[0-9a-f]{64}(\.[\w.]+)?)$/.test(name);
+  return has('manifest.json') && [...tree.root.entries.keys()].some(isBlobName) ? refuseManifest : undefined;
+}
+
+async function refuseManifest(files: ManifestFiles): Promise<never> {
+  await files.json({ path: 'manifest.json' });
+  throw files.damaged('manifest.json lists no image');
+}
+
+async function isSkopeoDirectory(tree: Tree): Promise<boolean> {
+  const [version, mark] = [tree.find('version'), 'Directory Transport Version'];
+  return version?.type === 'file' && (await readStart(version, mark.length)).toString() === mark;
+}
+
+/** Only its end shows that such a layer is whole. A compressed one has a checksum of its own. */
+async function openWithoutDigest(files: ManifestFiles, blob: Blob): Promise<FileNode> {
+  const node = await files.open(blob);
+  if (await findCompression(node)) return node;
+  const size = Math.min(node.size, endMarker.length);
+  const end = await readStart({ ...node, offset: node.offset + node.size - size }, size);
+  if (node.size % 512 === 0 && end.equals(endMarker)) return node;
+  throw files.damaged(`${blob.path} is cut short`);
 }
 
 function readConfig(config: Json, label: string): ImageConfig {
@@ -73,135 +110,4 @@ function readConfig(config: Json, label: string): ImageConfig {
 export function diffIdsOf(config: unknown): string[] | undefined {
   const { diff_ids: list } = asObject(asObject(config).rootfs);
   return Array.isArray(list) && list.length <= maxLayers && list.every(isDigest) ? list : undefined;
-}
-
-export function isDigest(value: unknown): value is string {
-  return typeof value === 'string' && /^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$/.test(value);
-}
-
-async function dockerManifest(archive: Tree, label: string): Promise<Manifest | undefined> {
-  const images = asArray(await readJson(archive, 'manifest.json'));
-  const { Config, Layers } = asObject(images[0]);
-  if (typeof Config !== 'string' || !Array.isArray(Layers)) return undefined;
-  if (images.length > 1) throw severalImages(label, images.length);
-  return { config: Config, layers: Layers.map(String) };
-}
-
-async function ociManifest(archive: Tree, label: string): Promise<Manifest | undefined> {
-  const isLayout = archive.find('oci-layout') !== undefined;
-  if (!isLayout && !(await isSkopeoDirectory(archive))) return undefined;
-  const pathOf = (descriptor: unknown, suffix = ''): string => {
-    const { digest } = asObject(descriptor);
-    if (!isDigest(digest)) throw damaged(label, 'a digest is missing or malformed');
-    return isLayout ? `blobs/${digest.replace(':', '/')}` : `${digest.split(':')[1]}${suffix}`;
-  };
-  const read = (descriptor: Json): Promise<Json> =>
-    readObject(archive, pathOf(descriptor, '.manifest.json'), label);
-
-  let document = await readObject(archive, isLayout ? 'index.json' : 'manifest.json', label);
-  for (let depth = 0; depth < maxIndexDepth && !Array.isArray(document.layers); depth++) {
-    document = await chooseManifest(document, read, label);
-  }
-  return { config: pathOf(document.config), layers: asArray(document.layers).map((layer) => pathOf(layer)) };
-}
-
-async function isSkopeoDirectory(archive: Tree): Promise<boolean> {
-  const [version, mark] = [archive.find('version'), 'Directory Transport Version'];
-  return version?.type === 'file' && (await readStart(version, mark.length)).toString() === mark;
-}
-
-async function chooseManifest(
-  index: Json,
-  read: (descriptor: Json) => Promise<Json>,
-  label: string,
-): Promise<Json> {
-  const offered = asArray(index.manifests).map(asObject);
-  const platforms = offered.map(({ platform }) => asObject(platform));
-  if (offered.length > 0 && !platforms.some(runsHere)) {
-    throw wrongPlatform(
-      label,
-      platforms.map(({ os, architecture }) => `${os}/${architecture}`),
-    );
-  }
-  // One image may be listed under several tags. Variants of one platform, such as amd64/v3, follow the baseline.
-  const images = new Map<unknown, Json>();
-  for (const descriptor of offered.slice(0, maxManifests)) {
-    const platform = asObject(descriptor.platform);
-    if (!runsHere(platform) || (images.size > 0 && platform.variant !== undefined)) continue;
-    const document = await read(descriptor);
-    if (!isArtifact(document)) images.set(descriptor.digest, document);
-  }
-  const [first] = images.values();
-  if (!first) throw damaged(label, 'its index lists no image');
-  if (images.size > 1) throw severalImages(label, images.size);
-  return first;
-}
-
-/** Such as a signature or an SBOM, which registries keep beside an image. */
-function isArtifact({ artifactType, config, layers }: Json): boolean {
-  const hasOtherType = (descriptor: unknown, expected: RegExp): boolean => {
-    const { mediaType } = asObject(descriptor);
-    return typeof mediaType === 'string' && !expected.test(mediaType);
-  };
-  return (
-    artifactType !== undefined ||
-    hasOtherType(config, /image\.(config\.)?v1\+json$/) ||
-    asArray(layers).some((layer) => hasOtherType(layer, /\btar\b/))
-  );
-}
-
-function runsHere({ os, architecture }: Json): boolean {
-  return (os || 'linux') === 'linux' && (architecture || hostArchitecture) === hostArchitecture;
-}
-
-async function checkedBlob(
-  archive: Tree,
-  path: string,
-  label: string,
-  signal: AbortSignal | undefined,
-): Promise<FileNode> {
-  const node = archive.find(toRawPath(path));
-  if (node?.type !== 'file') throw damaged(label, `it lacks ${path}`);
-  const [, algorithm, digest] = /^blobs\/(sha256|sha512)\/(\w+)$/.exec(path) ?? [];
-  if (!algorithm) return node;
-  const hash = createHash(algorithm);
-  for await (const chunk of streamOf(node)) {
-    throwIfAborted(signal);
-    hash.update(chunk);
-  }
-  if (hash.digest('hex') !== digest) throw damaged(label, `${path} does not match its digest`);
-  return node;
-}
-
-async function readObject(archive: Tree, path: string, label: string): Promise<Json> {
-  const value = await readJson(archive, path);
-  if (value === undefined) throw damaged(label, `${path} is missing or is not JSON`);
-  return asObject(value);
-}
-
-function asObject(value: unknown): Json {
-  return typeof value === 'object' && value !== null ? (value as Json) : {};
-}
-
-function asArray(value: unknown): unknown[] {
-  return Array.isArray(value) ? value : [];
-}
-
-function damaged(label: string, problem: string): VmforkError {
-  return new VmforkError(
-    'INVALID_FILE',
-    `${label} is a damaged container image: ${problem}. Export it again.`,
-  );
-}
-
-function severalImages(label: string, count: number): VmforkError {
-  return new VmforkError(
-    'INVALID_FILE',
-    `${label} holds ${count} images. Export the one that you want alone.`,
-  );
-}
-
-function wrongPlatform(label: string, platforms: string[]): VmforkError {
-  const message = `${label} is for ${platforms.join(', ')}. Use an image for linux/${hostArchitecture}.`;
-  return new VmforkError('UNSUPPORTED_PLATFORM', message, { platforms });
 }

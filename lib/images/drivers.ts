@@ -29,6 +29,8 @@ const drivers: readonly Driver[] = [
   { name: 'vmw_vsock_virtio_transport', need: 'boot', marker: 'vmw_vsock_virtio_transport\0' },
   { name: 'virtio_balloon', need: 'optional' },
   { name: 'virtio_rng', need: 'optional' },
+  // It reseeds the random generator of a guest that was restored or forked.
+  { name: 'vmgenid', need: 'optional' },
   // ext4 asks for this one by algorithm when it mounts, so it is not among its dependencies.
   { name: 'crc32c_generic', need: 'optional' },
   { name: 'ext4', need: 'boot', marker: 'EXT4-fs' },
@@ -41,7 +43,11 @@ export const driverNames: readonly string[] = drivers.map(({ name }) => name);
 const noDaxMarker = 'dax option not supported';
 
 /** Picks the modules that a guest needs, or says which drivers the kernel lacks. */
-export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefined): Promise<Drivers> {
+export async function selectDrivers(
+  kernel: Kernel,
+  signal: AbortSignal | undefined,
+  extraModules: readonly string[] = [],
+): Promise<Drivers> {
   const files = new Map<string, ModuleFile>();
   for (const [file, path] of kernel.moduleFiles) {
     if (/\.ko(\.\w+)?$/.test(file)) files.set(moduleName(file), path);
@@ -71,6 +77,11 @@ export async function selectDrivers(kernel: Kernel, signal: AbortSignal | undefi
     modules.push(module);
   }
   for (const driver of drivers) if (!absent.includes(driver)) await include(driver.name);
+  for (const given of extraModules) {
+    const name = moduleName(given);
+    if (files.has(name)) await include(name);
+    else if (!builtIn.has(name) && !(await hasInitcall(kernel, name))) throw unknownModule(kernel, given);
+  }
 
   const ext4 = modules.find(({ name }) => name === 'ext4') ?? kernel;
   return {
@@ -102,6 +113,19 @@ async function builtInDrivers(
     if (marker && (await findText(elf, marker)) !== -1) found.add(name);
   }
   return found;
+}
+
+/** A vmlinux that is not stripped has a symbol for the start of each built-in module, which bears its name. */
+async function hasInitcall({ elf }: Kernel, name: string): Promise<boolean> {
+  return (await findText(elf, `__initcall__kmod_${name}__`)) !== -1;
+}
+
+function unknownModule({ label, release, moduleFiles }: Kernel, name: string): VmforkError {
+  const remedy =
+    moduleFiles.size === 0
+      ? `No modules were found for it. Use a kernel that has this one, or set modules to its lib/modules/${release} directory.`
+      : 'Check the name in extraModules, or use a kernel that has it.';
+  return new VmforkError('NOT_FOUND', `${label} has no module ${name}. ${remedy}`, { module: name });
 }
 
 function lacking({ label, release, moduleFiles }: Kernel, missing: string[]): VmforkError {

@@ -1,6 +1,7 @@
 // Inodes, and the blocks that hang from them. Field names are those of Linux's fs/ext4/ext4.h.
 import { constants } from 'node:fs';
 import { blockBytes } from './data-file.js';
+import { toInodeTime } from './file-time.js';
 import type { RawPath, TreeNode } from './tree.js';
 
 export interface InodeFields {
@@ -33,7 +34,6 @@ const types: Readonly<Record<TreeNode['type'], { mode: number; inDirectory: numb
   fifo: { mode: constants.S_IFIFO, inDirectory: 5 },
   symlink: { mode: constants.S_IFLNK, inDirectory: 7 },
 };
-const maxMtimeSeconds = 2 ** 31 - 1;
 const extentsFlag = 0x80000;
 const maxExtentBlocks = 32_768;
 /** An extent, a pointer to a block of them and a header all have this size. */
@@ -49,8 +49,9 @@ export function writeInode(into: Buffer, node: TreeNode, fields: InodeFields): v
   split(node.gid, 0x18, 0x7a, 2, 2);
   split(fields.size, 0x04, 0x6c, 4, 4);
   split((fields.blocks * blockBytes) / 512, 0x1c, 0x74, 4, 2);
-  const time = Math.min(Math.max(node.mtimeSeconds, 0), maxMtimeSeconds);
-  for (const at of [0x08, 0x0c, 0x10]) into.writeUInt32LE(time, at); // i_atime, i_ctime, i_mtime
+  const [time, extraTime] = toInodeTime(node.mtimeSeconds);
+  for (const at of [0x08, 0x0c, 0x10]) into.writeInt32LE(time, at); // i_atime, i_ctime, i_mtime
+  for (const at of [0x84, 0x88, 0x8c]) into.writeUInt32LE(extraTime, at); // their _extra fields
   into.writeUInt16LE(fields.links, 0x1a);
   into.writeUInt32LE(fields.hasExtents ? extentsFlag : 0, 0x20);
   fields.map.copy(into, 0x28);

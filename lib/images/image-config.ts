@@ -17,8 +17,8 @@ export interface ImageConfig {
   healthcheck?: string[];
 }
 
-const configPath = '/etc/vmfork/image.json';
-const maxJsonBytes = 4 * 2 ** 20;
+export const configPath = '/etc/vmfork/image.json';
+export const maxJsonBytes: number = 4 * 2 ** 20;
 
 /** The JSON in one of a tree's files, or undefined if there is none. */
 export async function readJson(tree: Tree, path: string): Promise<unknown> {

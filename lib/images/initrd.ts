@@ -12,13 +12,14 @@ export interface InitrdEntry {
 /** The agent loads the modules in the order of their names. */
 export function guestInitrd(agent: Buffer, modules: readonly KernelModule[]): Buffer[] {
   const { S_IFCHR, S_IFDIR, S_IFREG } = constants;
+  const digits = Math.max(2, String(modules.length).length);
   return cpioArchive([
     initEntry(agent),
     { name: 'dev', mode: S_IFDIR | 0o755 },
     { name: 'dev/console', mode: S_IFCHR | 0o600, device: [5, 1] },
     { name: 'modules', mode: S_IFDIR | 0o755 },
     ...modules.map(({ name, elf }, index) => ({
-      name: `modules/${String(index).padStart(2, '0')}-${name}.ko`,
+      name: `modules/${String(index).padStart(digits, '0')}-${name}.ko`,
       mode: S_IFREG | 0o644,
       data: elf,
     })),

@@ -45,7 +45,20 @@ export async function readKernelImage(file: Input, signal: AbortSignal | undefin
       `${file.label} is for another processor. Use an x86-64 kernel.`,
     );
   }
+  if (endOfSectionTable(elf) > elf.length) {
+    throw new VmforkError('INVALID_FILE', `${file.label} is cut short. Get a new copy of it.`);
+  }
   return { elf, release };
+}
+
+/** The linker puts that table last. */
+function endOfSectionTable(elf: Buffer): number {
+  const [offset, entryBytes, count] = [
+    elf.readBigUInt64LE(0x28),
+    elf.readUInt16LE(0x3a),
+    elf.readUInt16LE(0x3c),
+  ];
+  return Number(offset) + entryBytes * count;
 }
 
 async function payloadOf(file: Input, head: Buffer): Promise<Input> {

@@ -1,5 +1,4 @@
 import { readdir, realpath, stat } from 'node:fs/promises';
-import { release as hostRelease } from 'node:os';
 import { basename, dirname, join, resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { streamTool, type Tool } from '../base/run-tool.js';
@@ -22,22 +21,6 @@ export const dpkgDeb: Tool = { program: 'dpkg-deb', debianPackage: 'dpkg' };
 const debMagic = '!<arch>\ndebian-binary';
 const maxPackageMiB = 4096;
 
-export async function findHostKernel(): Promise<string> {
-  const release = hostRelease();
-  const candidates = [
-    `/boot/vmlinuz-${release}`,
-    `/lib/modules/${release}/vmlinuz`,
-    '/boot/vmlinuz',
-    '/vmlinuz',
-  ];
-  const path = await firstExisting(candidates);
-  if (path) return path;
-  const message =
-    `This host has no kernel at ${candidates[0]}. Set kernel to a vmlinux, a vmlinuz or a Debian kernel ` +
-    'package (apt-cache depends linux-image-cloud-amd64 names one, and apt-get download fetches it).';
-  throw new VmforkError('FILE_NOT_FOUND', message, { path: candidates[0] });
-}
-
 export async function isKernelPackage(path: string): Promise<boolean> {
   if (!(await stat(path)).isFile()) {
     const message = `${path} is not a regular file. Name a vmlinux, a vmlinuz or a Debian kernel package.`;
@@ -51,11 +34,18 @@ export async function openKernel(
   modules: string | undefined,
   workspace: Workspace,
 ): Promise<Kernel> {
-  if (await isKernelPackage(path)) {
-    const kernel = await openPackage(path, workspace);
-    return modules ? { ...kernel, moduleFiles: await listModules(modules, kernel.release) } : kernel;
-  }
-  const image = await readKernelImage({ ...(await wholeFile(path)), label: path }, workspace.signal);
+  if (!(await isKernelPackage(path))) return openKernelFile(path, modules, workspace.signal);
+  const kernel = await openPackage(path, workspace);
+  return modules ? { ...kernel, moduleFiles: await listModules(modules, kernel.release) } : kernel;
+}
+
+/** A vmlinux or a vmlinuz. */
+export async function openKernelFile(
+  path: string,
+  modules: string | undefined,
+  signal: AbortSignal | undefined,
+): Promise<Kernel> {
+  const image = await readKernelImage({ ...(await wholeFile(path)), label: path }, signal);
   modules ??= await findModules(dirname(await realpath(path)), image.release);
   return {
     ...image,
@@ -106,7 +96,10 @@ async function listModules(dir: string, release: string): Promise<Kernel['module
   return files;
 }
 
-async function firstExisting(candidates: string[], containing = ''): Promise<string | undefined> {
+export async function firstExisting(
+  candidates: readonly string[],
+  containing = '',
+): Promise<string | undefined> {
   for (const candidate of candidates) {
     try {
       await stat(join(candidate, containing));

@@ -5,7 +5,8 @@ import { unless, VmforkError } from '../base/errors.js';
 import { runTool, type Tool } from '../base/run-tool.js';
 import { linkSignals } from '../base/scope.js';
 import { ended } from '../base/waiting.js';
-import { diffIdsOf, isDigest } from './container-image.js';
+import { diffIdsOf } from './container-image.js';
+import { isDigest } from './manifest-files.js';
 import { Budget, type Workspace } from './workspace.js';
 
 export interface PullOptions {

@@ -1,6 +1,7 @@
 import type { BigIntStats } from 'node:fs';
 import { lstat, readdir, readlink, stat } from 'node:fs/promises';
 import { throwIfAborted } from '../base/waiting.js';
+import { fromNanoseconds } from './file-time.js';
 import { emptyDirectory, pathBytes, type RawPath, Tree, type TreeNode, toRawPath } from './tree.js';
 import type { Budget } from './workspace.js';
 
@@ -44,7 +45,7 @@ async function describe(path: Buffer, stats: BigIntStats): Promise<TreeNode | un
     mode: Number(stats.mode) & 0o7777,
     uid: Number(stats.uid),
     gid: Number(stats.gid),
-    mtimeSeconds: Number(stats.mtimeMs / 1000n),
+    mtimeSeconds: fromNanoseconds(stats.mtimeNs),
   };
   if (stats.isDirectory()) return emptyDirectory(attributes);
   if (stats.isFile())

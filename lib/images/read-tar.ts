@@ -2,8 +2,8 @@ import { posix } from 'node:path';
 import { VmforkError } from '../base/errors.js';
 import { FormatError } from './byte-reader.js';
 import type { Change } from './changes.js';
-import { isKept } from './ext4-xattrs.js';
 import { isSparse, type TarEntry, tarEntries } from './tar.js';
+import { modeAndXattrs } from './tar-xattrs.js';
 import { type Attributes, type Content, invalidEntry, type RawPath, type SpecialNode } from './tree.js';
 import type { Budget, Workspace } from './workspace.js';
 
@@ -23,7 +23,6 @@ interface TarOptions extends TarReading {
 
 const whiteoutPrefix = '.wh.';
 const opaqueMarker = '.wh..wh..opq';
-const xattrPrefix = 'SCHILY.xattr.';
 const maxId = 2 ** 32 - 2;
 const maxTargetBytes = 4095;
 const specialTypes: Readonly<Record<string, SpecialNode['type']>> = {
@@ -66,7 +65,7 @@ async function toChange(entry: TarEntry, { isLayer, keep }: TarOptions): Promise
     );
   }
 
-  const attributes = attributesOf(entry);
+  const attributes = attributesOf(entry, isLayer);
   const special = specialTypes[type];
   if (special)
     return { kind: 'node', path, node: { ...attributes, type: special, device: deviceNumber(entry) } };
@@ -95,20 +94,13 @@ function toWhiteout(path: RawPath): Change | undefined {
   return { kind: 'whiteout', path: `${dir}/${name}` };
 }
 
-function attributesOf({ path, mode, uid, gid, mtimeSeconds, pax }: TarEntry): Attributes {
+function attributesOf(entry: TarEntry, isLayer: boolean): Attributes {
+  const { path, uid, gid, mtimeSeconds } = entry;
   if (![uid, gid].every((id) => Number.isInteger(id) && id >= 0 && id <= maxId)) {
     throw invalidEntry(path, 'has an impossible owner');
   }
-  const xattrs = [...pax]
-    .filter(([key]) => key.startsWith(xattrPrefix))
-    .map(([key, value]) => [key.slice(xattrPrefix.length), value] as const)
-    .filter(([name]) => isKept(name));
-  return {
-    ...{ mode: mode & 0o7777, uid, gid },
-    // JSON has no infinity.
-    mtimeSeconds: Math.min(Math.max(mtimeSeconds, 0), Number.MAX_SAFE_INTEGER),
-    ...(xattrs.length > 0 && { xattrs }),
-  };
+  const { mode, ...xattrs } = modeAndXattrs(entry, isLayer);
+  return { mode, uid, gid, mtimeSeconds, ...xattrs };
 }
 
 /** As makedev(3), for the 12 and 20 bits that Linux has. */

@@ -2,12 +2,14 @@ import { realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { applyChange, costOf } from './changes.js';
-import { type ContainerImage, openContainerImage } from './container-image.js';
+import { type ContainerImage, holdsContainerImage, openContainerImage } from './container-image.js';
+import { addXattrs } from './directory-xattrs.js';
 import { type ImageConfig, readOwnConfig } from './image-config.js';
 import type { Layer, Layers } from './layers.js';
 import { readArchive } from './read-archive.js';
 import { readDirectory } from './read-directory.js';
-import { Tree } from './tree.js';
+import { checkRoot, hasProgram, isEvidentRoot, notARoot } from './root-signs.js';
+import { type RawPath, Tree } from './tree.js';
 import { Budget, type Workspace } from './workspace.js';
 
 export interface RootSource {
@@ -26,12 +28,14 @@ export interface RootContents {
 export interface RootReading {
   /** What to call the source in errors. */
   label: string;
+  tag?: string;
   maxMiB: number;
   layers: Layers;
   workspace: Workspace;
 }
 
 const registryScheme = 'docker://';
+const maxWrappers = 16;
 
 const hostPattern = String.raw`[a-zA-Z0-9][a-zA-Z0-9.-]*(:\d+)?`;
 const namePattern = '[a-z0-9][a-z0-9._-]*';
@@ -83,18 +87,47 @@ async function futureRealPath(path: string): Promise<string> {
 
 /** Reads a directory or archive, and applies its layers if it turns out to hold a container image. */
 export async function readRoot({ kind, location }: RootSource, reading: RootReading): Promise<RootContents> {
-  const { label, maxMiB, workspace } = reading;
+  const { label, tag, maxMiB, workspace } = reading;
   const outer =
     kind === 'directory'
       ? await readDirectory(location, new Budget(maxMiB), workspace.signal)
-      : withoutWrapper(await readArchive(location, { workspace, budget: new Budget(maxMiB), label }));
+      : await readArchive(location, { workspace, budget: new Budget(maxMiB), label });
   if (outer.root.entries.size === 0) {
     throw new VmforkError('INVALID_FILE', `${label} is empty. Name a root file system or a container image.`);
   }
-  const image = await openContainerImage(outer, label, workspace.signal);
-  return image
-    ? stackLayers(image, reading)
-    : { tree: outer, config: await readOwnConfig(outer), layers: [] };
+  const { tree, prefix, isImage } = await unwrap(outer, reading);
+  if (isImage)
+    return stackLayers(await openContainerImage(tree, { label, tag, signal: workspace.signal }), reading);
+  if (tag !== undefined) {
+    throw new VmforkError('NOT_FOUND', `${label} is a root file system, which has no tags. Leave out tag.`, {
+      tags: [],
+    });
+  }
+  await checkRoot(tree, label, workspace);
+  if (kind === 'directory') await addXattrs(tree, { dir: location, prefix }, new Budget(maxMiB), workspace);
+  return { tree, config: await readOwnConfig(tree), layers: [] };
+}
+
+/** `tar cf image.tar rootfs` puts everything in one directory, which the user does not mean to keep. */
+async function unwrap(
+  outer: Tree,
+  { label, workspace }: RootReading,
+): Promise<{ tree: Tree; prefix: RawPath; isImage: boolean }> {
+  let [tree, prefix] = [outer, ''];
+  for (let depth = 0; ; depth++) {
+    if (await isEvidentRoot(tree)) return { tree, prefix, isImage: false };
+    if (await holdsContainerImage(tree)) return { tree, prefix, isImage: true };
+    // Without an etc, app/server is more likely a program in /app than a root in a wrapper.
+    const mayBeRoot = depth === 0 || tree.root.entries.has('etc');
+    if (mayBeRoot && (await hasProgram(tree, workspace))) return { tree, prefix, isImage: false };
+
+    // macOS adds files of its own.
+    const entries = [...tree.root.entries].filter(([name]) => !/^\.(_|DS_Store$)/.test(name));
+    const [name, entry] = entries[0] ?? [];
+    if (entries.length !== 1 || entry?.node.type !== 'directory' || depth === maxWrappers)
+      throw notARoot(tree, label);
+    [tree, prefix] = [new Tree(entry.node), `${prefix}${name}/`];
+  }
 }
 
 async function stackLayers(image: ContainerImage, reading: RootReading): Promise<RootContents> {
@@ -114,16 +147,8 @@ async function stackLayers(image: ContainerImage, reading: RootReading): Promise
     layers.delete(layer);
     layers.add(layer);
   }
+  // Layers from AUFS bring its own directories, which their hard links may lead into.
+  for (const name of tree.root.entries.keys())
+    if (name.startsWith('.wh..wh.')) tree.root.entries.delete(name);
   return { tree, config: image.config, layers: [...layers] };
-}
-
-/** `tar cf image.tar rootfs` puts everything in one directory, which the user does not mean to keep. */
-function withoutWrapper(archive: Tree): Tree {
-  // Beside each file, macOS's tar adds one for its attributes.
-  const entries = [...archive.root.entries].filter(([name]) => !name.startsWith('._'));
-  const [name, entry] = entries[0] ?? [];
-  if (entries.length !== 1 || name === 'usr' || entry?.node.type !== 'directory') return archive;
-  const inside = entry.node.entries;
-  const isRoot = inside.has('etc') && (inside.has('bin') || inside.has('usr'));
-  return isRoot || inside.has('oci-layout') ? new Tree(entry.node) : archive;
 }

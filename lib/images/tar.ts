@@ -1,5 +1,6 @@
 // Node's tar packages decode pax records as UTF-8, which corrupts file capabilities and other binary values.
 import { ByteReader, FormatError } from './byte-reader.js';
+import { parseTime } from './file-time.js';
 
 /** All text has one character per byte. */
 export interface TarHeader {
@@ -130,13 +131,15 @@ function parseRecords(text: string, records: Map<string, string>): void {
 function withRecords(header: TarHeader, pax: ReadonlyMap<string, string>): TarHeader {
   const path = pax.get('GNU.sparse.name') || pax.get('path') || header.path;
   const type = header.type === '0' && path.endsWith('/') ? '5' : header.type;
+  const mtimeSeconds = pax.get('mtime') ? parseTime(pax.get('mtime') as string) : header.mtimeSeconds;
+  if (mtimeSeconds === undefined) throw new FormatError('An entry has an impossible time');
   return {
     ...header,
     ...{ path, type, pax },
     linkTarget: pax.get('linkpath') || header.linkTarget,
     uid: Number(pax.get('uid') || header.uid),
     gid: Number(pax.get('gid') || header.gid),
-    mtimeSeconds: Math.floor(Number(pax.get('mtime') || header.mtimeSeconds)) || 0,
+    mtimeSeconds: mtimeSeconds,
     size: typesWithoutData.test(type) ? 0 : checkSize(Number(pax.get('size') || header.size)),
   };
 }

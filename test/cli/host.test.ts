@@ -9,7 +9,9 @@ import { gzipSync } from 'node:zlib';
 import { pack } from 'tar-stream';
 import { describe, expect, onTestFinished, test } from 'vitest';
 import { simulator } from 'vmfork/testing';
+import { lacksKernelMirror } from '#lib/cli/commands/host.js';
 import { benches, titleOf } from '../contract/by-hand.js';
+import { kernelOf, serveBucket } from '../firecracker/kernel-bucket.js';
 import { eventually, main, noTerminal, pathWithoutFirecracker, shell } from './setup.js';
 
 const [, real] = benches;
@@ -20,8 +22,11 @@ const isHidden = spawnSync(process.execPath, [main, '--version'], { uid: nobody,
 const noKvm =
   spawnSync('test', ['-w', '/dev/kvm']).status === 0 ? '' : ' (skipped: /dev/kvm cannot be written)';
 
-/** A release on loopback, whose Firecracker is the simulator. */
-async function mirror({ checksum } = {}) {
+/** A release on loopback, whose Firecracker is the simulator, and a bucket of kernels. */
+async function mirror({
+  checksum,
+  kernels = { '20260101-a-0/x86_64/vmlinux-6.18.9': kernelOf('6.18.9') },
+} = {}) {
   const tar = pack();
   for (const name of ['firecracker', 'jailer']) {
     tar.entry(
@@ -39,8 +44,13 @@ async function mirror({ checksum } = {}) {
   });
   await once(server.listen(0, '127.0.0.1'), 'listening');
   onTestFinished(() => server.close().closeAllConnections());
-  const env = { ...bare, VMFORK_FIRECRACKER_MIRROR: `http://127.0.0.1:${server.address().port}` };
-  return { ...shell({ env }), requests };
+  const bucket = await serveBucket(kernels);
+  const env = {
+    ...bare,
+    VMFORK_FIRECRACKER_MIRROR: `http://127.0.0.1:${server.address().port}`,
+    VMFORK_KERNEL_MIRROR: bucket.url,
+  };
+  return { ...shell({ env }), requests, kernelRequests: bucket.requests };
 }
 
 describe('demo', () => {
@@ -121,15 +131,50 @@ describe('doctor', () => {
 
 describe('setup', () => {
   test('mends what doctor found, and downloads once', async () => {
-    const { home, run, ok, json, requests } = await mirror();
+    const { home, run, ok, json, requests, kernelRequests } = await mirror();
     const before = await run(['doctor']);
     expect([before.code, requests]).toEqual([5, []]);
     expect(before.stdout).toMatch(/FAIL firecracker.*\n +Lost: No VM can run.\n +Fix: +npx vmfork setup/);
     const path = (await ok('setup')).trim();
     expect(path.startsWith(join(home, '.cache/vmfork/'))).toBe(true);
-    expect(await json('setup', 'v1.16.1')).toMatchObject({ firecracker: path, downloaded: false });
-    expect(requests).toHaveLength(2);
-    expect((await run(['doctor'])).stdout).toMatch(/^ok +firecracker .*\.cache/m);
+    expect(await json('setup', 'v1.16.1')).toMatchObject({
+      firecracker: path,
+      downloaded: false,
+      kernel: { version: '6.18.9', downloaded: false },
+    });
+    expect([requests.length, kernelRequests.length]).toEqual([2, 3]);
+    expect((await run(['doctor'])).stdout).toMatch(
+      /^ok +firecracker .*\.cache.*^ok +guest-kernel +Linux 6\.18\.9/ms,
+    );
+  });
+
+  test('says how to do without a kernel that it cannot get, and keeps Firecracker', async () => {
+    const { run, ok, kernelRequests } = await mirror({ kernels: {} });
+    const { code, stdout, stderr } = await run(['setup']);
+    expect([code, stderr]).toEqual([3, expect.stringMatching(/lists no guest kernel.*setup --no-kernel/s)]);
+    expect(stdout).toMatch(/^\S+\/firecracker\n$/);
+    expect(await ok('setup', '--no-kernel')).toBe(stdout);
+    expect(kernelRequests).toHaveLength(1);
+  });
+
+  test("passes on the kernel's version and digest", async () => {
+    const { run } = await mirror({ kernels: { '20260101-a-0/x86_64/vmlinux-6.1.2': kernelOf('6.1.2') } });
+    const { code, stderr } = await run([
+      'setup',
+      '--kernel-version',
+      '6.1',
+      '--kernel-sha256',
+      '0'.repeat(64),
+    ]);
+    expect([code, stderr]).toEqual([7, expect.stringContaining('6.1.2 does not match the given SHA-256')]);
+  });
+
+  test('leaves the kernel out where only Firecracker has a mirror, unless one is asked for', () => {
+    const [env, options] = [{ VMFORK_FIRECRACKER_MIRROR: 'a' }, { kernel: true }];
+    expect(lacksKernelMirror(env, options)).toBe(true);
+    expect(lacksKernelMirror({}, options)).toBe(false);
+    expect(lacksKernelMirror({ ...env, VMFORK_KERNEL_MIRROR: 'b' }, options)).toBe(false);
+    expect(lacksKernelMirror(env, { ...options, kernelVersion: '6.18' })).toBe(false);
   });
 
   test('installs nothing whose checksum is wrong', async () => {

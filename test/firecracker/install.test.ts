@@ -9,12 +9,14 @@ import { buffer } from 'node:stream/consumers';
 import { gzipSync } from 'node:zlib';
 import { pack } from 'tar-stream';
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { cachedFirecracker, firecrackerCacheDir, installFirecracker } from '#lib/firecracker/install.js';
+import { downloadsDir } from '#lib/base/downloads.js';
+import { cachedFirecracker, installFirecracker } from '#lib/firecracker/install.js';
 
 const arch = process.arch === 'x64' ? 'x86_64' : 'aarch64';
 const assetOf = (version = '1.16.1') => `/mirror/v${version}/firecracker-v${version}-${arch}.tgz`;
 const memberOf = (name: string, version = '1.16.1') =>
   `release-v${version}-${arch}/${name}-v${version}-${arch}`;
+const firecrackerCacheDir = () => downloadsDir('firecracker');
 const routes = new Map<string, Buffer | string | ((response: ServerResponse) => void)>();
 let home: string;
 let server: Server;

@@ -1,14 +1,18 @@
+import { execFileSync } from 'node:child_process';
 import { readdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { afterEach, describe, expect, test, vi } from 'vitest';
+import { afterEach, beforeEach, describe, expect, test, vi } from 'vitest';
 import { checkHost } from 'vmfork';
 import { simulator } from 'vmfork/testing';
 import { parseOsRelease } from '#lib/base/distribution.js';
+import { checkGuestKernel } from '#lib/host/checks/guest-kernel.js';
 import { checkLiveFork, checkVmCreation } from '#lib/host/checks/kernel.js';
 import { checkImageTools } from '#lib/host/checks/programs.js';
 import { checkCgroups, checkOomKills } from '#lib/host/checks/resources.js';
+import { withRemedy } from '#lib/images/default-kernel.js';
 import { fakeSystemctl, mountPoint, UnifiedKernel } from '../firecracker/cgroups-kernel.js';
-import { scratch } from '../images/harness.js';
+import { failure, saved, scratch } from '../images/harness.js';
+import { builtIn, bzImage, vmlinux, writeFiles } from '../images/samples.js';
 import { makeDirectory } from '../sandbox/agent/setup.js';
 import { faultySimulator } from '../vm/setup.js';
 
@@ -23,7 +27,7 @@ test('every check is made, each failure says what is lost, and nothing is left b
   vi.stubEnv('TMPDIR', dir);
   const checks = await check({ dir: join(dir, 'not/yet'), firecracker: simulator });
   expect(Object.keys(checks).join(' ')).toBe(
-    'addon firecracker kvm store userfaultfd write-protect live-fork shared-memory parent-exit vm-creation fuse reflinks limits cgroups oom-kills network sandboxes image-tools',
+    'addon firecracker kvm store userfaultfd write-protect live-fork shared-memory parent-exit vm-creation fuse reflinks limits cgroups oom-kills network sandboxes guest-kernel image-tools',
   );
   expect([checks.addon.ok, checks.firecracker.ok, checks.store.ok]).toEqual([true, true, true]);
   for (const { name, ok, lost } of Object.values(checks)) expect(lost === undefined, name).toBe(ok);
@@ -67,6 +71,49 @@ test('wrong options and an abort reject', async () => {
   await expect(checkHost({ signal: AbortSignal.abort() })).rejects.toMatchObject({ code: 'ABORTED' });
 });
 
+describe('the guest kernel', () => {
+  beforeEach(() => {
+    vi.stubEnv('XDG_CACHE_HOME', scratch());
+  });
+  const install = (bytes) =>
+    writeFiles(process.env.XDG_CACHE_HOME, { 'vmfork/kernel/x86_64/6.18.2/vmlinux': bytes });
+
+  test("is the installed one, or else the host's", async () => {
+    const host = saved(bzImage(vmlinux(builtIn.boot), 'gzip'));
+    expect(await checkGuestKernel(undefined, [host])).toContain(
+      `${host} has the drivers that sandboxes need. It has no DAX`,
+    );
+    install(vmlinux([...builtIn.boot, ...builtIn.dax]));
+    expect(await checkGuestKernel(undefined, [host])).toMatch(
+      /6\.18\.2\/vmlinux has the drivers that sandboxes need\.$/,
+    );
+  });
+
+  test("is mended by setup where the host's is missing, lacks virtio-mmio or is private", async () => {
+    await expect(checkGuestKernel(undefined, [join(scratch(), 'vmlinuz')])).rejects.toMatchObject(
+      failure('FILE_NOT_FOUND', 'has no kernel at .*npx vmfork setup'),
+    );
+    await expect(checkGuestKernel(undefined, [saved(vmlinux(builtIn.boot.slice(1)))])).rejects.toMatchObject(
+      failure('UNSUPPORTED', 'needs: virtio_mmio. Run "npx vmfork setup"'),
+    );
+    const denied = Object.assign(new Error('EACCES'), { code: 'EACCES' });
+    expect(withRemedy({ path: '/boot/vmlinuz', isInstalled: false }, denied)).toMatchObject(
+      failure('PERMISSION_DENIED', 'cannot be read by this user. Run "npx vmfork setup"'),
+    );
+  });
+
+  test('that is installed and damaged has a fix that removes it', async () => {
+    const cache = install('damaged');
+    const { ok, required, fix } = (await check({ dir: scratch(), firecracker: join(cache, 'none') }))[
+      'guest-kernel'
+    ];
+    const [removal, setup] = fix.split(' && ');
+    expect([ok, required, setup]).toEqual([false, false, 'npx vmfork setup']);
+    execFileSync('sh', ['-c', removal]);
+    expect(readdirSync(join(cache, 'vmfork/kernel/x86_64'))).toEqual([]);
+  });
+});
+
 describe('advice for another machine', () => {
   const osReleases = {
     debian: 'ID=debian\nVERSION_ID="12"',
@@ -101,7 +148,7 @@ describe('advice for another machine', () => {
     ['arch', ''],
   ])('on %s, only the missing image tools are installed, lz4 among them', async (name, expected) => {
     const bin = await makeDirectory();
-    for (const tool of ['mke2fs', 'gzip', 'bzip2', 'zstd', 'dpkg-deb']) {
+    for (const tool of ['mke2fs', 'tar', 'gzip', 'bzip2', 'zstd', 'dpkg-deb']) {
       writeFileSync(join(bin, tool), '', { mode: 0o755 });
     }
     vi.stubEnv('PATH', bin);

@@ -4,9 +4,9 @@ import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
 import { type BootFilesOptions, makeOverlayDisk } from '#lib/images/index.js';
 import { build, checkFileSystem, debugfs, failure, listRoot, needing, saved, scratch } from './harness.js';
-import { builtIn, tarOf, tarOfFiles, vmlinux, writeFiles } from './samples.js';
+import { builtIn, rootTar, rootTarOfFiles, vmlinux, writeFiles } from './samples.js';
 
-const root = await tarOfFiles({ file: '' });
+const root = await rootTarOfFiles({ file: '' });
 
 const { title, skip } = await needing('prepareBootFiles');
 describe.skipIf(skip)(title, () => {
@@ -48,6 +48,10 @@ describe.skipIf(skip)(title, () => {
     [{ from: 'docker://--help' }, TypeError],
     [{ kernal: 'vmlinux' }, TypeError],
     [{ onProgress: true }, TypeError],
+    [{ tag: 3 }, TypeError],
+    [{ from: '127.0.0.1:1/app:1', tag: 'app:2' }, TypeError],
+    [{ extraModules: 'fuse' }, TypeError],
+    [{ extraModules: ['fuse,tun'] }, RangeError],
     [{ root: 'nfs' }, RangeError],
     [{ maxRootMiB: 0 }, RangeError],
   ])('refuses the options %j', async ([options, type]) => {
@@ -57,7 +61,7 @@ describe.skipIf(skip)(title, () => {
   const isRoot = process.getuid?.() === 0;
   const reason = isRoot ? '' : ' (skipped: every other test already runs as one)';
   test.skipIf(!isRoot)(`keeps owners and devices for an ordinary user${reason}`, async () => {
-    const archive = await tarOf([
+    const archive = await rootTar([
       { name: 'locked', type: 'directory', mode: 0o500, uid: 7, gid: 8 },
       { name: 'locked/su', content: 'x', mode: 0o4111 },
       { name: 'null', type: 'character-device', mode: 0o666, devmajor: 1, devminor: 3 },

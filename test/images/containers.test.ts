@@ -9,6 +9,7 @@ import {
   compress,
   dockerSave,
   type Files,
+  inDirectory,
   ociLayout,
   sha256,
   tarOf,
@@ -56,15 +57,12 @@ function dockerFiles(layer: Buffer): Files {
 
 const archives = await needing('a root from a container image');
 describe.skipIf(archives.skip)(archives.title, () => {
-  const wrap = (files: Files) =>
-    Object.fromEntries(Object.entries(files).map(([name, data]) => [`image/${name}`, data]));
-
   test.for<[string, () => Promise<string | Buffer>]>([
     ['docker save', () => dockerSave(image)],
     ['docker save | gzip', async () => compress('gzip', await dockerSave(image))],
     ['an OCI layout', async () => writeFiles(scratch(), ociLayout(image))],
     ['an OCI archive', () => tarOfFiles(ociLayout(image))],
-    ["a tar of an OCI layout's directory", () => tarOfFiles(wrap(ociLayout(image)))],
+    ["a tar of an OCI layout's directory", () => tarOfFiles(inDirectory('image', ociLayout(image)))],
     ['an OCI archive for several platforms', () => tarOfFiles(ociLayout(foreign, image))],
   ])('applies the layers and settings of %s', async ([, source]) => {
     await expectTheImage(await build(await source()));
@@ -93,12 +91,6 @@ describe.skipIf(archives.skip)(archives.title, () => {
     for (const source of [await dockerSave(foreign), await tarOfFiles(ociLayout(foreign))]) {
       await expect(build(source)).rejects.toMatchObject(failure('UNSUPPORTED_PLATFORM', 'linux/s390x'));
     }
-  });
-
-  test('is refused when the archive holds several', async () => {
-    await expect(build(await dockerSave(image, 2))).rejects.toMatchObject(
-      failure('INVALID_FILE', '2 images'),
-    );
   });
 
   test('is refused when a layer does not match its digest', async () => {
@@ -155,12 +147,33 @@ describe.skipIf(registries.skip)(registries.title, () => {
     );
   });
 
-  test.for(['docker-archive', 'oci-archive', 'dir'])(
-    'comes from the %s that skopeo writes',
-    async (format) => {
-      const cwd = writeFiles(scratch(), ociLayout(image));
-      execFileSync('skopeo', ['copy', '--quiet', 'oci:.', `${format}:saved.tar`], { cwd });
-      await expectTheImage(await build(join(cwd, 'saved.tar')));
-    },
-  );
+  const skopeo = (flags: string[], destination: string): string => {
+    const cwd = writeFiles(scratch(), ociLayout(image));
+    execFileSync('skopeo', ['copy', '--quiet', ...flags, 'oci:.', destination], { cwd });
+    return join(cwd, 'saved');
+  };
+
+  test.for([
+    'docker-archive:saved',
+    'oci-archive:saved',
+    'dir:saved',
+    '--format v2s1 dir:saved',
+    '--format v2s2 dir:saved',
+    '--dest-compress --dest-compress-format zstd dir:saved',
+  ])('comes from skopeo copy %s', async (command) => {
+    const words = command.split(' ');
+    await expectTheImage(await build(skopeo(words.slice(0, -1), words.at(-1) as string)));
+  });
+
+  test('comes from the legacy files in what skopeo writes', async () => {
+    const dir = scratch();
+    execFileSync('tar', [
+      '-xf',
+      skopeo([], 'docker-archive:saved:app:1'),
+      '--exclude=manifest.json',
+      '-C',
+      dir,
+    ]);
+    await expectTheImage(await build(dir, { tag: 'app:1' }));
+  });
 });

@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { expect, onTestFinished } from 'vitest';
 import { findTool, runTool } from '#lib/base/run-tool.js';
 import { type BootFiles, type BootFilesOptions, prepareBootFiles } from '#lib/images/index.js';
-import { builtIn, vmlinux } from './samples.js';
+import { builtIn, type Files, rootMark, vmlinux, writeFiles } from './samples.js';
 
 const e2fsprogs = (program: string) => ({ program, debianPackage: 'e2fsprogs' });
 
@@ -33,6 +33,10 @@ export function saved(content: string | Buffer, name = 'file'): string {
   const path = join(scratch(), name);
   writeFileSync(path, content);
   return path;
+}
+
+export function rootDirectory(files: Files): string {
+  return writeFiles(scratch(), { ...files, [rootMark]: '' });
 }
 
 export function build(from: string | Buffer, options: Partial<BootFilesOptions> = {}): Promise<BootFiles> {
@@ -63,7 +67,7 @@ export async function checkFileSystem(image: string): Promise<void> {
   await runTool(e2fsprogs('e2fsck'), ['-fn', image]);
 }
 
-/** Everything in a root except what the builder adds. Paths have one character per byte. */
+/** Everything in a root except its mark and what the builder adds. Paths have one character per byte. */
 export async function listRoot({ root }: BootFiles): Promise<Record<string, Inode>> {
   await checkFileSystem(root);
   const found: Record<string, Inode> = {};
@@ -74,7 +78,7 @@ export async function listRoot({ root }: BootFiles): Promise<Record<string, Inod
       /\/(\d+)\/(\d+)\/(\d+)\/(\d+)\/([^/]*)\/\d*\/\n/g,
     )) {
       const path = prefix + name;
-      if (['', '.', '..'].includes(name) || ['lost+found', 'etc/vmfork'].includes(path)) continue;
+      if (['', '.', '..'].includes(name) || ['lost+found', 'etc/vmfork', rootMark].includes(path)) continue;
       found[path] = {
         inode: Number(inode),
         mode: mode.replace(/^0+/, ''),

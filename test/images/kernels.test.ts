@@ -1,9 +1,10 @@
 import { execFileSync } from 'node:child_process';
 import { chmodSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, test } from 'vitest';
-import type { BootFiles, BootFilesOptions } from '#lib/images/index.js';
-import { findHostKernel } from '#lib/images/kernel-source.js';
+import { afterEach, describe, expect, test, vi } from 'vitest';
+import { findHostKernel } from '#lib/images/default-kernel.js';
+import { type BootFiles, type BootFilesOptions, prepareLayeredFiles } from '#lib/images/index.js';
+import { StoreBuildCache } from '#lib/sandbox/build-cache.js';
 import { build, failure, needing, saved, scratch } from './harness.js';
 import {
   builtIn,
@@ -12,13 +13,15 @@ import {
   type Files,
   kernelModule,
   release,
-  tarOfFiles,
+  rootTarOfFiles,
   vmlinux,
   writeFiles,
 } from './samples.js';
 
-const root = await tarOfFiles({ file: '' });
+const root = await rootTarOfFiles({ file: '' });
 const buildWith = (options: Partial<BootFilesOptions>) => build(root, options);
+
+afterEach(() => vi.unstubAllEnvs());
 
 function moduleTree(prefix: string, changes: Files = {}): Files {
   const files = {
@@ -52,11 +55,11 @@ const loadOrder = [
   '08-overlay',
 ].map((name) => `modules/${name}.ko`);
 
-function cpio({ initrd }: BootFiles, ...args: string[]): Buffer {
+function cpio({ initrd }: Pick<BootFiles, 'initrd'>, ...args: string[]): Buffer {
   return execFileSync('cpio', ['--quiet', ...args], { input: readFileSync(initrd) });
 }
 
-function modulesIn(files: BootFiles): string[] {
+function modulesIn(files: Pick<BootFiles, 'initrd'>): string[] {
   return (
     cpio(files, '-t')
       .toString()
@@ -99,18 +102,16 @@ describe.skipIf(kernels.skip)(kernels.title, async () => {
     expect(modulesIn(await buildWith({ kernel: saved(vmlinuz), modules }))).toEqual(loadOrder);
   });
 
+  const debOf = (files: Files) => {
+    const control = 'Package: sample\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n';
+    const cwd = scratch();
+    chmodSync(join(writeFiles(join(cwd, 'tree'), { 'DEBIAN/control': control, ...files }), 'DEBIAN'), 0o755);
+    execFileSync('dpkg-deb', ['-Zgzip', '--build', 'tree', 'sample.deb'], { cwd });
+    return join(cwd, 'sample.deb');
+  };
+
   const packages = await needing('comes from a Debian package, but not from a meta-package', 'dpkg-deb');
   test.skipIf(packages.skip)(packages.title, async () => {
-    const debOf = (files: Files) => {
-      const control = 'Package: sample\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n';
-      const cwd = scratch();
-      chmodSync(
-        join(writeFiles(join(cwd, 'tree'), { 'DEBIAN/control': control, ...files }), 'DEBIAN'),
-        0o755,
-      );
-      execFileSync('dpkg-deb', ['-Zgzip', '--build', 'tree', 'sample.deb'], { cwd });
-      return join(cwd, 'sample.deb');
-    };
     const kernel = debOf({ [`boot/vmlinuz-${release}`]: vmlinuz, ...moduleTree('usr/lib/modules/') });
     const files = await buildWith({ kernel });
     expect(readFileSync(files.kernel)).toEqual(vmlinux());
@@ -158,16 +159,97 @@ describe.skipIf(kernels.skip)(kernels.title, async () => {
     );
   });
 
-  test("defaults to the host's, and says what to do on a host that has none", async () => {
-    const hostKernel = await findHostKernel().catch(() => undefined);
-    const stop = new Error('The choice of kernel is all that this test needs.');
-    const onProgress = ({ message }: { message: string }) => {
-      throw Object.assign(stop, { progress: message });
+  const withModules = (more: Files, extraModules?: string[]) =>
+    buildWith({ kernel: saved(vmlinuz), modules: writeFiles(scratch(), moduleTree('', more)), extraModules });
+
+  test('loads vmgenid where it is a module', async () => {
+    expect(modulesIn(await withModules({ 'vmgenid.ko': kernelModule() }))).toContain('modules/08-vmgenid.ko');
+  });
+
+  test('loads extra modules once, after their dependencies, however they are spelt', async () => {
+    const more = {
+      'nf_tables.ko': kernelModule('nfnetlink,vsock'),
+      'nfnetlink.ko': kernelModule(),
+      'dm-mod.ko': kernelModule(),
     };
-    await expect(buildWith({ kernel: undefined, onProgress })).rejects.toMatchObject(
-      hostKernel
-        ? { cause: { progress: `Reading the kernel ${hostKernel}` } }
-        : failure('FILE_NOT_FOUND', 'no kernel at /boot/vmlinuz-.*apt-get download'),
+    const files = await withModules(more, ['nf-tables', 'ext4', 'dm_mod', 'nf_tables', 'overlay']);
+    const extras = ['09-nfnetlink', '10-nf_tables', '11-dm_mod'].map((name) => `modules/${name}.ko`);
+    expect(modulesIn(files)).toEqual([...loadOrder, ...extras]);
+    await expect(withModules({}, ['fsue'])).rejects.toMatchObject(failure('NOT_FOUND', 'has no module fsue'));
+  });
+
+  test('names over a hundred modules so that they still sort in the order of loading', async () => {
+    const names = Array.from({ length: 95 }, (_, index) => `extra${index}`);
+    const more = Object.fromEntries(names.map((name) => [`${name}.ko`, kernelModule()]));
+    const listed = modulesIn(await withModules(more, names));
+    expect([listed.length, listed]).toEqual([104, listed.toSorted()]);
+  });
+
+  test('that comes without a list of its built-in modules shows them by its symbols', async () => {
+    const kernel = saved(
+      vmlinux([...builtIn.boot, '__initcall__kmod_nf_tables__9_90_nf_tables_module_init6']),
+    );
+    expect(modulesIn(await buildWith({ kernel, extraModules: ['nf-tables'] }))).toEqual([]);
+    await expect(buildWith({ kernel, extraModules: ['nf'] })).rejects.toMatchObject(
+      failure('NOT_FOUND', 'has no module nf.'),
     );
   });
+
+  const caching = await needing('from a package is cached apart for each list of extra modules', 'dpkg-deb');
+  test.skipIf(caching.skip)(caching.title, async () => {
+    const kernel = debOf({ 'boot/vmlinuz': vmlinuz, ...moduleTree('lib/modules/') });
+    const [store, from, agent] = [scratch(), saved(root), saved('')];
+    const last = async (extraModules: string[]) => {
+      const dir = scratch();
+      const place = {
+        dir: join(dir, 'image'),
+        cache: new StoreBuildCache(store, dir),
+        memoryMiB: 512,
+        maxDevices: 6,
+      };
+      return modulesIn(await prepareLayeredFiles({ ...place, from, kernel, agent, extraModules })).at(-1);
+    };
+    expect([await last([]), await last(['unrelated']), await last([])]).toEqual(
+      ['08-overlay', '09-unrelated', '08-overlay'].map((name) => `modules/${name}.ko`),
+    );
+  });
+
+  const install = (kernels: Files) => {
+    const cache = scratch();
+    vi.stubEnv('XDG_CACHE_HOME', cache);
+    writeFiles(join(cache, 'vmfork/kernel/x86_64'), kernels);
+  };
+
+  test('defaults to the newest that setup installed', async () => {
+    const newest = vmlinux([...builtIn.boot, 'newest']);
+    install({ '6.9.1/vmlinux': vmlinux(builtIn.boot), '6.18.2/vmlinux': newest, '6.19.0/other': '' });
+    expect(readFileSync((await buildWith({ kernel: undefined })).kernel)).toEqual(newest);
+  });
+
+  test('that setup installed says how to replace it once it is damaged', async () => {
+    install({ '6.18.2/vmlinux': 'damaged' });
+    await expect(buildWith({ kernel: undefined })).rejects.toMatchObject(
+      failure('INVALID_FILE', 'Remove .*6.18.2, and run "npx vmfork setup"'),
+    );
+  });
+
+  test.for<[string, Files, string | undefined]>([
+    ['none is installed', {}, undefined],
+    ['modules are named', { '6.18.2/vmlinux': vmlinux(builtIn.boot) }, 'modules'],
+  ])(
+    "defaults to the host's when %s, and says what to do on a host that has none",
+    async ([, kernels, modules]) => {
+      install(kernels);
+      const hostKernel = await findHostKernel().catch(() => undefined);
+      const stop = new Error('The choice of kernel is all that this test needs.');
+      const onProgress = ({ message }: { message: string }) => {
+        throw Object.assign(stop, { progress: message });
+      };
+      await expect(buildWith({ kernel: undefined, modules, onProgress })).rejects.toMatchObject(
+        hostKernel
+          ? { cause: { progress: `Reading the kernel ${hostKernel.path}` } }
+          : { message: expect.stringMatching('/boot/vmlinuz-.*npx vmfork setup') },
+      );
+    },
+  );
 });

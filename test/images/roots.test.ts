@@ -13,9 +13,19 @@ import {
   needing,
   pathsIn,
   readFromRoot,
+  rootDirectory,
   scratch,
 } from './harness.js';
-import { compress, mtime, type TarEntry, tarOf, tarOfFiles, writeFiles } from './samples.js';
+import {
+  compress,
+  mtime,
+  rootMark,
+  rootTar,
+  rootTarOfFiles,
+  type TarEntry,
+  tarOf,
+  writeFiles,
+} from './samples.js';
 
 const oddNames = [
   'a b',
@@ -35,7 +45,7 @@ describe.skipIf(tars.skip)(tars.title, async () => {
   test('keeps owners, modes, links, devices and times', async () => {
     const longTarget = `/${'x'.repeat(200)}`;
     const files = await build(
-      await tarOf([
+      await rootTar([
         { name: 'bin/su', content: 'su', mode: 0o4755 },
         { name: 'bin/again', type: 'link', linkname: 'bin/su' },
         { name: 'bin/long', type: 'symlink', linkname: longTarget, uid: 5, gid: 6 },
@@ -73,26 +83,20 @@ describe.skipIf(tars.skip)(tars.title, async () => {
   for (const command of ['gzip', 'bzip2', 'xz', 'zstd', 'pzstd -q', 'lz4']) {
     const { title, skip } = await needing(`may be compressed with ${command}`, command.split(' ')[0]);
     test.skipIf(skip)(title, async () => {
-      const files = await build(compress(command, await tarOfFiles({ greeting: 'hello' })));
+      const files = await build(compress(command, await rootTarOfFiles({ greeting: 'hello' })));
       expect(await readFromRoot(files, 'greeting')).toBe('hello');
     });
   }
 
   test('is not taken for a compressed file because of its first name', async () => {
-    expect(await pathsIn(await build(await tarOfFiles({ BZh9: '' })))).toContain('BZh9');
+    expect(await pathsIn(await build(await rootTarOfFiles({ BZh9: '' })))).toContain('BZh9');
   });
 
   test.for(['gnu', 'pax'])('keeps odd and long names in the %s format', async (format) => {
     const names = [...oddNames, 'é'.repeat(120), '.wh.no-whiteout'];
-    const dir = writeFiles(scratch(), Object.fromEntries(names.map((name) => [name, name])));
+    const dir = rootDirectory(Object.fromEntries(names.map((name) => [name, name])));
     const files = await build(execFileSync('tar', ['-c', `--format=${format}`, '.'], { cwd: dir }));
     expect(await pathsIn(files)).toEqual([...names.map(raw), 'etc'].sort());
-  });
-
-  test('drops a directory that wraps the whole root, and no other', async () => {
-    const wrapped = await tarOfFiles({ '._rootfs': '', 'rootfs/etc/a': '', 'rootfs/bin/b': '' });
-    expect(await pathsIn(await build(wrapped))).toEqual(['bin', 'bin/b', 'etc', 'etc/a']);
-    expect(await pathsIn(await build(await tarOfFiles({ 'app/bin/b': '' })))).toContain('app/bin/b');
   });
 
   test('sizes the file system for many small files', async () => {
@@ -100,13 +104,13 @@ describe.skipIf(tars.skip)(tars.title, async () => {
       name: `${index % 5}/${String(index).padEnd(90, 'x')}`,
       content: 'x',
     }));
-    const files = await build(await tarOf(entries));
+    const files = await build(await rootTar(entries));
     expect(await pathsIn(files)).toHaveLength(1500 + 5 + 1);
     expect(fs.statSync(files.root).size % 2 ** 21).toBe(0);
   });
 
   test('is refused when it is cut short, empty or something else', async () => {
-    const whole = await tarOfFiles({ a: 'x'.repeat(2000), b: 'y' });
+    const whole = await rootTarOfFiles({ a: 'x'.repeat(2000), b: 'y' });
     const betweenEntries = whole.subarray(0, 512 + 2048);
     for (const bytes of [
       whole.subarray(0, 1000),
@@ -122,10 +126,11 @@ describe.skipIf(tars.skip)(tars.title, async () => {
   });
 
   test("reads sparse entries in the pax format, and refuses GNU's", async () => {
-    const cwd = writeFiles(scratch(), { holes: 'start' });
+    const cwd = rootDirectory({ holes: 'start' });
     fs.truncateSync(join(cwd, 'holes'), 300_000);
     fs.appendFileSync(join(cwd, 'holes'), 'end');
-    const archive = (format: string) => execFileSync('tar', ['-cS', `--format=${format}`, 'holes'], { cwd });
+    const archive = (format: string) =>
+      execFileSync('tar', ['-cS', `--format=${format}`, 'holes', rootMark], { cwd });
     expect(archive('pax').length).toBeLessThan(100_000);
     const read = await readFromRoot(await build(archive('pax')), 'holes');
     expect(read === fs.readFileSync(join(cwd, 'holes'), 'latin1')).toBe(true);
@@ -135,23 +140,23 @@ describe.skipIf(tars.skip)(tars.title, async () => {
   test("keeps extended attributes, except labels and overlay's own", async () => {
     const names = ['user.note', 'trusted.mark', 'trusted.overlay.opaque', 'security.selinux'];
     const pax = Object.fromEntries(names.map((name) => [`SCHILY.xattr.${name}`, 'y']));
-    const files = await build(await tarOf([{ name: 'dir', type: 'directory', pax }]));
+    const files = await build(await rootTar([{ name: 'dir', type: 'directory', pax }]));
     await checkFileSystem(files.root);
     const listed = (await debugfs(files.root, 'ea_list dir')).match(/\S+ \(1\) = "y"/g);
     expect(listed).toEqual(['user.note (1) = "y"', 'trusted.mark (1) = "y"']);
-    const tooMuch = await tarOf([{ name: 'a', pax: { 'SCHILY.xattr.user.a': 'x'.repeat(5000) } }]);
+    const tooMuch = await rootTar([{ name: 'a', pax: { 'SCHILY.xattr.user.a': 'x'.repeat(5000) } }]);
     await expect(build(tooMuch)).rejects.toMatchObject(failure('INVALID_FILE', 'extended attributes'));
   });
 
   test('is refused as soon as an entry claims an absurd size', async () => {
-    const archive = await tarOf([{ name: 'huge', pax: { size: String(2 ** 50) } }]);
+    const archive = await rootTar([{ name: 'huge', pax: { size: String(2 ** 50) } }]);
     await expect(build(archive)).rejects.toMatchObject(failure('RESOURCE_LIMIT', 'raise maxRootMiB'));
   });
 
   test('is refused when it unpacks to more than maxRootMiB', async () => {
     const archive = compress(
       'gzip',
-      await tarOfFiles({ a: Buffer.alloc(2 ** 20), b: Buffer.alloc(2 ** 20) }),
+      await rootTarOfFiles({ a: Buffer.alloc(2 ** 20), b: Buffer.alloc(2 ** 20) }),
     );
     await expect(build(archive, { maxRootMiB: 1 })).rejects.toMatchObject(failure('RESOURCE_LIMIT', '1 MiB'));
   });
@@ -162,7 +167,7 @@ describe.skipIf(escapes.skip)(escapes.title, () => {
   test('has its absolute paths and links resolved inside the root', async () => {
     const outside = writeFiles(scratch(), { victim: 'intact' });
     const files = await build(
-      await tarOf([
+      await rootTar([
         { name: `${outside}/absolute`, content: 'x' },
         { name: 'link', type: 'symlink', linkname: outside },
         { name: 'link/victim', content: 'x' },
@@ -192,7 +197,7 @@ describe.skipIf(escapes.skip)(escapes.title, () => {
     ['too long a name', [{ name: `${'x/'.repeat(5000)}x` }]],
     ['impossible owner', [{ name: 'a', pax: { uid: '-1' } }]],
   ])('is refused when an entry %s', async ([problem, entries]) => {
-    await expect(build(await tarOf(entries))).rejects.toMatchObject(failure('INVALID_FILE', problem));
+    await expect(build(await rootTar(entries))).rejects.toMatchObject(failure('INVALID_FILE', problem));
   });
 
   test('writes nothing beside its output, whatever its paths and links', async () => {
@@ -207,7 +212,7 @@ describe.skipIf(escapes.skip)(escapes.title, () => {
     let built = 0;
     const property = fc.asyncProperty(entries, async (list) => {
       const dir = join(parent, 'out');
-      await build(await tarOf(list), { dir }).then(
+      await build(await rootTar(list), { dir }).then(
         () => built++,
         (error) => expect(error.code).toBe('INVALID_FILE'),
       );
@@ -224,7 +229,7 @@ const directories = await needing('a root from a directory');
 describe.skipIf(directories.skip)(directories.title, () => {
   test('keeps owners, modes, links and odd names, and leaves the directory alone', async () => {
     const outside = writeFiles(scratch(), { private: 'host' });
-    const dir = writeFiles(scratch(), Object.fromEntries([...oddNames, 'bin/su'].map((name) => [name, 'x'])));
+    const dir = rootDirectory(Object.fromEntries([...oddNames, 'bin/su'].map((name) => [name, 'x'])));
     fs.writeFileSync(Buffer.concat([Buffer.from(`${dir}/`), Buffer.from('caf\xe9', 'latin1')]), '');
     if (process.getuid?.() === 0) fs.chownSync(join(dir, 'bin/su'), 1234, 5678);
     fs.chmodSync(join(dir, 'bin/su'), 0o4511);
@@ -255,7 +260,7 @@ describe.skipIf(directories.skip)(directories.title, () => {
   });
 
   test('holds a file of over 4 GiB, whose holes take no room', async () => {
-    const dir = writeFiles(scratch(), { large: '' });
+    const dir = rootDirectory({ large: '' });
     const blocks = 2 ** 20 + 5;
     fs.truncateSync(join(dir, 'large'), blocks * 4096);
     fs.appendFileSync(join(dir, 'large'), 'the end');
@@ -268,7 +273,7 @@ describe.skipIf(directories.skip)(directories.title, () => {
   });
 
   test('is refused when a sparse file in it is absurdly large', async () => {
-    const dir = writeFiles(scratch(), { huge: '' });
+    const dir = rootDirectory({ huge: '' });
     fs.truncateSync(join(dir, 'huge'), 2 ** 40);
     await expect(build(dir)).rejects.toMatchObject(failure('RESOURCE_LIMIT', 'maxRootMiB'));
   });

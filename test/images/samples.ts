@@ -25,6 +25,21 @@ export function tarOfFiles(files: Files): Promise<Buffer> {
   return tarOf(Object.entries(files).map(([name, content]) => ({ name, content })));
 }
 
+/** What marks any files as a root, as in the output of `docker export`. */
+export const rootMark = '.dockerenv';
+
+export function rootTar(entries: TarEntry[]): Promise<Buffer> {
+  return tarOf([...entries, { name: rootMark }]);
+}
+
+export function rootTarOfFiles(files: Files): Promise<Buffer> {
+  return tarOfFiles({ ...files, [rootMark]: '' });
+}
+
+export function inDirectory(dir: string, files: Files): Files {
+  return Object.fromEntries(Object.entries(files).map(([name, data]) => [`${dir}/${name}`, data]));
+}
+
 export function writeFiles(dir: string, files: Files): string {
   for (const [name, content] of Object.entries(files)) {
     mkdirSync(dirname(join(dir, name)), { recursive: true });
@@ -48,13 +63,14 @@ export interface SampleImage {
   architecture?: string;
 }
 
-function configOf(image: SampleImage): string {
+export function configOf(image: SampleImage): string {
   const rootfs = { type: 'layers', diff_ids: image.layers.map((layer) => `sha256:${sha256(layer)}`) };
   return JSON.stringify({
     architecture: image.architecture ?? architecture,
     os: 'linux',
     config: image.config,
     rootfs,
+    history: image.layers.map(() => ({ created: mtime })),
   });
 }
 
@@ -78,7 +94,7 @@ export function ociLayout(...images: SampleImage[]): Files {
 }
 
 /** As Docker wrote it before version 25: a layer that occurs twice is a link to the first. */
-export function dockerSave(image: SampleImage, copies = 1): Promise<Buffer> {
+export function dockerSave(image: SampleImage): Promise<Buffer> {
   const layers = image.layers.map((content, index): TarEntry => {
     const [name, first] = [`${index}/layer.tar`, image.layers.indexOf(content)];
     return first === index ? { name, content } : { name, type: 'symlink', linkname: `../${first}/layer.tar` };
@@ -87,11 +103,11 @@ export function dockerSave(image: SampleImage, copies = 1): Promise<Buffer> {
   return tarOf([
     ...layers,
     { name: 'config.json', content: configOf(image) },
-    { name: 'manifest.json', content: JSON.stringify(Array(copies).fill(manifest)) },
+    { name: 'manifest.json', content: JSON.stringify([manifest]) },
   ]);
 }
 
-function elfHeader(machine = 62): Buffer {
+export function elfHeader(machine = 62): Buffer {
   const header = Buffer.alloc(64);
   header.write('\x7fELF\x02\x01\x01', 'latin1');
   header.writeUInt16LE(machine, 18);

@@ -1,9 +1,16 @@
 import type { Command } from 'commander';
-import type { HostCheck, Installation } from '../../index.js';
+import { throwIfAborted } from '../../base/waiting.js';
+import type { DownloadProgress, HostCheck, Installation, KernelInstallation } from '../../index.js';
 import { action, type Context, examples, library } from '../context.js';
-import { exitCodes } from '../failures.js';
-import type { Paint } from '../output.js';
+import { exitCodeFor, exitCodes, reportFailure } from '../failures.js';
+import type { Output, Paint } from '../output.js';
 import { formatBytes, plain } from '../text.js';
+
+interface SetupOptions {
+  kernel: boolean;
+  kernelVersion?: string;
+  kernelSha256?: string;
+}
 
 const nameWidth = 15;
 
@@ -38,38 +45,83 @@ export function describeCheck({ name, ok, required, detail, lost, fix }: HostChe
 export function addSetup(program: Command): void {
   program
     .command('setup')
-    .description("download the official Firecracker release into this user's cache")
+    .description("download the official Firecracker release and a guest kernel into this user's cache")
     .argument('[version]', 'a release number (default: the one that vmfork is tested with)')
+    .option('--no-kernel', 'install only Firecracker')
+    .option('--kernel-version <version>', "the guest kernel's series or version (default: 6.18)")
+    .option('--kernel-sha256 <digest>', 'refuse a guest kernel that has another SHA-256')
     .addHelpText(
       'after',
       examples(
         'vmfork setup',
+        'vmfork setup --no-kernel',
         'VMFORK_FIRECRACKER_MIRROR=https://mirror.example/firecracker vmfork setup 1.16.1',
       ),
     )
-    .action(
-      action(async (context, version: string | undefined) => {
-        const installation = await install(context, version);
-        await context.output.result(installation, [plain(installation.firecracker)]);
-      }),
+    .action(action(setup));
+}
+
+async function setup(context: Context, version: string | undefined, options: SetupOptions): Promise<number> {
+  const { output, signal } = context;
+  if (!options.kernel && (options.kernelVersion ?? options.kernelSha256) !== undefined) {
+    throw new TypeError('--no-kernel cannot go with --kernel-version or --kernel-sha256.');
+  }
+  const installation = await install(context, version);
+  let [kernel, exitCode]: [KernelInstallation | undefined, number] = [undefined, 0];
+  if (options.kernel && lacksKernelMirror(process.env, options)) {
+    output.note(
+      'No guest kernel was downloaded, since only Firecracker has a mirror. Set VMFORK_KERNEL_MIRROR to get one, or pass --no-kernel.',
     );
+  } else if (options.kernel) {
+    try {
+      kernel = await installGuestKernel(context, options);
+    } catch (error) {
+      throwIfAborted(signal);
+      reportFailure(output, error, 'the guest kernel');
+      output.remark('Firecracker is ready. To do without the guest kernel, run "vmfork setup --no-kernel".');
+      exitCode = exitCodeFor(error);
+    }
+  }
+  await output.result({ ...installation, kernel }, [plain(installation.firecracker)]);
+  return exitCode;
+}
+
+/** Whoever mirrors Firecracker may be unable or unwilling to reach the official servers. */
+export function lacksKernelMirror(env: NodeJS.ProcessEnv, options: SetupOptions): boolean {
+  const isAskedFor = (options.kernelVersion ?? options.kernelSha256) !== undefined;
+  return Boolean(env.VMFORK_FIRECRACKER_MIRROR) && !env.VMFORK_KERNEL_MIRROR && !isAskedFor;
 }
 
 export async function install({ output, signal }: Context, version?: string): Promise<Installation> {
-  output.progress('Downloading Firecracker');
+  const onProgress = showDownload(output, 'Firecracker');
   const { installFirecracker } = await library();
-  const installation = await installFirecracker({
-    version,
-    signal,
-    onProgress: ({ receivedBytes, totalBytes }) => {
-      const total = totalBytes === undefined ? '' : ` of ${formatBytes(totalBytes)}`;
-      output.progress(`Downloading Firecracker: ${formatBytes(receivedBytes)}${total}`);
-    },
-  });
+  const installation = await installFirecracker({ version, signal, onProgress });
   output.endProgress();
-  const outcome = installation.downloaded
-    ? 'is installed, and its checksum is right'
-    : 'was installed already';
-  output.remark(`Firecracker ${installation.version} ${outcome}.`);
+  output.remark(`Firecracker ${installation.version} ${outcomeOf(installation)}.`);
   return installation;
+}
+
+async function installGuestKernel(
+  { output, signal }: Context,
+  { kernelVersion: version, kernelSha256: sha256 }: SetupOptions,
+): Promise<KernelInstallation> {
+  const onProgress = showDownload(output, 'the guest kernel');
+  const { installKernel } = await library();
+  const kernel = await installKernel({ version, sha256, signal, onProgress }).finally(() =>
+    output.endProgress(),
+  );
+  output.remark(`The guest kernel ${kernel.version} ${outcomeOf(kernel)}.`);
+  return kernel;
+}
+
+function showDownload(output: Output, name: string): (progress: DownloadProgress) => void {
+  output.progress(`Downloading ${name}`);
+  return ({ receivedBytes, totalBytes }) => {
+    const total = totalBytes === undefined ? '' : ` of ${formatBytes(totalBytes)}`;
+    output.progress(`Downloading ${name}: ${formatBytes(receivedBytes)}${total}`);
+  };
+}
+
+function outcomeOf({ downloaded }: { downloaded: boolean }): string {
+  return downloaded ? 'is installed, and its checksum is right' : 'was installed already';
 }

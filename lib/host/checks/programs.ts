@@ -17,7 +17,7 @@ export async function checkSandboxVersion(given: string | undefined): Promise<st
   });
   if (isAtLeast(version, oldestSandboxVersion)) return `Firecracker ${version} is new enough for them.`;
   // The cache comes after PATH, so a download alone would change nothing.
-  const fix = 'export VMFORK_FIRECRACKER="$(npx vmfork setup)"';
+  const fix = 'export VMFORK_FIRECRACKER="$(npx vmfork setup --no-kernel)"';
   throw new Problem(`They need Firecracker ${oldestSandboxVersion}, and this is ${version}.`, [fix]);
 }
 
