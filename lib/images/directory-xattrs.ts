@@ -16,9 +16,9 @@ export async function addXattrs(
   budget: Budget,
   workspace: Workspace,
 ): Promise<void> {
-  const nodes = new Map<RawPath, TreeNode>();
+  const nodes = new Map<RawPath, TreeNode>([[`./${prefix}.`, tree.root]]);
   const seen = new Set<TreeNode>();
-  for (const [path, node] of [['.', tree.root] as const, ...tree.walk()]) {
+  for (const [path, node] of tree.walk()) {
     await workspace.pace();
     if (!seen.has(node)) nodes.set(`./${prefix}${path}`, node);
     seen.add(node);
@@ -26,7 +26,7 @@ export async function addXattrs(
   const input = Readable.from(withNuls(nodes.keys()));
   const args = [
     ...['--create', '--file=-', '--format=pax', '--blocking-factor=128', '--sparse', '--numeric-owner'],
-    ...['--xattrs', '--xattrs-include=*', '--no-recursion', '--null', '--files-from=-'],
+    ...['--xattrs', '--xattrs-include=*', '--no-recursion', '--no-unquote', '--null', '--files-from=-'],
     // A file that cannot be read is reported when it is copied, and an empty one is never opened.
     '--ignore-failed-read',
   ];

@@ -51,8 +51,8 @@ describe.skipIf(skip)(title, () => {
   });
 
   test("keeps a directory source's attributes", async (context) => {
-    const dir = writeFiles(scratch(), { 'wrapper/bin/sh': '', 'wrapper/-é\n/file': 'data' });
-    linkSync(join(dir, 'wrapper/-é\n/file'), join(dir, 'wrapper/twin'));
+    const dir = writeFiles(scratch(), { 'wrapper/bin/sh': '', 'wrapper/-é\n\\t/file': 'data' });
+    linkSync(join(dir, 'wrapper/-é\n\\t/file'), join(dir, 'wrapper/twin'));
     const script = "import os, sys\nfor path in sys.argv[1:]: os.setxattr(path, 'user.note', b'\\xff\\0')";
     const { status } = spawnSync('python3', ['-c', script, 'wrapper/twin', 'wrapper/bin'], { cwd: dir });
     context.skip(status !== 0, 'the temporary directory takes no extended attributes');

@@ -1,4 +1,5 @@
 import type { Command } from 'commander';
+import { VmforkError } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
 import type { DownloadProgress, HostCheck, Installation, KernelInstallation } from '../../index.js';
 import { action, type Context, examples, library } from '../context.js';
@@ -77,8 +78,9 @@ async function setup(context: Context, version: string | undefined, options: Set
       kernel = await installGuestKernel(context, options);
     } catch (error) {
       throwIfAborted(signal);
-      reportFailure(output, error, 'the guest kernel');
-      output.remark('Firecracker is ready. To do without the guest kernel, run "vmfork setup --no-kernel".');
+      if (!(error instanceof VmforkError)) throw error;
+      const message = `${error.message} Firecracker is ready. To do without a guest kernel, run "vmfork setup --no-kernel".`;
+      reportFailure(output, new VmforkError(error.code, message, { cause: error }));
       exitCode = exitCodeFor(error);
     }
   }
