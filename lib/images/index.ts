@@ -1,6 +1,7 @@
 export { type BootFiles, type BootFilesOptions, prepareBootFiles } from './boot-files.js';
 export type { BuildProgress, SourceOptions } from './build-steps.js';
 export type { BuildCache } from './cache.js';
+export type { LayeredProgress } from './dockerfile/build.js';
 export {
   checkDockerfileOptions,
   type DockerfileOptions,
@@ -11,7 +12,6 @@ export type { ImageConfig } from './image-config.js';
 export {
   type LayeredFiles,
   type LayeredOptions,
-  type LayeredProgress,
   prepareLayeredFiles,
   type RunStep,
 } from './layered-files.js';

@@ -1,8 +1,7 @@
 import { mkdir } from 'node:fs/promises';
-import { rethrow } from '../base/errors.js';
+import { toVmforkError } from '../base/errors.js';
 import { throwIfAborted } from '../base/waiting.js';
 import {
-  type BuildProgress,
   bootArgsFor,
   checkSourceOptions,
   prepareContents,
@@ -10,26 +9,26 @@ import {
   type SourceOptions,
 } from './build-steps.js';
 import type { BuildCache } from './cache.js';
-import { checkDockerfileOptions, type DockerfileOptions } from './dockerfile/options.js';
+import type { LayeredProgress, RunCommand } from './dockerfile/build.js';
+import {
+  checkDockerfileOptions,
+  type DockerfileOptions,
+  refuseDockerfileOptions,
+} from './dockerfile/options.js';
+import { PassingRoots } from './dockerfile/passing-roots.js';
+import { isDockerfile } from './dockerfile/text.js';
 import type { FileSystem } from './ext4-writer.js';
 import type { ImageConfig } from './image-config.js';
+import type { KernelFiles } from './kernel-files.js';
 import { makeLayeredRoot } from './layered-root.js';
 import { affordableKinds, checkFitsPmem, type RootKind } from './root-devices.js';
 import { identifyRootSource } from './root-source.js';
 import { Workspace } from './workspace.js';
 
-export type LayeredProgress = BuildProgress | { step: 'dockerfile'; message: string };
-
 /** A Dockerfile's RUN. */
-export interface RunStep {
-  /** The stage so far. Its image.json has the USER, WORKDIR and ENV in force. */
+export interface RunStep extends RunCommand {
+  /** The stage so far, until the step ends. Its image.json has the USER, WORKDIR and ENV in force. */
   files: LayeredFiles;
-  argv: string[];
-  /** The ARGs in scope that no ENV overrides. */
-  envs: Record<string, string>;
-  /** Such as "Dockerfile:7". */
-  label: string;
-  layerPath: string;
 }
 
 export interface LayeredOptions extends SourceOptions, DockerfileOptions {
@@ -59,22 +58,63 @@ export async function prepareLayeredFiles(options: LayeredOptions): Promise<Laye
   checkSourceOptions(options);
   checkDockerfileOptions(options);
   throwIfAborted(options.signal);
-  return prepare(options).catch(rethrow);
+  let failure: { error: unknown } | undefined;
+  const { runStep } = options;
+  const watched = async (step: RunStep): Promise<void> => {
+    try {
+      await runStep?.(step);
+    } catch (error) {
+      failure = { error };
+      throw error;
+    }
+  };
+  return prepare({ ...options, runStep: runStep && watched }).catch((error: unknown) => {
+    // What a RUN throws names its line already, and is passed on as it is.
+    throw failure ? failure.error : toVmforkError(error);
+  });
 }
 
 async function prepare(options: LayeredOptions): Promise<LayeredFiles> {
-  const { cache } = options;
-  const source = await identifyRootSource(options.from, options.dir);
+  const { from, cache } = options;
+  const source = await identifyRootSource(from, options.dir);
+  const hasSteps = source.kind === 'archive' && (await isDockerfile(source.location));
+  if (!hasSteps) refuseDockerfileOptions(options, from);
   await mkdir(options.dir, { mode: 0o700 });
   const workspace = new Workspace(options.dir, options.signal);
-  const { kernel, initrd, supportsDax } = await prepareKernel(options, workspace, cache);
+  if (hasSteps) return fromDockerfile(options, workspace);
+  const kernel = await prepareKernel(options, workspace, cache);
   const contents = await prepareContents(options, source, workspace, cache);
   const fileSystems = await makeLayeredRoot(contents, options.maxDevices, cache, workspace);
+  return toFiles(options, kernel, contents.config, fileSystems);
+}
 
+async function fromDockerfile(options: LayeredOptions, workspace: Workspace): Promise<LayeredFiles> {
+  const { cache, maxDevices, runStep } = options;
+  const { DockerfileBuild } = await import('./dockerfile/build.js');
+  const dockerfile = await DockerfileBuild.open(options, runStep !== undefined, workspace);
+  const kernel = await prepareKernel(options, workspace, cache);
+  const roots = new PassingRoots(cache);
+  const { contents, needs } = await dockerfile.build(async (stage, command) => {
+    const fileSystems = await makeLayeredRoot(stage, maxDevices, roots, workspace);
+    await roots.keepOnly(fileSystems);
+    await runStep?.({ ...command, files: toFiles(options, kernel, stage.config, fileSystems) });
+  });
+  options.onProgress?.({ step: 'filesystem', message: 'Making the root file system' });
+  const fileSystems = await makeLayeredRoot(contents, maxDevices, roots.lasting, workspace, needs);
+  await roots.keepOnly(fileSystems);
+  return toFiles(options, kernel, contents.config, fileSystems);
+}
+
+function toFiles(
+  options: LayeredOptions,
+  { kernel, initrd, supportsDax }: KernelFiles,
+  config: ImageConfig,
+  fileSystems: readonly FileSystem[],
+): LayeredFiles {
   const sizes = fileSystems.map(({ bytes }) => bytes);
   const forced = supportsDax ? options.root : 'block';
   if (forced === 'pmem') checkFitsPmem(sizes, options.memoryMiB);
   const kinds = forced ? sizes.map(() => forced) : affordableKinds(sizes, options.memoryMiB);
   const root = fileSystems.map((fileSystem, index) => ({ ...fileSystem, kind: kinds[index] as RootKind }));
-  return { kernel, initrd, bootArgs: bootArgsFor(...kinds), config: contents.config, root };
+  return { kernel, initrd, bootArgs: bootArgsFor(...kinds), config, root };
 }

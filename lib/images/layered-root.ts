@@ -18,13 +18,14 @@ type Bundle = readonly Layer[];
 
 /**
  * Gives a root as at most `maxDevices` file systems for an overlay, the topmost first. The top is the image's
- * own, and holds the files of the smallest layers.
+ * own, and holds the files of the smallest layers. `gc` keeps the cache's entries in `alsoNeeded` while the top is in use.
  */
 export async function makeLayeredRoot(
   { tree, layers }: RootContents,
   maxDevices: number,
   cache: BuildCache,
   workspace: Workspace,
+  alsoNeeded: readonly string[] = [],
 ): Promise<FileSystem[]> {
   const bundles = bundle(await layersWorthADevice(tree, layers, workspace), maxDevices - 1);
   const trees: Tree[] = [];
@@ -37,7 +38,8 @@ export async function makeLayeredRoot(
   }
 
   // No snapshot links to a layer that was copied, and the next image on this base must still find it.
-  const needs = layers.filter(({ path }) => !below.some((used) => used.path === path)).map(({ key }) => key);
+  const copied = layers.filter(({ path }) => !below.some((used) => used.path === path));
+  const needs = [...new Set([...copied.map(({ key }) => key), ...alsoNeeded])];
   const dir = await workspace.newDirectory();
   const wanted = await topLayer(tree, trees, workspace);
   const top = await writeFileSystem(wanted, join(dir, fileSystemFile), workspace, needs.join());

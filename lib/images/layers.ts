@@ -9,7 +9,7 @@ import { blockBytes } from './data-file.js';
 import { Ext4Writer } from './ext4-writer.js';
 import { type LayerContents, readIndex, writeIndex } from './layer-index.js';
 import { readTar } from './read-tar.js';
-import { Tree } from './tree.js';
+import { type FileNode, Tree } from './tree.js';
 import type { Budget, Workspace } from './workspace.js';
 
 /** A container image's layer as a file system of its own, which does not depend on the layers below it. */
@@ -22,7 +22,9 @@ const indexFile = 'changes.gz';
 const fileNames: readonly string[] = [fileSystemFile, indexFile];
 
 /** The number must rise with any change to the index's format, or to what `standAlone` makes of an index. */
-const keyOf = (diffId: string): string => `layer1-${diffId.slice(diffId.indexOf(':') + 1)}`;
+const formatVersion = 1;
+const keyPattern = new RegExp(`^(layer|files)${formatVersion}-[0-9a-f]{64,128}$`);
+const keyOf = (diffId: string): string => `layer${formatVersion}-${diffId.slice(diffId.indexOf(':') + 1)}`;
 
 /** The layers of one build, by the digest of each one's uncompressed tar. */
 export class Layers {
@@ -36,16 +38,18 @@ export class Layers {
   }
 
   /** Whether a layer was converted before. It begins to open it, and `find` tells whether that worked. */
-  async has(diffId: string): Promise<boolean> {
-    const key = keyOf(diffId);
-    const dir = this.#opened.has(key) ? undefined : await this.#cache?.take(key, fileNames);
-    if (dir !== undefined) this.#opened.set(key, optional(this.#open(key, dir)));
-    return this.#opened.has(key);
+  has(diffId: string): Promise<boolean> {
+    return this.#has(keyOf(diffId));
   }
 
   /** Once found, a layer lasts as long as the workspace. */
-  async find(diffId: string): Promise<Layer | undefined> {
-    return (await this.has(diffId)) ? this.#opened.get(keyOf(diffId)) : undefined;
+  find(diffId: string): Promise<Layer | undefined> {
+    return this.findByKey(keyOf(diffId));
+  }
+
+  /** Gives nothing for a key that is malformed. */
+  async findByKey(key: string): Promise<Layer | undefined> {
+    return keyPattern.test(key) && (await this.#has(key)) ? this.#opened.get(key) : undefined;
   }
 
   /** Waits for those that are being opened, and forgets the damaged ones. Gives whether there were none. */
@@ -82,13 +86,46 @@ export class Layers {
     // One deep name implies over a thousand directories, and each layer stores its own.
     for (let count = tree.directoriesImplied; count > 0; count--) budget.spend(blockBytes);
     const key = keyOf(digest);
-    let layer: Layer = { key, changes, ...(await writer.finish(tree, key)) };
-    if (this.#cache) {
-      await writeIndex(join(dir, indexFile), layer);
-      const shared = await this.#cache.share(key, dir, fileNames);
-      layer = (shared !== dir && (await this.#open(key, shared))) || layer;
+    return this.#publish(dir, { key, changes, ...(await writer.finish(tree, key)) });
+  }
+
+  /** Makes a layer that has no tar. Its key is a hash of the changes and of what `read` gives for their files. */
+  async write(given: readonly Change[], read: (file: FileNode) => AsyncIterable<Buffer>): Promise<Layer> {
+    const workspace = this.#workspace;
+    const dir = await workspace.newDirectory();
+    await using writer = await Ext4Writer.create(join(dir, fileSystemFile), workspace);
+    const hash = createHash('sha256');
+    const changes: Change[] = [];
+    for (const change of given) {
+      await workspace.pace();
+      hash.update(
+        JSON.stringify(change, (name, value) => (name === 'source' || name === 'offset' ? 0 : value)),
+      );
+      if (change.kind === 'node' && change.node.type === 'file') {
+        const content = await writer.append(hashing(read(change.node), hash));
+        changes.push({ ...change, node: { ...change.node, ...content } });
+      } else changes.push(change);
     }
-    this.#opened.set(key, Promise.resolve(layer));
+    const key = `files${formatVersion}-${hash.digest('hex')}`;
+    const tree = await standAlone(changes, workspace);
+    return this.#publish(dir, { key, changes, ...(await writer.finish(tree, key)) });
+  }
+
+  async #has(key: string): Promise<boolean> {
+    const dir = this.#opened.has(key) ? undefined : await this.#cache?.take(key, fileNames);
+    if (dir !== undefined) this.#opened.set(key, optional(this.#open(key, dir)));
+    return this.#opened.has(key);
+  }
+
+  /** Gives the cache's layer instead if it has one already. */
+  async #publish(dir: string, made: Layer): Promise<Layer> {
+    let layer = made;
+    if (this.#cache) {
+      await writeIndex(join(dir, indexFile), made);
+      const shared = await this.#cache.share(made.key, dir, fileNames);
+      layer = (shared !== dir && (await this.#open(made.key, shared))) || made;
+    }
+    this.#opened.set(made.key, Promise.resolve(layer));
     return layer;
   }
 

@@ -140,6 +140,28 @@ export class Tree {
     return this.#lookUp(path, true);
   }
 
+  /** Does not follow a link at the end of the path. */
+  findUnfollowed(path: RawPath): TreeNode | undefined {
+    return this.#lookUp(path, false);
+  }
+
+  /** The copy has directories of its own, and shares all other nodes. */
+  async clone(pacer: { pace(): Promise<void> | undefined }): Promise<Tree> {
+    const root = { ...this.root };
+    const pending = [root];
+    for (let directory = pending.pop(); directory; directory = pending.pop()) {
+      const originals = directory.entries;
+      directory.entries = new Map();
+      for (const [name, { node: original }] of originals) {
+        await pacer.pace();
+        const node = original.type === 'directory' ? { ...original } : original;
+        directory.entries.set(name, { node, layer: 0 });
+        if (node.type === 'directory') pending.push(node);
+      }
+    }
+    return new Tree(root);
+  }
+
   /** A whiteout: removes what earlier layers put at the path. */
   hide(path: RawPath): void {
     const location = this.#locate(path, { create: false, followLast: false });
