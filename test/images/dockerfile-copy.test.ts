@@ -181,6 +181,8 @@ describe.skipIf(copying.skip)(copying.title, () => {
     await expect(buildProject(dir, { dir: join(dir, 'a-store') })).rejects.toMatchObject(
       failure('INVALID_FILE', 'store lies inside'),
     );
+    fs.writeFileSync(join(dir, '.dockerignore'), '*\n!**/Dockerfile');
+    expect(await pathsOf(await buildProject(dir, { dir: join(dir, 'ignored') }))).toEqual(['Dockerfile']);
   });
 
   test('refuses a file that changes between its key and its copy', async () => {

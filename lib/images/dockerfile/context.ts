@@ -53,6 +53,7 @@ export async function listContext({ dir, rules }: Context, workspace: Workspace)
     if (path === undefined || !verdict) return directory.entries;
     unread.delete(directory);
     if (onHost(path) === ownDir) {
+      if (verdict.isIgnored) return directory.entries;
       throw invalid(`The store lies inside the context, ${dir}. Move it, or list it in .dockerignore.`);
     }
     const listing = readdir(pathBytes(onHost(path)), 'latin1');

@@ -6,7 +6,7 @@ export interface Chmod {
   octal?: number;
 }
 
-const classBits: Readonly<Record<string, number>> = { u: 0o4700, g: 0o2070, o: 0o1007, a: 0o7777 };
+const classBits: Readonly<Record<string, number>> = { u: 0o4700, g: 0o2070, o: 0o7, a: 0o6777 };
 const permissionBits: Readonly<Record<string, number>> = {
   r: 0o444,
   w: 0o222,
@@ -26,22 +26,26 @@ export function parseChmod(text: string): Chmod {
   if (text.length > 100 || !clauses.every((clause) => clausePattern.test(clause))) {
     throw invalid(`${quoted(text)} is not a mode. Write --chmod=755, or --chmod=u+x,go-w.`);
   }
-  return {
-    apply: (mode, isDirectory) =>
-      clauses.reduce((now, clause) => applyClause(now, clause, isDirectory), mode),
+  const apply = (mode: number, isDirectory: boolean): number => {
+    const isExecutable = isDirectory || (mode & 0o111) !== 0;
+    return clauses.reduce((now, clause) => applyClause(now, clause, isExecutable), mode);
   };
+  return { apply };
 }
 
-function applyClause(mode: number, clause: string, isDirectory: boolean): number {
-  const classes = clause.slice(0, clause.search(/[-+=]/)) || 'a';
-  const mask = [...classes].reduce((bits, letter) => bits | (classBits[letter] as number), 0);
-  const bitsOf = (letter: string): number => {
-    if (letter === 'X') return isDirectory || mode & 0o111 ? 0o111 : 0;
-    return permissionBits[letter] ?? ((mode >> (shifts[letter] as number)) & 7) * 0o111;
-  };
+/** As on BSD, X goes by the mode before the first clause, and only a "t" touches the sticky bit. */
+function applyClause(mode: number, clause: string, isExecutable: boolean): number {
+  const classes = clause.slice(0, clause.search(/[-+=]/));
+  const own = [...(classes || 'a')].reduce((bits, letter) => bits | (classBits[letter] as number), 0);
   for (const [, operator, letters = ''] of clause.matchAll(/([-+=])(\w*)/g)) {
+    const bitsOf = (letter: string): number => {
+      if (letter === 'X') return isExecutable || operator === '-' ? 0o111 : 0;
+      return permissionBits[letter] ?? ((mode >> (shifts[letter] as number)) & 7) * 0o111;
+    };
+    const mask = own | (letters.includes('t') && own !== classBits.o ? 0o1000 : 0);
     const bits = [...letters].reduce((sum, letter) => sum | bitsOf(letter), 0) & mask;
-    mode = operator === '-' ? mode & ~bits : (operator === '=' ? mode & ~mask : mode) | bits;
+    const cleared = operator === '=' ? mask & (letters in shifts ? 0o777 : 0o7777) : 0;
+    mode = operator === '-' ? mode & ~bits : (mode & ~cleared) | bits;
   }
   return mode;
 }

@@ -156,6 +156,7 @@ function globalScope(
     [`BUILD${part}`, value],
     [`TARGET${part}`, value],
   ]);
+  // No ENV holds before the first FROM, not even the default PATH.
   const before = new Settings(
     { escapeChar, buildArgs, globals: new Map() },
     { ...emptyConfig, env: ['PATH='] },
