@@ -3,12 +3,13 @@ import * as fs from 'node:fs';
 import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { describe, expect, test } from 'vitest';
-import { buildProject, listing, pathsOf, project, textOf } from './dockerfiles.js';
+import { buildProject, listing, pathsOf, project, rootMark, textOf } from './dockerfiles.js';
 import { failure, needing, saved } from './harness.js';
 import { listOverlay } from './overlay.js';
 import { type Files, type TarEntry, tarOf } from './samples.js';
 
 const base = await tarOf([
+  rootMark,
   { name: 'etc/passwd', content: 'root:x:0:0::/:\napp:x:10:20::/:\n' },
   { name: 'etc/group', content: 'staff:x:50:\n' },
   { name: 'usr/bin', type: 'directory', mode: 0o711, uid: 3 },
@@ -62,7 +63,7 @@ describe.skipIf(copying.skip)(copying.title, () => {
     const result = await buildProject(onBase(steps, files));
     expect(await listing(result)).toMatchObject({
       ...{ plain: '40755 0/0', 'plain/e': '40750 0/0', 'plain/e/f': '100640 0/0' },
-      ...{ 'usr/bin': '40711 3/0', 'usr/bin/e': '40750 10/20', p: '44711 7/7', 'p/seven': '104711 7/7' },
+      ...{ 'usr/bin': '40711 3/0', 'usr/bin/e': '40750 10/20', p: '40711 7/7', 'p/seven': '104711 7/7' },
       ...{ q: '40755 10/50', 'q/e': '44711 10/50', 'q/e/f': '104600 10/50', unknown: '100640 0/0' },
       ...{ usr: '40755 0/0', 'usr/w': '40755 10/20', 'usr/w/x': '40755 10/20' },
     });

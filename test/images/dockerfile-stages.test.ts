@@ -4,7 +4,16 @@ import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
 import type { RunStep } from '#lib/images/index.js';
 import { collectUnused } from '#lib/store/blobs/image-cache.js';
-import { buildProject, listing, type Options, pathsOf, project, type Result, textOf } from './dockerfiles.js';
+import {
+  buildProject,
+  listing,
+  type Options,
+  pathsOf,
+  project,
+  type Result,
+  rootMark,
+  textOf,
+} from './dockerfiles.js';
 import { failure, needing, scratch } from './harness.js';
 import { serveRegistry } from './registry.js';
 import { ociLayout, type TarEntry, tarOf } from './samples.js';
@@ -16,6 +25,10 @@ const guest = ({ argv }: RunStep): TarEntry[] =>
     ...{ name, uid: 9 },
     content: `run ${runCount++}`.padEnd(name.startsWith('big') ? 256 * 1024 : 0),
   }));
+const plainRoot = (dir: string, content: string) => ({
+  [`${dir}/f`]: content,
+  [`${dir}/${rootMark.name}`]: rootMark.content,
+});
 const ran = ({ runs }: Result) => runs.map(({ argv }) => argv.at(-1));
 const entriesOf = (store: string, kind = '') =>
   fs.readdirSync(join(store, 'image-layers')).filter((key) => key.startsWith(kind));
@@ -36,10 +49,10 @@ describe.skipIf(stages.skip)(stages.title, () => {
     FROM scratch
     COPY --from=tools / /first
     COPY --from=2 --chown=1 more /
-    COPY --from=./image / /third`;
+    COPY --from=./image f /third/`;
 
   test('builds the stages that its target needs, each on files of its own', async () => {
-    const dir = project(several, { 'image/f': 'x' });
+    const dir = project(several, plainRoot('image', 'x'));
     const result = await builder()(dir);
     expect(ran(result)).toEqual(['out/tool gone', '.wh.gone', 'more']);
     expect(await pathsOf(result)).toEqual([
@@ -148,7 +161,7 @@ describe.skipIf(stages.skip)(stages.title, () => {
   test('converts a plain base once, and holds only one root at a time', async () => {
     const store = scratch();
     const steps = Array.from({ length: 12 }, (_, index) => `RUN big${index}`);
-    const dir = project(['FROM ./base', ...steps].join('\n'), { 'base/f': Buffer.alloc(2 ** 22, 'x') });
+    const dir = project(['FROM ./base', ...steps].join('\n'), plainRoot('base', 'x'.repeat(2 ** 22)));
     const [bases, earlier] = [new Set<number>(), new Set<string>()];
     const watching = (step: RunStep) => {
       const paths = step.files.root.map(({ path }) => path);
@@ -171,7 +184,7 @@ describe.skipIf(stages.skip)(stages.title, () => {
   });
 
   test('keeps the steps of all its stages through gc, for as long as its image exists', async () => {
-    const [store, snapshot, dir] = [scratch(), scratch(), project(several, { 'image/f': 'x' })];
+    const [store, snapshot, dir] = [scratch(), scratch(), project(several, plainRoot('image', 'x'))];
     const gc = () => collectUnused(join(store, 'image-layers'), scratch(), false);
     const [kept, dropped] = [await builder(store)(dir), project('FROM scratch\nRUN other')];
     for (const { path, id } of kept.root) fs.linkSync(path, join(snapshot, id));

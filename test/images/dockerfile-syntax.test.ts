@@ -9,7 +9,7 @@ import { matches, pathPattern } from '#lib/images/dockerfile/glob.js';
 import { toInstruction } from '#lib/images/dockerfile/instructions.js';
 import { readStatements } from '#lib/images/dockerfile/statements.js';
 import { checkDockerfileOptions } from '#lib/images/index.js';
-import { buildProject, project, textOf } from './dockerfiles.js';
+import { buildProject, project, rootMark, textOf } from './dockerfiles.js';
 import { failure, needing, saved, scratch } from './harness.js';
 import { architecture, ociLayout, tarOf, writeFiles } from './samples.js';
 
@@ -243,7 +243,7 @@ describe.skipIf(dockerfile.skip)(dockerfile.title, () => {
   });
 
   test('is not an archive of that name, which takes none of its options', async () => {
-    const dir = project(await tarOf([{ name: 'FROM scratch', content: 'x' }]));
+    const dir = project(await tarOf([{ name: 'FROM scratch', content: 'x' }, rootMark]));
     expect(await textOf(await buildProject(dir), 'FROM scratch')).toBe('x');
     await expect(buildProject(dir, { target: 'a' })).rejects.toThrow(/^target has no effect/);
   });

@@ -25,6 +25,9 @@ export interface Result extends LayeredFiles {
   dir: string;
 }
 
+/** What tells that a directory or tar without programs is a root. */
+export const rootMark = { name: 'etc/vmfork/image.json', content: '{}' };
+
 /** Gives the directory, which is also the context. */
 export function project(dockerfile: string | Buffer, files: Files = {}): string {
   return writeFiles(scratch(), { ...files, Dockerfile: dockerfile });

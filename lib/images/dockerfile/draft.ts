@@ -26,7 +26,7 @@ export class Draft {
   }
 
   /** With those above it. One that exists stays as it is. */
-  async makeDirectory(path: RawPath, mode = this.#chmod.octal ?? 0o755): Promise<Resolved> {
+  async makeDirectory(path: RawPath, mode = this.#chmod.forParents ?? 0o755): Promise<Resolved> {
     const real = await this.#resolve(path);
     if (real.node?.type === 'directory') return real;
     await this.#makeMissing(real.path, { mode, uid: 0, gid: 0, ...this.#owner, mtimeSeconds: now() });

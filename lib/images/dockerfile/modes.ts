@@ -3,7 +3,7 @@ import { invalid, quoted } from './place.js';
 export interface Chmod {
   apply(mode: number, isDirectory: boolean): number;
   /** Only a mode in octal also holds for the directories that lead to the destination. */
-  octal?: number;
+  forParents?: number;
 }
 
 const classBits: Readonly<Record<string, number>> = { u: 0o4700, g: 0o2070, o: 0o7, a: 0o6777 };
@@ -21,7 +21,7 @@ const clausePattern = /^[ugoa]*([-+=]([ugo]|[rwxXst]*))+$/;
 export function parseChmod(text: string): Chmod {
   if (text === '') return { apply: (mode) => mode };
   const octal = /^[0-7]+$/.test(text) ? Number.parseInt(text, 8) : undefined;
-  if (octal !== undefined && octal <= 0o7777) return { apply: () => octal, octal };
+  if (octal !== undefined && octal <= 0o7777) return { apply: () => octal, forParents: octal & 0o777 };
   const clauses = text.split(',');
   if (text.length > 100 || !clauses.every((clause) => clausePattern.test(clause))) {
     throw invalid(`${quoted(text)} is not a mode. Write --chmod=755, or --chmod=u+x,go-w.`);

@@ -50,7 +50,7 @@ export function readStatements(source: Text): { statements: Statement[]; escapeC
       if ((marker.stripsTabs ? line.replace(/^\t+/, '') : line) === marker.name) return { ...marker, body };
       body += `${line}\n`;
     }
-    const message = `The heredoc has no end. Add a line that holds only ${quoted(marker.name)}.`;
+    const message = `The heredoc has no end. Add a line that holds only ${quoted(marker.name)}, with no spaces around it.`;
     throw errorAt(place, 'INVALID_FILE', message);
   };
 
