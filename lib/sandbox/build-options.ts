@@ -69,7 +69,15 @@ export interface BuildImageOptions extends SandboxOptions, RootOptions, ServiceO
   onProgress?: (progress: ImageProgress) => void;
 }
 
-export const rootOptionNames = ['kernel', 'modules', 'root', 'maxRootMiB', ...dockerfileOptionNames] as const;
+export const rootOptionNames = [
+  'tag',
+  'kernel',
+  'modules',
+  'extraModules',
+  'root',
+  'maxRootMiB',
+  ...dockerfileOptionNames,
+] as const;
 export const defaultMemoryMiB = 512;
 export const defaultDiskMiB = 32_768;
 const maxDrives = 8;

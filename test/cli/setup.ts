@@ -49,6 +49,7 @@ export function shell({ store = 'store', env: extra = {}, uid = undefined } = {}
     HOME: home,
     VMFORK_DIR: dir,
     VMFORK_FIRECRACKER_MIRROR: 'none',
+    VMFORK_KERNEL_MIRROR: 'none',
     ...extra,
   };
   const children = [];

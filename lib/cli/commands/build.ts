@@ -29,6 +29,8 @@ interface BuildOptions extends NetworkFlags {
   drive?: string[];
   kernel?: string;
   modules?: string;
+  extraModule?: string[];
+  tag?: string;
   root?: RootKind;
   maxSize?: number;
   bootTimeout?: number;
@@ -46,6 +48,7 @@ export function addBuild(program: Command): void {
     )
     .requiredOption('--name <name>', "the image's name", parseName)
     .option('--replace', 'take the name over, once the build has succeeded')
+    .option('--tag <tag>', 'which image to take from an archive of several')
     .option('--run <script>', 'a set-up command for the shell; repeatable', collect)
     .addOption(variableOption())
     .addOption(metadataOption())
@@ -73,8 +76,12 @@ export function addBuild(program: Command): void {
       parseDisk,
     )
     .option('--drive <file[:/mount]>', 'a read-only disk that all of its VMs share; repeatable', collect)
-    .option('--kernel <file>', "a vmlinux, a vmlinuz or a Debian package (default: the host's)")
+    .option(
+      '--kernel <file>',
+      "a vmlinux, a vmlinuz or a Debian package (default: that of setup, or the host's)",
+    )
     .option('--modules <directory>', "the kernel's modules (default: found beside it)")
+    .option('--extra-module <name>', 'a further module to load, such as fuse; repeatable', collect)
     .addOption(new Option('--root <device>', 'what the root is on').choices(['pmem', 'block']));
   for (const option of networkOptions()) command.addOption(option);
   command
@@ -114,6 +121,8 @@ async function build(
   const { name, replace, vcpus, kernel, modules, root } = options;
   const info = await buildImage(host, {
     ...{ from, name, replace, vcpus, kernel, modules, root, signal },
+    tag: options.tag,
+    extraModules: options.extraModule,
     context: options.context,
     buildArgs: options.buildArg,
     target: options.target,
@@ -142,8 +151,6 @@ async function build(
   }).catch((error: Error) => {
     error.message = withFlagNames(error.message, {
       readyTimeoutMs: /service|without start/.test(error.message) ? '--ready-timeout' : '--boot-timeout',
-      buildArgs: '--build-arg',
-      noCache: '--no-cache',
       timeoutMs: '--run-timeout',
     });
     throw error;

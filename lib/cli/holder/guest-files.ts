@@ -28,7 +28,7 @@ async function reach(
   { manager, signal }: Call,
   { vm, user }: GuestPath,
 ): Promise<[GuestAccess, FileOptions]> {
-  return [await manager.guestOf(await manager.find(vm, signal), signal), { user, signal }];
+  return [await manager.guestOf(await manager.find(vm, signal), signal), { owner: user, signal }];
 }
 
 /** The entry itself, and with `deep` all that is under it. Nothing, if it is missing. */
@@ -64,11 +64,11 @@ export async function writeFile(call: Call, args: GuestPath & { mode: number }):
     const { path } = await files.write(partial, call.input(), options);
     // The agent has no request for this, and an image may have no chmod, so only a difference asks for it.
     if ((await files.getInfo(path, options)).mode !== args.mode) {
-      await commands.run(['chmod', args.mode.toString(8), path], options);
+      await commands.run(['chmod', args.mode.toString(8), path], { user: args.user, signal: call.signal });
     }
     await files.rename(path, args.path, options);
   } catch (error) {
-    await files.remove(partial, { user: args.user }).catch(reporting("removing a guest's partial file"));
+    await files.remove(partial, { owner: args.user }).catch(reporting("removing a guest's partial file"));
     throw error;
   }
 }
@@ -81,12 +81,13 @@ export async function makeEntry(
   const [{ files, commands }, options] = await reach(call, args);
   if (args.target !== undefined) {
     const { path: parent } = await files.getInfo(posix.dirname(args.path), options);
-    await commands.run(
-      ['ln', '-sfnT', '--', args.target, posix.join(parent, posix.basename(args.path))],
-      options,
-    );
+    await commands.run(['ln', '-sfnT', '--', args.target, posix.join(parent, posix.basename(args.path))], {
+      user: args.user,
+      signal: call.signal,
+    });
   } else if (await files.makeDir(args.path, options)) {
     const { path, mode } = await files.getInfo(args.path, options);
-    if (mode !== args.mode) await commands.run(['chmod', args.mode.toString(8), path], options);
+    if (mode !== args.mode)
+      await commands.run(['chmod', args.mode.toString(8), path], { user: args.user, signal: call.signal });
   }
 }
