@@ -17,6 +17,8 @@ const trees = [
       ['host'],
       ['index.ts'],
       ['sandbox'],
+      ['daemon'],
+      ['e2b'],
       ['cli'],
     ],
     pattern: /(?:from|import)\s*\(?'(\.[^']+)'/g,
