@@ -1,8 +1,9 @@
 // node scripts/api-report.mjs [--check]
-// Writes api/*.api.md from the compiled declarations, or checks that they are current.
-import { readFileSync } from 'node:fs';
+// Writes api/*.api.md from the compiled declarations and api/openapi.json from the daemon's schemas, or checks that they are current.
+import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { CompilerState, Extractor, ExtractorConfig } from '@microsoft/api-extractor';
+import { describeApi } from '../dist/daemon/api/openapi.js';
 import { fail, root } from './commands.mjs';
 
 const isCheck = process.argv.includes('--check');
@@ -17,7 +18,15 @@ const compilerState = CompilerState.create(configs[0], {
 });
 
 const results = configs.map((config) => Extractor.invoke(config, { compilerState, localBuild: !isCheck }));
-if (isCheck && results.some((result) => result.apiReportChanged)) {
+const [openApiPath, openApi] = [
+  join(root, 'api/openapi.json'),
+  `${JSON.stringify(describeApi(), undefined, 2)}\n`,
+];
+if (!isCheck) writeFileSync(openApiPath, openApi);
+if (
+  readFileSync(openApiPath, 'utf8') !== openApi ||
+  (isCheck && results.some((result) => result.apiReportChanged))
+) {
   fail('the public API differs from api/. Run "npm run api", and review the change.');
 }
 if (!results.every((result) => result.succeeded)) fail('the declarations have the errors above.');

@@ -25,6 +25,12 @@ export function report(during: string, error: unknown): void {
   if (errors.hasSubscribers) errors.publish({ during, error: toVmforkError(error) } satisfies ErrorMessage);
 }
 
+/** For a message of the channel `vmfork:error`. */
+export function describeDiagnostic(message: unknown): string {
+  const { during, error } = message as ErrorMessage;
+  return `${during}: ${error.message}`;
+}
+
 /** For `.catch()`, where the work goes on without what failed. */
 export function reporting(during: string): (error: unknown) => undefined {
   return (error) => void report(during, error);

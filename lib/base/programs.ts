@@ -14,3 +14,8 @@ export function programPath(name: string): string {
   const built = join(packageRoot, 'build', 'Release', name);
   return !existsSync(built) && existsSync(prebuilt) ? prebuilt : built;
 }
+
+/** `description` is what a Firecracker binary says of itself. */
+export function isSimulator(description: string): boolean {
+  return /simulat/i.test(description);
+}

@@ -1,7 +1,7 @@
 import { Semaphore, throwIfAborted } from '../base/waiting.js';
+import { labelOf, type Named } from '../daemon/names.js';
 import type { Context } from './context.js';
 import { exitCodeFor, reportFailure } from './failures.js';
-import { labelOf, type Named } from './names.js';
 
 const atOnce = 16;
 

@@ -2,11 +2,12 @@ import { subscribe } from 'node:diagnostics_channel';
 import { setMaxListeners } from 'node:events';
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
+import { describeDiagnostic } from '../base/diagnostics.js';
 import { throwIfAborted } from '../base/waiting.js';
 import type { Store } from '../index.js';
 import { defaultStoreDir } from '../store/layout.js';
 import { simulator } from '../testing/index.js';
-import { describeDiagnostic, exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
+import { exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
 import { Output } from './output.js';
 
 /** What every command is given. */
@@ -29,7 +30,7 @@ interface GlobalOptions {
 
 const endingSignals = ['SIGINT', 'SIGTERM', 'SIGHUP'] as const;
 
-/** Loading it takes longer than most calls to the holder, so only the commands that need it do. */
+/** Loading it takes longer than most calls to the daemon, so only the commands that need it do. */
 export function library(): Promise<typeof import('../index.js')> {
   return import('../index.js');
 }
@@ -89,9 +90,4 @@ export async function openStore({ dir, signal }: Context): Promise<Store> {
   const { Store } = await library();
   throwIfAborted(signal);
   return Store.open({ dir });
-}
-
-/** `description` is what a binary says of itself. */
-export function isSimulator(description: string): boolean {
-  return /simulat/i.test(description);
 }

@@ -1,6 +1,5 @@
 import { constants } from 'node:os';
 import { inspect } from 'node:util';
-import type { ErrorMessage } from '../base/diagnostics.js';
 import { toVmforkError, VmforkError, type VmforkErrorCode } from '../base/errors.js';
 import { withFlagNames } from './flag-names.js';
 import type { Output } from './output.js';
@@ -66,10 +65,4 @@ export function reportFailure(output: Output, error: unknown, subject?: string):
   const text = `vmfork: ${subject === undefined ? '' : `${subject}: `}${failure.message}${code}`;
   output.note(output.isJson ? JSON.stringify({ error: { ...failure, subject } }) : text);
   if (process.env.VMFORK_DEBUG) output.note(inspect(error));
-}
-
-/** For a message of the channel `vmfork:error`. */
-export function describeDiagnostic(message: unknown): string {
-  const { during, error } = message as ErrorMessage;
-  return `${during}: ${error.message}`;
 }

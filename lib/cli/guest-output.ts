@@ -1,5 +1,5 @@
 // Three ways to show what a guest's command prints.
-import type { StreamName } from './holder/channel.js';
+import type { StreamName } from './guest-command.js';
 import type { Output } from './output.js';
 import { displayable, plain } from './text.js';
 

@@ -1,7 +1,7 @@
 // Options that several commands share.
 import { Option } from 'commander';
+import type { ArgsOf } from '../daemon/client.js';
 import type { MemoryMode, Metadata, NetworkOptions } from '../index.js';
-import type { ChildArgs } from './holder/starts.js';
 import {
   collect,
   collectMetadata,
@@ -61,7 +61,7 @@ export function childOptions(): Option[] {
   ];
 }
 
-export function toChildArgs(flags: ChildFlags): ChildArgs {
+export function toChildArgs(flags: ChildFlags): Omit<ArgsOf<'fork'>, 'vm' | 'strategy'> {
   const { count, name, meta: metadata, memoryMode: memory, env: envs, lifetime: lifetimeMs } = flags;
   return { count, name, metadata, memory, envs, lifetimeMs, network: toNetwork(flags) };
 }

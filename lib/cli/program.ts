@@ -1,19 +1,22 @@
 import { Command, CommanderError, Option } from 'commander';
+import { version } from '../base/version.js';
 import { addBench } from './commands/bench.js';
 import { addBuild } from './commands/build.js';
 import { addLogs, addSend } from './commands/console.js';
 import { addCopy } from './commands/copy.js';
 import { addDemo } from './commands/demo.js';
 import { addExec } from './commands/exec.js';
+import { addForward } from './commands/forward.js';
 import { addDoctor, addSetup } from './commands/host.js';
+import { addInspect, addMeta, addStats } from './commands/inspect.js';
+import { addList } from './commands/list.js';
 import { addSnapshot } from './commands/snapshot.js';
 import { addFork, addStart } from './commands/start.js';
 import { addTree } from './commands/tree.js';
-import { addKill, addList, addRollback, addSuspend } from './commands/vms.js';
+import { addKill, addRollback, addSuspend } from './commands/vms.js';
 import { examples } from './context.js';
 import { exitCodes } from './failures.js';
 import { plainLines } from './text.js';
-import { version } from './version.js';
 
 /** Runs one command, and gives the exit code. */
 export async function runProgram(args: readonly string[]): Promise<number> {
@@ -57,10 +60,21 @@ export function buildProgram(args: readonly string[]): Command {
     ),
   );
   program.commandsGroup('VMs:');
-  for (const add of [addStart, addFork, addList, addSuspend, addRollback, addKill]) add(program);
+  for (const add of [
+    addStart,
+    addFork,
+    addList,
+    addInspect,
+    addStats,
+    addMeta,
+    addSuspend,
+    addRollback,
+    addKill,
+  ])
+    add(program);
   program.commandsGroup('Guests:');
   addExec(program, args);
-  for (const add of [addCopy, addLogs, addSend]) add(program);
+  for (const add of [addCopy, addForward, addLogs, addSend]) add(program);
   program.commandsGroup('The store:');
   for (const add of [addBuild, addSnapshot, addTree]) add(program);
   program.commandsGroup('This machine:');

@@ -7,8 +7,6 @@ const byteUnits = ['B', 'KiB', 'MiB', 'GiB', 'TiB'];
 const maxValueLength = 40;
 const maxKeys = 6;
 
-let collator: Intl.Collator | undefined;
-
 function escapeCharacter(character: string): string {
   return `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
 }
@@ -35,17 +33,6 @@ export function toJson(value: unknown, indent?: number): string {
 export function shorten(text: string, length: number): string {
   const characters = [...text];
   return characters.length <= length ? text : `${characters.slice(0, length - 1).join('')}…`;
-}
-
-/** Such as `vm-3fa85f64`, which commands accept as a prefix. */
-export function shortId(id: string): string {
-  return id.replace(/^(\w+-[0-9a-f]{8})[0-9a-f]{8}$/, '$1');
-}
-
-/** Puts `try-2` before `try-10`. */
-export function byName(a: { name: string | null }, b: { name: string | null }): number {
-  collator ??= new Intl.Collator('en', { numeric: true });
-  return collator.compare(a.name ?? '', b.name ?? '');
 }
 
 export function counted(count: number, one: string, many = `${one}s`): string {

@@ -182,7 +182,7 @@ function lost(cause: unknown, { signal }: WaitOptions): Error {
   if (signal?.aborted) return abortError(signal);
   return new VmforkError(
     'CLOSED',
-    "vmfork's daemon is not there, or ended in the middle of this request. Its log may say why.",
+    "vmfork's daemon is not there, or broke off this request. Its log may say why.",
     { cause },
   );
 }

@@ -2,7 +2,7 @@ import { EventEmitter } from 'node:events';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { defaultRequestTimeoutMs } from '../base/api-connection.js';
-import { checkInteger, checkOptions, checkText } from '../base/arguments.js';
+import { checkBoolean, checkInteger, checkOptions, checkText } from '../base/arguments.js';
 import { closedError, rethrow } from '../base/errors.js';
 import { native } from '../base/native.js';
 import { isolated, throwIfAborted, type WaitOptions } from '../base/waiting.js';
@@ -63,6 +63,8 @@ export interface HostOptions extends WaitOptions {
   shieldParents?: boolean | 'strict';
   /** Runs every VM under Firecracker's jailer. It needs root. */
   jailer?: boolean | JailerOptions;
+  /** Gives each VM without `limits` of its own the memory, processors and threads that its size needs. */
+  limits?: boolean;
   /** How writable drives are forked. Default: `auto`, which serves them where FUSE is to be had. */
   disks?: DiskMode | 'auto';
   /** The budget for cached flat memory files. Default: 8 GiB. */
@@ -95,6 +97,7 @@ const optionNames = [
   'concurrency',
   'shieldParents',
   'jailer',
+  'limits',
   'disks',
   'cacheBytes',
   'minFreeMiB',
@@ -146,6 +149,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
       pool: checkInteger('pool', options.pool ?? 16, 0, maxChildren),
       concurrency: checkInteger('concurrency', options.concurrency ?? defaultConcurrency(), 1, maxChildren),
       shieldParents: checkShielding(options.shieldParents ?? true),
+      limits: checkBoolean('limits', options.limits ?? false),
       disks: checkDiskMode(options.disks ?? 'auto'),
       setAsideMiB: checkInteger(
         'setAsideMiB',

@@ -29,6 +29,8 @@ export class CommandProcess extends AttachedCommand {
     this.#exit = reader.follow(stdout, stderr);
     this.#exit
       .catch((error: Error) => {
+        // After a time-out that the guest has confirmed, both streams are whole, and their reader is to get them.
+        if (reader.exit) return;
         this.stdout.destroy(error);
         this.stderr.destroy(error);
       })

@@ -41,6 +41,11 @@ export interface CommandStartOptions extends LaunchOptions, OutputOptions {
   stdin?: boolean | string | Uint8Array;
 }
 
+export interface SpawnOptions extends LaunchOptions {
+  /** False gives it no input. Default: true. */
+  stdin?: boolean;
+}
+
 export interface CommandConnectOptions extends FollowOptions, OutputOptions {}
 
 export interface CommandListOptions extends RequestOptions {
@@ -102,8 +107,9 @@ export class Commands {
   }
 
   /** Starts a command with byte streams for stdin, stdout and stderr. */
-  async spawn(cmd: CommandLine, options: LaunchOptions = {}): Promise<CommandProcess> {
-    const opening = starting(options, [], { ...commandFields(cmd), stdin: true });
+  async spawn(cmd: CommandLine, options: SpawnOptions = {}): Promise<CommandProcess> {
+    const opening = starting(options, ['stdin'], commandFields(cmd));
+    opening.fields = { ...opening.fields, stdin: checkBoolean('stdin', options.stdin ?? true) };
     return new CommandProcess(await CommandReader.open(this.#client.session, opening));
   }
 

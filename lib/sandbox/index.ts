@@ -33,6 +33,7 @@ export type {
   Commands,
   OutputOptions,
   ProcessInfo,
+  SpawnOptions,
 } from './commands.js';
 export {
   type EntryInfo,

@@ -74,8 +74,11 @@ function checkRecipe({ bootArgs, mounts, service, volatile }: Recipe): Recipe {
   };
 }
 
+export function labelsOf(snapshot: Snapshot): Metadata | undefined {
+  return (snapshot.state.machine as { labels?: Metadata } | null)?.labels;
+}
+
 /** Throws unless the snapshot is a sandbox's. */
 export function labelOf(snapshot: Snapshot): Label {
-  const machine = snapshot.state.machine as { labels?: Metadata } | null;
-  return readLabel(machine?.labels, `The snapshot ${JSON.stringify(snapshot.name ?? snapshot.id)}`);
+  return readLabel(labelsOf(snapshot), `The snapshot ${JSON.stringify(snapshot.name ?? snapshot.id)}`);
 }

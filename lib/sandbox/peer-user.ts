@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises';
 import type { Socket } from 'node:net';
-import { unless } from '../base/errors.js';
+import { unless, VmforkError } from '../base/errors.js';
 import { ended } from '../base/waiting.js';
 
 /** The kernel lists its sockets page by page, and can skip one while others come and go. */
@@ -8,8 +8,16 @@ const attempts = 3;
 let lastReading: Promise<unknown> = Promise.resolve();
 let nextReading: Promise<string> | undefined;
 
-/** Who opened the other end of a connection over IPv4 loopback. Nobody, once that end is closed. */
-export async function peerUser({
+/** Refuses a connection over IPv4 loopback that neither this user nor root has opened. */
+export async function checkPeerIsOwner(socket: Socket): Promise<void> {
+  const user = await peerUser(socket);
+  if (user === 0 || user === process.geteuid?.()) return;
+  const whose = user === undefined ? 'had closed before its user was known' : `is user ${user}'s`;
+  throw new VmforkError('PERMISSION_DENIED', `A connection was refused, since it ${whose}.`, { user });
+}
+
+/** Who opened the other end. Nobody, once that end is closed. */
+async function peerUser({
   remoteAddress,
   remotePort,
   localAddress,

@@ -3,11 +3,11 @@ import { type AddressInfo, createServer, type Server, type Socket } from 'node:n
 import { finished, pipeline } from 'node:stream/promises';
 import { checkInteger } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
-import { rethrow, unless, VmforkError } from '../base/errors.js';
+import { rethrow, unless } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import { optional } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
-import { peerUser } from './peer-user.js';
+import { checkPeerIsOwner } from './peer-user.js';
 
 const loopback = '127.0.0.1';
 /** For each port. A connection can hold a frame's body in each direction. */
@@ -72,11 +72,7 @@ export class PortForwarder implements AsyncDisposable {
   async #forward(socket: Socket, port: number, signal: AbortSignal): Promise<void> {
     // If it breaks before there is a tunnel, the pipelines get that failure.
     optional(finished(socket));
-    const user = await peerUser(socket);
-    if (user !== 0 && user !== process.geteuid?.()) {
-      const whose = user === undefined ? 'had closed before its user was known' : `is user ${user}'s`;
-      throw new VmforkError('PERMISSION_DENIED', `A connection was refused, since it ${whose}.`, { user });
-    }
+    await checkPeerIsOwner(socket);
     const tunnel = await this.#client.connectPort(port, { signal });
     try {
       await Promise.all([pipeline(socket, tunnel, { signal }), pipeline(tunnel, socket, { signal })]);

@@ -1,3 +1,4 @@
+import type { Duplex } from 'node:stream';
 import { checkOptions, wrongType } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import {
@@ -25,7 +26,7 @@ import { type Prepare, prepareAll, prepareEach } from './children.js';
 import { Commands } from './commands.js';
 import { Files } from './files.js';
 import { checkSandboxSupport } from './firecracker-version.js';
-import { hasLabel, labelOf } from './label.js';
+import { hasLabel, labelOf, labelsOf } from './label.js';
 import { readMetrics, type SandboxMetrics } from './metrics.js';
 import {
   checkMachine,
@@ -111,9 +112,9 @@ export class Sandbox implements AsyncDisposable {
     });
   }
 
-  /** Whether a VM descends from an image, so that `Sandbox.from` can take it on. */
-  static isSandbox(vm: Vm): boolean {
-    return hasLabel(checkVm(vm).labels);
+  /** Whether a VM or a snapshot descends from an image, so that `from` or `restore` takes it. */
+  static isSandbox(subject: Vm | Snapshot): boolean {
+    return hasLabel(subject instanceof Snapshot ? labelsOf(subject) : checkVm(subject).labels);
   }
 
   /**
@@ -201,6 +202,11 @@ export class Sandbox implements AsyncDisposable {
   /** An address such as `127.0.0.1:41234` that leads this user to a port in the guest, even without a network. */
   getHost(port: number): Promise<string> {
     return this.#ports.getHost(port);
+  }
+
+  /** One connection to a port of the guest's localhost. It can be half closed. */
+  connectPort(port: number, options: RequestOptions = {}): Promise<Duplex> {
+    return this.#client.connectPort(port, options);
   }
 
   /** Open commands wait for `resume()`. New requests are refused until then. */

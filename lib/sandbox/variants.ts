@@ -6,7 +6,7 @@ import type { Host, Snapshot, Vm } from '../index.js';
 import { closedNetwork } from '../network/index.js';
 import { fromJson, type VmSpec } from '../vm/spec.js';
 import { bootGuest } from './guest.js';
-import { labelOf, type Recipe } from './label.js';
+import { labelOf, labelsOf, type Recipe } from './label.js';
 import { startService, stopProcesses } from './service.js';
 import { VmClient } from './vm-client.js';
 
@@ -77,7 +77,7 @@ async function findVariant(
 ): Promise<Snapshot | undefined> {
   const found = await host.snapshots.get(name, { signal }).catch(unless('NOT_FOUND'));
   if (!found) return undefined;
-  const { variantOf } = (found.state.machine as { labels?: { variantOf?: string } } | null)?.labels ?? {};
+  const variantOf = labelsOf(found)?.variantOf;
   if (variantOf === image.id) return found;
   await found.close();
   if (variantOf !== undefined) return undefined;

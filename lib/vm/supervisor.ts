@@ -3,6 +3,7 @@ import { toVmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import { abortable, optional, Semaphore, throwIfAborted } from '../base/waiting.js';
 import { type DiskMode, DiskProvider, type Disks } from '../disks/index.js';
+import type { Limits } from '../firecracker/cgroups.js';
 import type { Shielding } from '../firecracker/cpu-shield.js';
 import { ProcessPool } from '../firecracker/pool.js';
 import type { FirecrackerProcess } from '../firecracker/process.js';
@@ -19,7 +20,13 @@ export interface SupervisorSettings {
   concurrency: number;
   shieldParents: Shielding;
   setAsideMiB: number;
+  limits: boolean;
   disks: DiskMode | 'auto';
+}
+
+/** Beside its guest, Firecracker has a thread for devices, page tables, and the buffers of its disks. */
+function limitsFor({ memoryMiB, vcpus }: VmSpec): Limits {
+  return { cpus: vcpus + 1, memoryMiB: memoryMiB + Math.ceil(memoryMiB / 32) + 128, processes: vcpus + 64 };
 }
 
 /** Owns the Firecracker processes of one host: it starts them, bounds them, and ends them. */
@@ -38,6 +45,7 @@ export class Supervisor {
   readonly saves = new Scope('host');
   /** All other work, which closing aborts. */
   readonly calls = new Scope('host');
+  readonly #limitsAll: boolean;
   readonly #runs = new Set<Run>();
   #abilities: Promise<Abilities> | undefined;
 
@@ -50,6 +58,7 @@ export class Supervisor {
     this.origin = origin;
     this.admission = admission;
     this.shieldParents = settings.shieldParents;
+    this.#limitsAll = settings.limits;
     this.pool = new ProcessPool(context, settings.pool, () => admission.hasSpareRoom());
     this.drains = new Drains(settings.setAsideMiB);
     const { scratchDir, jailer, requestTimeoutMs } = context;
@@ -74,7 +83,8 @@ export class Supervisor {
     return abortable(this.#abilities, signal);
   }
 
-  processSpecOf({ network, limits }: VmSpec, disks: Disks): ProcessSpec {
+  processSpecOf(spec: VmSpec, disks: Disks): ProcessSpec {
+    const { network, limits = this.#limitsAll ? limitsFor(spec) : undefined } = spec;
     return { network, limits, outside: disks.outside(this.context.jailer !== undefined) };
   }
 

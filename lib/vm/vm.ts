@@ -390,7 +390,7 @@ export class Vm implements AsyncDisposable {
     return this.close();
   }
 
-  /** @internal For the end of a sandbox's lifetime. Like `close`, it spares a VM whose suspension is under way. */
+  /** Kills the VM with the cause `lifetime`. Like `close`, it spares one that is suspended. */
   async expire(): Promise<void> {
     await this.#turns.run(() => {
       this.#hasExpired = this.#phase === 'alive' && !this.#run.intent;

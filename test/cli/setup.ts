@@ -5,8 +5,7 @@ import { tmpdir } from 'node:os';
 import { delimiter, join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished } from 'vitest';
-import { connectUnix } from '#lib/base/unix-socket.js';
-import { Channel } from '#lib/cli/holder/channel.js';
+import { DaemonClient } from '#lib/daemon/client.js';
 
 export const main = fileURLToPath(new URL('../../dist/cli/main.js', import.meta.url));
 export const eventually = (read) => expect.poll(read, { timeout: 100_000, interval: 25 });
@@ -29,14 +28,11 @@ export function isAlive(pid) {
 }
 
 export async function holderOf(dir) {
-  const socket = await connectUnix(join(dir, 'holder/socket')).catch(() => {});
-  const channel = socket && new Channel(socket);
-  const [hello] = (await channel?.receive()) ?? [];
-  channel?.close();
-  return hello?.pid;
+  using client = new DaemonClient(join(dir, 'holder/socket'));
+  return (await client.call('health', {}, { signal: AbortSignal.timeout(30_000) }).catch(() => {}))?.pid;
 }
 
-/** A user's shell with a home and a store of its own. Its holder is ended with the test. */
+/** A user's shell with a home and a store of its own. Its daemon is ended with the test. */
 export function shell({ store = 'store', env: extra = {}, uid = undefined } = {}) {
   const home = realpathSync(mkdtempSync(join(tmpdir(), 'vmfork-cli-')));
   if (uid !== undefined) chmodSync(home, 0o777);

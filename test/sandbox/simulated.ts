@@ -31,14 +31,19 @@ export async function simulatedGuests() {
   return guests;
 }
 
-export async function simulatedSandbox(options = {}) {
-  const guests = await simulatedGuests();
-  const dir = join(await makeDirectory(), 'store');
-  const host = await Host.open({ dir, firecracker: guests.binary, pool: 0 });
-  onTestFinished(() => host.close());
+/** Keeps a snapshot named "image" that passes for a sandbox's. */
+export async function storeImage(dir, firecracker) {
+  await using host = await Host.open({ dir, firecracker, pool: 0 });
   const labels = toLabels({ envs: {}, settings: {}, positions: [] });
   const vm = await host.boot({ ...probeGuest, memoryMiB: 16, vsock: true, labels });
   await (await vm.snapshot({ name: 'image' })).close();
-  await vm.kill();
+}
+
+export async function simulatedSandbox(options = {}) {
+  const guests = await simulatedGuests();
+  const dir = join(await makeDirectory(), 'store');
+  await storeImage(dir, guests.binary);
+  const host = await Host.open({ dir, firecracker: guests.binary, pool: 0 });
+  onTestFinished(() => host.close());
   return { host, guests, box: await Sandbox.create(host, 'image', options) };
 }

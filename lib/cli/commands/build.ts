@@ -1,8 +1,9 @@
 import { type Command, Option } from 'commander';
 import { VmforkError } from '../../base/errors.js';
+import { isSimulator } from '../../base/programs.js';
 import type { Metadata } from '../../index.js';
 import type { ImageDrive, RootKind } from '../../sandbox/index.js';
-import { action, type Context, examples, isSimulator, library } from '../context.js';
+import { action, type Context, examples, library } from '../context.js';
 import { withFlagNames } from '../flag-names.js';
 import { metadataOption, type NetworkFlags, networkOptions, toNetwork, variableOption } from '../options.js';
 import { displayable, formatBytes } from '../text.js';
@@ -106,7 +107,7 @@ export function addBuild(program: Command): void {
     .action(action(build));
 }
 
-/** The guest lives only as long as the command, so no holder is needed. */
+/** The guest lives only as long as the command, so no daemon is needed. */
 async function build(
   { dir, firecracker, output, signal }: Context,
   from: string,

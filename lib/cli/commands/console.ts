@@ -1,7 +1,8 @@
 import { StringDecoder } from 'node:string_decoder';
 import type { Command } from 'commander';
+import { abortable } from '../../base/waiting.js';
 import { action, type Context, examples } from '../context.js';
-import { call } from '../holder/client.js';
+import { call, converse } from '../daemon.js';
 import { displayable, toJson } from '../text.js';
 
 export function addLogs(program: Command): void {
@@ -23,7 +24,10 @@ export function addSend(program: Command): void {
     .addHelpText('after', examples('vmfork send box -- uname -a', 'vmfork logs box'))
     .action(
       action(async (context, vm: string, words: string[]) => {
-        await context.output.result(await call(context, 'send', { vm, text: `${words.join(' ')}\n` }), []);
+        await context.output.result(
+          await call(context, 'writeConsole', { vm, text: `${words.join(' ')}\n` }),
+          [],
+        );
       }),
     );
 }
@@ -38,6 +42,12 @@ async function logs(context: Context, vm: string, { follow }: { follow?: boolean
     if (!follow) all += text;
     else if (text) await output.write(`${toJson({ text })}\n`);
   };
-  const { id } = await call(context, 'logs', { vm, follow }, { onOutput });
+  let id = '';
+  await converse(context, async (client, options) => {
+    for await (const event of await client.events('readConsole', { vm, follow }, options)) {
+      if ('id' in event) id = event.id;
+      else await abortable(onOutput(Buffer.from(event.output, 'base64')), context.signal);
+    }
+  });
   if (!follow) await output.result({ id, text: all + decoder.end() }, []);
 }

@@ -1,13 +1,13 @@
 import { stat } from 'node:fs/promises';
 import { type Command, Option } from 'commander';
 import { unless, VmforkError } from '../../base/errors.js';
+import { type Named, pickOne } from '../../daemon/names.js';
 import { attemptEach } from '../batch.js';
 import { action, type Context, examples } from '../context.js';
 import { download } from '../copy/download.js';
 import { Tally } from '../copy/tally.js';
 import { upload } from '../copy/upload.js';
-import { call } from '../holder/client.js';
-import { type Named, pickOne } from '../names.js';
+import { call } from '../daemon.js';
 import { parseBytes } from '../values.js';
 
 interface CopyOptions {
@@ -62,7 +62,7 @@ async function copy(context: Context, paths: string[], { user, maxSize }: CopyOp
   const targets: Target[] = to ? await select(context, to) : [];
   for (const source of remote) targets.push(pickOne(source.vm, await select(context, source), 'VM'));
   const { done, reportFailures } = await attemptEach(context, targets, ({ id, path }) => {
-    const there = { vm: id, path, user };
+    const there = { vm: id, path, owner: user };
     return to ? upload(context, sources, there, tally) : download(context, there, destination, tally);
   });
   if (done.length > 0) await context.output.result({ files: tally.files, bytes: tally.bytes }, []);
@@ -70,7 +70,7 @@ async function copy(context: Context, paths: string[], { user, maxSize }: CopyOp
 }
 
 async function select(context: Context, { vm, path }: { vm: string; path: string }): Promise<Target[]> {
-  return (await call(context, 'select', { words: [vm] })).map(({ id, name }) => ({ id, name, path }));
+  return (await call(context, 'listVms', { select: [vm] })).map(({ id, name }) => ({ id, name, path }));
 }
 
 /** As for scp, a colon counts only before the first slash. */

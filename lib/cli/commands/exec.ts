@@ -3,13 +3,14 @@ import { type Command, Option } from 'commander';
 import widthOf from 'fast-string-width';
 import { hasCode, VmforkError } from '../../base/errors.js';
 import { throwIfAborted } from '../../base/waiting.js';
+import { whyNotRunning } from '../../daemon/inventory.js';
+import { labelOf, type Named } from '../../daemon/names.js';
 import type { CommandExit, PtySize } from '../../sandbox/index.js';
 import { action, type Context, examples } from '../context.js';
+import { call } from '../daemon.js';
 import { exitCodes, reportFailure, toFailure } from '../failures.js';
+import { type Launch, runInGuest } from '../guest-command.js';
 import { Collected, type GuestOutput, Passed, Prefixed } from '../guest-output.js';
-import { call } from '../holder/client.js';
-import type { ExecArgs } from '../holder/guest-streams.js';
-import { labelOf, type Named } from '../names.js';
 import { variableOption } from '../options.js';
 import { pad, plain } from '../text.js';
 import { parseDuration } from '../values.js';
@@ -24,7 +25,6 @@ interface ExecOptions {
   timeout?: number;
 }
 
-type Launch = Omit<ExecArgs, 'vm'>;
 type Outcome = Named & CommandExit & { error?: unknown };
 
 const dashesHint = "Put -- before the guest's command, as in: vmfork exec box -- ls -l";
@@ -73,12 +73,16 @@ async function exec(
   const [named, cmd] = split(args, words, options);
   const { env: envs, workdir: cwd, user, timeout: timeoutMs } = options;
   const launch = { cmd, envs, cwd, user, timeoutMs };
-  const vms = await call(context, 'select', { words: named, running: true }).catch((error: Error) => {
+  const vms = await call(context, 'listVms', { select: named }).catch((error: Error) => {
     // In "exec box sh -c ls", the -c was meant for sh.
     if (hasCode(error, 'NOT_FOUND') && named.length > 1 && !args.includes('--'))
       error.message += ` ${dashesHint}`;
     throw error;
   });
+  const [first] = vms;
+  const isUsable = (vm: (typeof vms)[number]): unknown =>
+    vm.state === 'running' || vm.interrupted || vm.wakesOnRequest;
+  if (first && !vms.some(isUsable)) throw whyNotRunning(first);
   try {
     if (!options.tty) {
       // A pattern's output has one form, however many VMs it matches today.
@@ -131,12 +135,10 @@ async function runInAll(
         ? new Passed(output)
         : new Prefixed(output, label);
     const input = source && copyOf(source);
-    const exit = await call(
-      context,
-      'exec',
-      { ...launch, vm: id },
-      { input, onOutput: (bytes, stream) => sink.write(bytes, stream) },
-    )
+    const exit = await runInGuest(context, id, launch, {
+      input,
+      onOutput: (bytes, stream) => sink.write(bytes, stream),
+    })
       .catch((error) => ({ exitCode: exitCodeOfLaunch(error), error }))
       .finally(() => input?.destroy());
     return { id, name, ...exit, ...(await sink.end()) };
@@ -186,10 +188,10 @@ async function runOnTerminal(
   const isRaw = hasInput && stdin.isTTY;
   let failure: unknown;
   if (isRaw) stdin.setRawMode(true);
-  const exit = await call(
+  const exit = await runInGuest(
     context,
-    'exec',
-    { ...launch, vm: id, terminal: size() },
+    id,
+    { ...launch, terminal: size() },
     {
       input: hasInput ? copyOf(stdin) : undefined,
       onOutput: (bytes) => context.output.write(bytes),

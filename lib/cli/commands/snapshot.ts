@@ -1,13 +1,21 @@
 import { Argument, type Command } from 'commander';
 import { unless } from '../../base/errors.js';
+import {
+  labelOf,
+  type Named,
+  pickSnapshot,
+  pickSnapshots,
+  preferringLatest,
+  shortId,
+  withFormer,
+} from '../../daemon/names.js';
 import type { ByteRange, Metadata, SnapshotInfo, Store, Strategy } from '../../index.js';
 import { attemptEach, forEach } from '../batch.js';
 import { action, type Context, examples, openStore } from '../context.js';
+import { call } from '../daemon.js';
 import { exitCodes } from '../failures.js';
-import { call } from '../holder/client.js';
-import { labelOf, type Named, pickSnapshot, pickSnapshots, preferringLatest, withFormer } from '../names.js';
 import { metadataOption, strategyOption } from '../options.js';
-import { counted, formatAge, formatBytes, formatMetadata, plain, shortId, table } from '../text.js';
+import { counted, formatAge, formatBytes, formatMetadata, plain, table } from '../text.js';
 import { parseDuration, parseName } from '../values.js';
 import { addExport, addImport, reportKept } from './transfer.js';
 

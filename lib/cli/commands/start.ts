@@ -1,14 +1,15 @@
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
 import { flattenError, hasCode, VmforkError } from '../../base/errors.js';
-import type { BootOptions, DriveOptions, Strategy } from '../../index.js';
+import type { ArgsOf, ResultOf } from '../../daemon/client.js';
+import type { Binary } from '../../daemon/hosts.js';
+import { endedError, listEveryVm, type VmEntry } from '../../daemon/inventory.js';
+import { labelOf, type Named, pickAll, withFormer } from '../../daemon/names.js';
+import type { DriveOptions, Strategy } from '../../index.js';
 import { probeGuest } from '../../testing/index.js';
 import { forEach } from '../batch.js';
 import { action, type Context, examples, openStore } from '../context.js';
-import { call } from '../holder/client.js';
-import type { Binary, Started } from '../holder/starts.js';
-import { endedError, listEveryVm, type VmEntry } from '../inventory.js';
-import { labelOf, type Named, pickAll, withFormer } from '../names.js';
+import { call } from '../daemon.js';
 import {
   type ChildFlags,
   childOptions,
@@ -109,7 +110,13 @@ async function start(context: Context, words: string[], options: StartOptions): 
     const { memory, lifetimeMs } = toChildArgs(options);
     return forEach(context, sources, 'Waking', async ({ id, notSuspended }) => {
       if (notSuspended) throw cannotWake(notSuspended);
-      return call(context, 'wake', { binary, id, memory, lifetimeMs });
+      const { woken: _woken, ...vm } = await call(
+        context,
+        'wake',
+        { vm: id, memory, lifetimeMs },
+        { binary },
+      );
+      return vm;
     });
   }
   if (sources.some(({ id }) => id !== snapshot.id)) {
@@ -118,13 +125,17 @@ async function start(context: Context, words: string[], options: StartOptions): 
   context.output.progress(`Starting from ${labelOf(snapshot)}`);
   return report(
     context,
-    await call(context, 'restore', {
-      ...toChildArgs(options),
-      binary,
-      from: snapshot.name ?? snapshot.id,
-      memoryMiB: options.memory,
-      vcpus: options.vcpus,
-    }),
+    await call(
+      context,
+      'restore',
+      {
+        ...toChildArgs(options),
+        from: snapshot.name ?? snapshot.id,
+        memoryMiB: options.memory,
+        vcpus: options.vcpus,
+      },
+      { binary },
+    ),
   );
 }
 
@@ -136,7 +147,7 @@ async function boot(context: Context, options: StartOptions): Promise<void> {
     kernel === undefined
       ? probeGuest
       : { kernel: resolve(kernel), initrd: initrd && resolve(initrd), bootArgs, ready };
-  const machine: BootOptions = {
+  const machine: ArgsOf<'boot'> = {
     ...guest,
     name: options.name,
     metadata: options.meta,
@@ -148,7 +159,7 @@ async function boot(context: Context, options: StartOptions): Promise<void> {
   };
   context.output.progress('Booting');
   try {
-    const started = await call(context, 'boot', { binary: await findBinary(context), options: machine });
+    const started = await call(context, 'boot', machine, { binary: await findBinary(context) });
     await report(context, started, kernel === undefined ? ' with the probe guest' : '');
   } catch (error) {
     if (kernel === undefined && hasCode(error, 'FIRECRACKER_NOT_FOUND', 'KVM_UNAVAILABLE')) {
@@ -210,7 +221,7 @@ function cannotWake(vm: VmEntry): Error {
   return new VmforkError('INVALID_STATE', message);
 }
 
-async function report({ output }: Context, started: Started, guest = ''): Promise<void> {
+async function report({ output }: Context, started: ResultOf<'fork'>, guest = ''): Promise<void> {
   const { vms, strategy, timings, fallback } = started;
   await output.result(
     started,
@@ -219,10 +230,10 @@ async function report({ output }: Context, started: Started, guest = ''): Promis
   const [first, last] = [vms[0], vms.at(-1)].map((vm) => vm && labelOf(vm));
   const range = vms[0]?.name ? ` (${first} to ${last})` : '';
   const who = vms.length === 1 ? first : `${counted(vms.length, 'VM')}${range}`;
-  const time = timings ? ` in ${formatMs(timings.totalMs)}` : '';
+  const time = timings ? ` in ${formatMs(timings.totalMs as number)}` : '';
   const pause =
     strategy && timings
-      ? `, with a ${strategy} capture that paused the parent for ${formatMs(timings.pauseMs)}`
+      ? `, with a ${strategy} capture that paused the parent for ${formatMs(timings.pauseMs as number)}`
       : '';
   output.remark(`Started ${who}${guest}${time}${pause}${vms[0]?.simulated ? ' (simulated)' : ''}.`);
   if (fallback) output.remark(fallback);

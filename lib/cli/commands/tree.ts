@@ -1,8 +1,8 @@
 import { type Command, Option } from 'commander';
+import { listEveryVm } from '../../daemon/inventory.js';
+import { pickAll } from '../../daemon/names.js';
 import type { LineageRecord, Store } from '../../index.js';
 import { action, type Context, examples, openStore } from '../context.js';
-import { listEveryVm } from '../inventory.js';
-import { pickAll } from '../names.js';
 import { drawForTerminal, drawGraphviz, drawMermaid } from '../tree/draw.js';
 import { loadTrees, outline, type TreeNode } from '../tree/outline.js';
 import { integerFrom } from '../values.js';

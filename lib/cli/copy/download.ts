@@ -3,8 +3,8 @@ import { dirname, join, posix } from 'node:path';
 import { hasCode, unless, VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
 import type { Context } from '../context.js';
-import { call } from '../holder/client.js';
-import type { GuestEntry, GuestPath } from '../holder/guest-files.js';
+import { call, converse } from '../daemon.js';
+import { entryAt, type GuestEntry, type GuestPath } from './guest-path.js';
 import type { Tally } from './tally.js';
 
 /**
@@ -12,34 +12,38 @@ import type { Tally } from './tally.js';
  * tree, so nothing is written through a link, and set-id bits are dropped.
  */
 export async function download(context: Context, from: GuestPath, to: string, tally: Tally): Promise<void> {
-  const [top, ...below] = await call(context, 'listFiles', { ...from, deep: true });
+  const top = await entryAt(context, from);
   if (!top) throw new VmforkError('FILE_NOT_FOUND', `There is no ${from.path} in the guest. Check the path.`);
+  const isDirectory = top.type === 'dir';
+  const below = isDirectory
+    ? await call(context, 'listFiles', { ...from, path: top.path, depth: 2 ** 11 })
+    : [];
   const existing = await stat(to).catch(unless('ENOENT', 'ENOTDIR'));
   const receive = (path: string, file: string, flags: string, mode?: number): Promise<void> =>
     receiveFile(context, { ...from, path }, { file, flags, mode }, tally);
-  const copyFile = ({ path, mode, target }: GuestEntry, file: string): Promise<void> =>
+  const copyFile = ({ path, mode, symlinkTarget: target }: GuestEntry, file: string): Promise<void> =>
     replace(file, (partial) => receive(path, partial, 'wx', target === undefined ? mode & 0o777 : 0o666));
 
   const isInto = existing ? existing.isDirectory() : to.endsWith('/');
   if (isInto) await mkdir(to, { recursive: true });
   const name = posix.basename(from.path).replace(/^(\.\.|~)$/, '.');
   // A device or a pipe, such as /dev/stdout, cannot be replaced.
-  if (existing && !isInto && !existing.isFile() && !top.isDirectory) return receive(top.path, to, 'w');
+  if (existing && !isInto && !existing.isFile() && !isDirectory) return receive(top.path, to, 'w');
   const given = existing ? await realpath(to) : to;
   const root = isInto ? join(given, name) : given;
-  if (!top.isDirectory) return copyFile(top, root);
+  if (!isDirectory) return copyFile(top, root);
 
   const made = new Set([top.path]);
-  await makeDirectory(root, top.target === undefined ? top.mode : 0o777);
+  await makeDirectory(root, top.symlinkTarget === undefined ? top.mode : 0o777);
   for (const entry of below) {
     if (!made.has(posix.dirname(entry.path)) || made.has(entry.path)) {
       const message = `The guest listed ${entry.path}, which is in no directory of ${top.path}. Do not trust it.`;
       throw new VmforkError('GUEST_PROTOCOL', message);
     }
     const path = join(root, posix.relative(top.path, entry.path));
-    const { target } = entry;
+    const { symlinkTarget: target } = entry;
     if (target !== undefined) await replace(path, (partial) => symlink(target, partial));
-    else if (entry.isDirectory) await makeDirectory(path, entry.mode).then(() => made.add(entry.path));
+    else if (entry.type === 'dir') await makeDirectory(path, entry.mode).then(() => made.add(entry.path));
     else {
       await copyFile(entry, path).catch((error) => {
         if (!hasCode(error, 'INVALID_FILE')) throw error;
@@ -56,11 +60,13 @@ async function receiveFile(
   tally: Tally,
 ): Promise<void> {
   const handle = await open(file, flags, mode);
-  const onOutput = async (bytes: Buffer): Promise<void> => {
-    tally.add(bytes.length);
-    await handle.writeFile(bytes);
-  };
-  await call(context, 'readFile', from, { onOutput }).finally(() => handle.close());
+  await converse(context, async (client, options) => {
+    // An abort cuts the connection, since bytes have no place for an answer.
+    for await (const bytes of await client.readFile(from, { ...options, signal: context.signal })) {
+      tally.add(bytes.length);
+      await handle.writeFile(bytes);
+    }
+  }).finally(() => handle.close());
   tally.files++;
 }
 

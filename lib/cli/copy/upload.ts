@@ -3,8 +3,8 @@ import { lstat, readdir, readlink, stat } from 'node:fs/promises';
 import { basename, join, posix } from 'node:path';
 import { VmforkError } from '../../base/errors.js';
 import type { Context } from '../context.js';
-import { call } from '../holder/client.js';
-import type { GuestPath } from '../holder/guest-files.js';
+import { call } from '../daemon.js';
+import { entryAt, type GuestPath } from './guest-path.js';
 import type { Tally } from './tally.js';
 
 /** Copies files and trees of the host's into a guest, to where `cp -r` would put them. */
@@ -15,8 +15,8 @@ export async function upload(
   tally: Tally,
 ): Promise<void> {
   const found = await Promise.all(sources.map(async (source) => [source, await stat(source)] as const));
-  const [existing] = await call(context, 'listFiles', to);
-  const isInto = existing ? existing.isDirectory : sources.length > 1 || to.path.endsWith('/');
+  const existing = await entryAt(context, to);
+  const isInto = existing ? existing.type === 'dir' : sources.length > 1 || to.path.endsWith('/');
   if (!isInto && (sources.length > 1 || (existing && found[0]?.[1].isDirectory()))) {
     throw new VmforkError('INVALID_FILE', `${to.path} in the guest is not a directory. Name one that is.`);
   }
@@ -24,9 +24,9 @@ export async function upload(
   const copy = async (source: string, status: Stats, path: string, isNamed: boolean): Promise<void> => {
     const entry = { ...to, path, mode: status.mode & 0o777 };
     if (status.isSymbolicLink()) {
-      await call(context, 'makeEntry', { ...entry, target: await readlink(source) });
+      await call(context, 'makeLink', { ...to, path, target: await readlink(source) });
     } else if (status.isDirectory()) {
-      await call(context, 'makeEntry', entry);
+      await call(context, 'makeDir', entry);
       for (const name of await readdir(source)) {
         // Not join(), which would drop a ".." that follows a link.
         const inner = `${source}/${name}`;

@@ -1,6 +1,7 @@
 import { unless } from '../../base/errors.js';
+import { byName, shortId } from '../../daemon/names.js';
 import type { LineageReference, LineageTree, SnapshotInfo, Store, SuspendedVm } from '../../index.js';
-import { byName, formatBytes, formatMetadata, formatMs, plain, shorten, shortId } from '../text.js';
+import { formatBytes, formatMetadata, formatMs, plain, shorten } from '../text.js';
 
 export interface Sizes {
   memoryBytes: number;

@@ -49,3 +49,8 @@ export function statusOf({ error: { code, details } }: Failure): number {
   if (code === 'SYSTEM_ERROR' && details?.systemCode !== undefined) return 422;
   return Number(Object.entries(statuses).find(([, codes]) => codes.includes(code as never))?.[0] ?? 500);
 }
+
+export function otherVersion(client: string, daemon: { version: string; pid: number | string }): VmforkError {
+  const message = `This is vmfork ${client}, and the store's daemon is ${daemon.version}. Run "kill ${daemon.pid}", which suspends its VMs, and then "vmfork start --all".`;
+  return new VmforkError('UNSUPPORTED_VERSION', message);
+}

@@ -10,12 +10,16 @@ export interface Schema {
   result: z.ZodType;
 }
 
+type Partly<Shape extends z.ZodRawShape> = { [Name in keyof Shape]: z.ZodOptional<Shape[Name]> };
+
 /** The second set of arguments is optional. */
-function args<Required extends z.ZodRawShape, Optional extends z.ZodRawShape = Record<never, never>>(
-  required: Required,
-  optional: Optional = {} as Optional,
-): z.ZodObject<Required & { [Name in keyof Optional]: z.ZodOptional<Optional[Name]> }, z.core.$strict> {
-  return z.strictObject({ ...required, ...z.object(optional).partial().shape }) as never;
+function args<Needed extends z.ZodRawShape>(needed: Needed): z.ZodObject<Needed, z.core.$strict>;
+function args<Needed extends z.ZodRawShape, Optional extends z.ZodRawShape>(
+  needed: Needed,
+  optional: Optional,
+): z.ZodObject<Needed & Partly<Optional>, z.core.$strict>;
+function args(needed: z.ZodRawShape, optional: z.ZodRawShape = {}): z.ZodObject {
+  return z.strictObject({ ...needed, ...z.object(optional).partial().shape });
 }
 
 const vm = v.name.describe('An id, a name, or the start of an id.');

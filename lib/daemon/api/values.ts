@@ -1,6 +1,6 @@
 // What the daemon's requests and replies are made of. The library checks the finer points of each option.
 import { z } from 'zod';
-import type { Metadata } from '../../index.js';
+import type { Metadata, Origin } from '../../index.js';
 
 export const text = z.string().min(1).max(4096);
 export const name = z.string().min(1).max(255);
@@ -136,7 +136,10 @@ export const snapshotInfo = z
     createdAt: time.nullable(),
     keptAt: time.nullable(),
     metadata,
-    origin: z.unknown(),
+    origin: z.unknown().describe('The Firecracker, kernel and processor that took it.') as z.ZodType<
+      Origin,
+      Origin
+    >,
     memoryBytes: count,
     ownBytes: count,
     sharedBytes: count,

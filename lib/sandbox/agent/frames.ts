@@ -1,4 +1,4 @@
-// Two big-endian 32-bit lengths, a JSON header and a body of bytes. The agent and the holder both speak this.
+// Two big-endian 32-bit lengths, a JSON header and a body of bytes.
 
 export interface Frame {
   header: Buffer;

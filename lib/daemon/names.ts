@@ -1,7 +1,6 @@
-// Finds what a word on the command line stands for: an id, a name, the start of an id, or a pattern of names.
+// Finds what a client's word stands for: an id, a name, the start of an id, or a pattern of names.
 import { hasCode, VmforkError } from '../base/errors.js';
 import type { SnapshotInfo } from '../index.js';
-import { byName, shortId } from './text.js';
 
 export interface Named {
   id: string;
@@ -19,6 +18,19 @@ type Kind = keyof typeof listedBy;
 /** Fewer digits than this, without `vm-` or `snap-`, are more likely a mistyped name than part of an id. */
 const minBareDigits = 4;
 const maxListed = 5;
+
+let collator: Intl.Collator | undefined;
+
+/** Such as `vm-3fa85f64`, which commands accept as a prefix. */
+export function shortId(id: string): string {
+  return id.replace(/^(\w+-[0-9a-f]{8})[0-9a-f]{8}$/, '$1');
+}
+
+/** Puts `try-2` before `try-10`. */
+export function byName(a: { name: string | null }, b: { name: string | null }): number {
+  collator ??= new Intl.Collator('en', { numeric: true });
+  return collator.compare(a.name ?? '', b.name ?? '');
+}
 
 export function labelOf({ id, name }: { id: string; name?: string | null }): string {
   return name && name !== id ? name : shortId(id);
@@ -127,7 +139,7 @@ function startsId({ id }: Named, word: string): boolean {
 }
 
 /** In the pattern, `*` stands for any text. */
-function fits(name: string, pattern: string): boolean {
+export function fits(name: string, pattern: string): boolean {
   const [first = '', ...middle] = pattern.split('*');
   const last = middle.pop() ?? '';
   if (!name.startsWith(first)) return false;

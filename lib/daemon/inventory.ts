@@ -1,30 +1,12 @@
 import { VmforkError } from '../base/errors.js';
 import { abortable } from '../base/waiting.js';
-import type { LineageRecord, Metadata, Store, WaitOptions } from '../index.js';
-import { labelOf, type Named, preferringLatest } from './names.js';
-import { byName } from './text.js';
+import type { LineageRecord, Store, SuspendedVm, WaitOptions } from '../index.js';
+import type { ResultOf } from './api/schemas.js';
+import { byName, labelOf, preferringLatest } from './names.js';
 
 /** What only the process that runs a VM knows of it. */
-export interface HeldVm extends Named {
-  /** Firecracker's. */
-  pid: number | undefined;
-  holderPid: number;
-  memoryMiB: number;
-  vcpus: number;
-  sandbox: boolean;
-  simulated: boolean;
-}
-
-export interface VmEntry extends Named, Partial<Omit<HeldVm, keyof Named>> {
-  /** `running`, `suspended`, `elsewhere` if another program runs it, or else how it ended. */
-  state: string;
-  createdAt: string;
-  endedAt?: string;
-  error?: string;
-  /** The snapshot that its first run started from. */
-  from: string | null;
-  metadata: Metadata;
-}
+export type HeldVm = ResultOf<'boot'>['vms'][number];
+export type VmEntry = ResultOf<'getVm'>;
 
 /** Oldest first. The store knows which runs still have a live process, so this is true after a crash too. */
 export async function listVms(
@@ -48,23 +30,33 @@ export async function listVms(
     for (const [id, history] of await Promise.all([...ids].map(load))) histories.set(id, history);
   }
 
-  const entries = [...histories].map(([id, history]): VmEntry => {
-    const [first, last, asleep] = [history[0], history.at(-1), suspended.get(id)];
-    const common = {
-      id,
-      name: asleep?.name ?? last?.name ?? null,
-      createdAt: first?.createdAt ?? asleep?.suspendedAt ?? new Date().toISOString(),
-      from: first?.parent ?? null,
-      metadata: Object.fromEntries(history.flatMap(({ metadata }) => Object.entries(metadata))),
-    };
-    if (here.has(id)) return { ...common, ...here.get(id), state: 'running' };
-    if (asleep) return { ...common, state: 'suspended', memoryMiB: asleep.memoryBytes / 2 ** 20 };
-    if (!last?.ended) return { ...common, state: 'elsewhere' };
-    const { reason, at, error } = last.ended;
-    // A suspension that is no longer in the store was discarded.
-    return { ...common, state: reason === 'suspended' ? 'killed' : reason, endedAt: at, error };
-  });
+  const entries = [...histories].map(([id, history]) =>
+    toEntry(id, history, here.get(id), suspended.get(id)),
+  );
   return inOrder(entries.filter(({ endedAt }) => ended || !endedAt));
+}
+
+/** `history` is the VM's runs, oldest first. */
+export function toEntry(
+  id: string,
+  history: readonly LineageRecord[],
+  held?: HeldVm,
+  asleep?: SuspendedVm,
+): VmEntry {
+  const [first, last] = [history[0], history.at(-1)];
+  const common = {
+    id,
+    name: asleep?.name ?? last?.name ?? null,
+    createdAt: first?.createdAt ?? asleep?.suspendedAt ?? new Date().toISOString(),
+    from: first?.parent ?? null,
+    metadata: Object.fromEntries(history.flatMap(({ metadata }) => Object.entries(metadata))),
+  };
+  if (held) return { ...common, ...held, state: 'running' };
+  if (asleep) return { ...common, state: 'suspended', memoryMiB: asleep.memoryBytes / 2 ** 20 };
+  if (!last?.ended) return { ...common, state: 'elsewhere' };
+  const { reason, at, error } = last.ended;
+  // A suspension that is no longer in the store was discarded.
+  return { ...common, state: reason === 'suspended' ? 'killed' : reason, endedAt: at, error };
 }
 
 /** Every VM that the store remembers. A name belongs to one of them. */
@@ -75,6 +67,16 @@ export async function listEveryVm(store: Store, signal: AbortSignal): Promise<Vm
 export function endedError(vm: VmEntry): VmforkError {
   const message = `${labelOf(vm)} has ended (${vm.error ?? vm.state}). Start another with "vmfork start".`;
   return new VmforkError('NOT_FOUND', message);
+}
+
+export function whyNotRunning(entry: VmEntry): VmforkError {
+  if (entry.state === 'running') return endedError({ ...entry, state: 'just now' });
+  if (entry.endedAt) return endedError(entry);
+  const message =
+    entry.state === 'suspended'
+      ? `${labelOf(entry)} is suspended. Wake it with "vmfork start ${entry.id}".`
+      : `${labelOf(entry)} runs in another program, and only that can use it.`;
+  return new VmforkError('INVALID_STATE', message, { vm: entry.id, state: entry.state });
 }
 
 /** The children of one fork are recorded as each starts, which is not the order of their names. */

@@ -1,11 +1,11 @@
 import { appendFileSync, renameSync, statSync } from 'node:fs';
-import { holderPaths } from './paths.js';
+import { daemonPaths } from './paths.js';
 
 const maxBytes = 2 ** 20;
 
 /** For what no command is there to hear. A full log becomes `log.old`. */
 export function log(store: string, text: string): void {
-  const path = holderPaths(store).log;
+  const path = daemonPaths(store).log;
   try {
     if ((statSync(path, { throwIfNoEntry: false })?.size ?? 0) > maxBytes) renameSync(path, `${path}.old`);
     appendFileSync(path, `${new Date().toISOString()} ${text}\n`);

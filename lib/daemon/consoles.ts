@@ -1,13 +1,13 @@
 import { EventEmitter, once } from 'node:events';
 import { mkdir, readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { reporting } from '../../base/diagnostics.js';
-import { hasCode, rethrow } from '../../base/errors.js';
-import type { Vm } from '../../index.js';
+import { reporting } from '../base/diagnostics.js';
+import { hasCode, rethrow } from '../base/errors.js';
+import type { Vm } from '../index.js';
 
 const maxKept = 100;
 
-/** Keeps the last output of VMs that were suspended or ended by themselves, since the holder may leave with them. */
+/** Keeps the last output of VMs that were suspended or ended by themselves, since the daemon may leave with them. */
 export class Consoles {
   readonly #dir: string;
   readonly #closings = new EventEmitter().setMaxListeners(0);

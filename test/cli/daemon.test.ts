@@ -13,12 +13,13 @@ import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { probeGuest } from 'vmfork/testing';
 import { connectUnix } from '#lib/base/unix-socket.js';
-import { Channel } from '#lib/cli/holder/channel.js';
+import { DaemonClient } from '#lib/daemon/client.js';
+import { encodeFrame } from '#lib/sandbox/agent/frames.js';
 import { serve } from '../sandbox/agent/setup.js';
 import { faultySimulator } from '../vm/setup.js';
 import { eventually, holderOf, isAlive, shell, withProbe } from './setup.js';
 
-test('commands that race share one holder, which leaves with its last VM', async () => {
+test('commands that race share one daemon, which leaves with its last VM', async () => {
   const { dir, ok, json } = shell({ store: `long ${'x'.repeat(200)}` });
   const started = await Promise.all([1, 2, 3].map(() => json('--simulator', 'start', '-m', '16')));
   const holders = [...new Set(started.map(({ vms }) => vms[0].holderPid))];
@@ -29,7 +30,7 @@ test('commands that race share one holder, which leaves with its last VM', async
   expect(existsSync(join(dir, 'holder/socket'))).toBe(false);
 });
 
-test('commands that only read the store need no Firecracker, and start no holder', async () => {
+test('commands that only read the store need no Firecracker, and start no daemon', async () => {
   const { dir, json } = shell({ env: { VMFORK_FIRECRACKER: '/missing/firecracker' } });
   expect(await Promise.all([json('ls'), json('tree'), json('snapshot', 'ls')])).toEqual([[], [], []]);
   expect(existsSync(join(dir, 'holder'))).toBe(false);
@@ -79,13 +80,18 @@ test('a VM that hangs does not keep SIGTERM from saving the others, and its loss
   expect(readFileSync(join(dir, 'holder/log'), 'utf8')).toContain(`suspending ${hung.id}, which is lost`);
 });
 
-test('a frame beyond the limits ends its connection, and not the holder', async () => {
+test('bytes that are not HTTP end their connection, and not the daemon', async () => {
   const { dir, states } = await withProbe();
   const socket = await connectUnix(join(dir, 'holder/socket'));
   socket.resume().write(Buffer.alloc(8, 0xff));
   await once(socket, 'close');
   expect(await states()).toEqual(['box running']);
-  expect(readFileSync(join(dir, 'holder/log'), 'utf8')).toContain('a frame claims');
+});
+
+test('a client of another release is told how to replace the daemon', async () => {
+  const { dir, box } = await withProbe();
+  using client = new DaemonClient(join(dir, 'holder/socket'), { 'vmfork-version': '9.9.9' });
+  await expect(client.call('kill', { vm: box.id })).rejects.toThrow(`Run "kill ${box.holderPid}"`);
 });
 
 test('after a crash no VM is left, ls says so, and what was saved still starts', async () => {
@@ -100,7 +106,7 @@ test('after a crash no VM is left, ls says so, and what was saved still starts',
     stderr: expect.stringContaining('ended unexpectedly'),
   });
   await eventually(() => [box.holderPid, box.pid].some(isAlive)).toBe(false);
-  expect((await run(['ls'])).stderr).toContain('The last holder died');
+  expect((await run(['ls'])).stderr).toContain('The last daemon died');
   await eventually(() => states('--all')).toEqual(['box lost', 'asleep suspended']);
   await ok('start', 'asleep');
   expect(await states()).toEqual(['asleep running']);
@@ -133,7 +139,7 @@ test('Ctrl-C during a fork leaves all of the children or none, and says which', 
   await ok('fork', 'box');
 });
 
-test('a holder that can no longer be found leaves, and saves its VMs if the store is still there', async () => {
+test('a daemon that can no longer be found leaves, and saves its VMs if the store is still there', async () => {
   const [kept, removed] = await Promise.all([withProbe(), withProbe()]);
   rmSync(join(kept.dir, 'holder/socket'));
   rmSync(removed.dir, { recursive: true, maxRetries: 5 });
@@ -150,14 +156,14 @@ test('a socket that others could reach is not used', async () => {
   await fails(5, /mode 700/, 'fork', 'box');
 });
 
-test('a holder of another version is not talked to', async () => {
+test('a process of 0.1.0 on the socket is not talked to', async () => {
   const { dir, ok, fails } = shell();
   await ok('ls');
   const hello = { type: 'hello', version: '0.0.1', pid: process.pid };
-  const socket = await serve((connection) => new Channel(connection).send(hello));
+  const socket = await serve((connection) => connection.write(encodeFrame(hello)));
   mkdirSync(join(dir, 'holder'), 0o700);
   symlinkSync(socket, join(dir, 'holder/socket'));
-  await fails(5, new RegExp(`is 0\\.0\\.1\\. Run "kill ${process.pid}"`), 'kill', '--all');
+  await fails(5, new RegExp(`earlier release\\. Run "kill ${process.pid}"`), 'kill', '--all');
 });
 
 function vmsUnder(holder) {
