@@ -79,6 +79,9 @@ async function prepare(options: LayeredOptions): Promise<LayeredFiles> {
   const source = await identifyRootSource(from, options.dir);
   const hasSteps = source.kind === 'archive' && (await isDockerfile(source.location));
   if (!hasSteps) refuseDockerfileOptions(options, from);
+  else if ('tag' in options && options.tag !== undefined) {
+    throw new TypeError(`tag has no effect, because ${from} is a Dockerfile. Choose a stage with target.`);
+  }
   await mkdir(options.dir, { mode: 0o700 });
   const workspace = new Workspace(options.dir, options.signal);
   if (hasSteps) return fromDockerfile(options, workspace);
