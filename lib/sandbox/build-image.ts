@@ -81,8 +81,8 @@ async function build(
   onProgress?.({ step: 'snapshot', message: `Keeping the image as ${name}` });
   // Otherwise each sandbox would write the same pages to its own disk.
   if (options.diskMiB !== 0) await agent.sync({ signal, requestTimeoutMs: 0 });
-  await using kernel = await toSharedFile(root.kernel, dir, signal).catch(rethrow);
-  await using initrd = await toSharedFile(root.initrd, dir, signal).catch(rethrow);
+  const kernel = await identifiedCopy(root.kernel, dir, signal).catch(rethrow);
+  const initrd = await identifiedCopy(root.initrd, dir, signal).catch(rethrow);
   await using snapshot = await vm.snapshot({ name, metadata, replace, files: { kernel, initrd }, signal });
   return await snapshot.info();
 }
@@ -156,10 +156,14 @@ async function findVolatile(agent: VmClient, options: BuildImageOptions): Promis
 }
 
 /** It is named by its contents, so that the store keeps it once for all images. */
-async function toSharedFile(path: string, dir: string, signal: AbortSignal | undefined): Promise<SharedFile> {
+async function identifiedCopy(
+  path: string,
+  dir: string,
+  signal: AbortSignal | undefined,
+): Promise<{ path: string; id: string }> {
   const copy = join(dir, newId('file'));
   await cloneFile(path, copy, signal);
   const hash = createHash('sha256');
   for await (const chunk of createReadStream(copy, { highWaterMark: 2 ** 20 })) hash.update(chunk);
-  return new SharedFile(copy, hash.digest('hex').slice(0, 32));
+  return { path: copy, id: hash.digest('hex').slice(0, 32) };
 }

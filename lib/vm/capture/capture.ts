@@ -3,7 +3,7 @@ import { reporting, reportTiming } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
 import { newId } from '../../base/ids.js';
 import { throwIfAborted, type WaitOptions } from '../../base/waiting.js';
-import { DiskCaptures, type DiskClone } from '../../disks/index.js';
+import { DiskCaptures, type DiskClone, Disks, linkedDisk } from '../../disks/index.js';
 import { SavedState, type SharedFile, type Snapshot } from '../../store/index.js';
 import type { Run } from '../run.js';
 import { toJson } from '../spec.js';
@@ -40,8 +40,8 @@ export interface CapturePlan extends CaptureOptions {
   staysPaused?: boolean;
   /** For a VM whose next run goes on with the same disks. */
   withoutDisks?: boolean;
-  /** Kept beside the drives, and not passed on to descendants. */
-  files?: Readonly<Record<string, SharedFile>>;
+  /** Files that never change, to keep beside the drives. Descendants do not get them. */
+  files?: Readonly<Record<string, { path: string; id: string }>>;
   /** Awaited as late as can be, since it may stop the guest's processes. */
   beforePause?: () => Promise<void>;
 }
@@ -72,6 +72,8 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
   await waitForRoom(run, supervisor, signal);
   await run.disks.checkNotReplaced();
   const { files, linked } = await run.disks.describeReadOnly();
+  await using extras = plan.files && (await linkFiles(plan.files, store.scratchDir));
+  for (const { drive, shared } of extras?.list ?? []) files[drive.id] = shared as SharedFile;
   await using disks = await DiskCaptures.prepare(plan.withoutDisks ? [] : run.disks.list, signal);
   using vmstate = run.vmm.newFile(newId('vmstate'));
   const trial = strategy === 'live' ? await supervisor.abilities(signal) : {};
@@ -95,7 +97,7 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     vmstate: readVmstate(vmstate.ours),
     machine: toJson(run.spec),
     origin: { ...origin, ...run.origin },
-    files: { ...files, ...plan.files },
+    files,
     disks: await disks.images(),
     linked,
   });
@@ -113,6 +115,14 @@ async function captureOnce(run: Run, supervisor: Supervisor, plan: CapturePlan):
     timings,
     disks: disks.describe(result.disks),
   };
+}
+
+function linkFiles(files: NonNullable<CapturePlan['files']>, scratchDir: string): Promise<Disks> {
+  return Disks.gather(
+    Object.entries(files).map(([name, { path, id }]) =>
+      linkedDisk({ id: name, kind: 'block', readOnly: true }, path, id, scratchDir),
+    ),
+  );
 }
 
 /** A VM that is captured faster than it drains waits here, while it runs. Dumps share one budget. */
