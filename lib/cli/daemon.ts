@@ -65,7 +65,7 @@ export async function converse<Result>(
   using client = await connectOrStart(caller);
   using stop = linkSignals(caller.signal);
   const [request, done] = [newId('request'), new AbortController()];
-  stop.signal.addEventListener('abort', () => optional(cancel(client, request, done.signal)));
+  stop.signal.addEventListener('abort', () => void optional(cancel(client, request, done.signal)));
   let inputFailure: unknown;
   async function* guardedInput(): AsyncGenerator<Uint8Array, void> {
     try {

@@ -134,6 +134,11 @@ function encode(route: Route, args: object): { path: string; body: string | unde
   const rest: Record<string, unknown> = { ...args };
   let { path } = route;
   for (const name of parametersOf(route)) {
+    if (rest[name] === '')
+      throw new VmforkError(
+        'NOT_FOUND',
+        `There is no ${name === 'vm' ? 'VM' : name} "". Give its id or name.`,
+      );
     path = path.replace(`{${name}}`, () => encodeURIComponent(String(rest[name])));
     delete rest[name];
   }

@@ -1,7 +1,8 @@
 import { execFileSync } from 'node:child_process';
 import * as fs from 'node:fs';
 import { join } from 'node:path';
-import { expect, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { Files } from '#lib/sandbox/files.js';
 import { awkwardNames, digest, seededBytes } from '../sandbox/agent/setup.js';
 import { eventually } from './setup.js';
 import { withAgents } from './with-agent.js';
@@ -94,7 +95,9 @@ test("a guest's pipes are left out, and its set-id bits dropped", async () => {
 
 test("whatever a guest lists, nothing is written outside the copy's directory", async () => {
   const { home, guests, fails } = await withAgents('box');
-  const { work, files } = guests.box;
+  const { work } = guests.box;
+  const list = vi.spyOn(Files.prototype, 'list');
+  onTestFinished(() => list.mockRestore());
   const outside = join(home, 'outside');
   fs.mkdirSync(outside);
   const link = { path: `${work}/link`, type: 'dir', mode: 0o777, symlinkTarget: outside };
@@ -104,7 +107,7 @@ test("whatever a guest lists, nothing is written outside the copy's directory", 
     [4, [link, directory(link.path), directory(`${work}/link/made`)]],
     [1, [directory(join(work, '../outside/made'))]],
   ]) {
-    files.list = async () => listing;
+    list.mockResolvedValue(listing.map((entry) => ({ ...entry, modifiedTime: new Date() })));
     await fails(code, /Do not trust it|not a directory/, 'cp', 'box:.', 'out');
   }
   expect(fs.readdirSync(outside)).toEqual([]);

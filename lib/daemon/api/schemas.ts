@@ -124,7 +124,7 @@ export const schemas = {
       {},
       {
         select: z
-          .array(z.string().min(1))
+          .array(z.string())
           .describe('Only those that these ids, names or patterns stand for, even if they have ended.'),
         ended: flag.describe('Also those that have ended.'),
       },
