@@ -8,6 +8,7 @@ const common = {
   // Under emulation each new worker takes seconds to start, so all files share one.
   fileParallelism: false,
   isolate: false,
+  tags: [{ name: 'long', description: 'Takes minutes in the emulated host, so .ci/run leaves it out' }],
   server: { deps: { external: [/\/dist\//, /\/scripts\//] } },
 };
 

@@ -85,7 +85,10 @@ step_cmake() {
 
 step_sanitize() { bash scripts/sanitize.sh; }
 
-step_linux() { npm run test:linux; }
+step_linux() {
+  echo 'Skipped are the tests with the tag "long", which do not fit into the hour. Without the filter they run.'
+  npm run test:linux -- --tags-filter '!long'
+}
 
 step_clang-tidy() { node scripts/clang-tidy.mjs; }
 

@@ -62,3 +62,6 @@ jobs:
       - run: bash .ci/run test examples bench linux
         env:
           VMFORK_LINUX_HOST: native
+      - run: npm run test:linux -- --tags-filter long
+        env:
+          VMFORK_LINUX_HOST: native

@@ -46,6 +46,7 @@ const reason = isEmulated
   : ' (skipped: it mounts a file system, which it does only in the emulated host)';
 test.skipIf(!isEmulated)(
   `an exported image runs in a store on XFS, where cloned disks are reflinked${reason}`,
+  { tags: ['long'] },
   async () => {
     const dir = scratch();
     const [archive, device, mounted] = ['image.tgz', 'xfs', 'mounted'].map((name) => join(dir, name));

@@ -64,7 +64,9 @@ test('a parent and two children each have their own disk, and share the read-onl
   expect(await parent.files.exists('/mine')).toBe(false);
 });
 
-test('deleted files take no room in later snapshots, and the files between them stay whole', async () => {
+test('deleted files take no room in later snapshots, and the files between them stay whole', {
+  tags: ['long'],
+}, async () => {
   const box = await create(host, await debian(host));
   const write = 'for n in 0 1 2 3 4 5; do yes $n | head -c $((n % 2 ? 8192 : 12 << 20)) >/tmp/$n; sync; done';
   await sh(box, write);

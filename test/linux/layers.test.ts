@@ -13,6 +13,7 @@ import { create, image, isRoot, openHost, patient, sh } from './sandboxes.js';
 const sharedKiB = 8192;
 const manyLayers = 104;
 const slow = { timeout: 5 * guestTimeoutMs };
+const long = { ...slow, tags: ['long'] };
 /** Large enough for its layer to get a device. */
 const ballast = (name: string, kib = 256): TarEntry => ({ name, content: Buffer.alloc(kib * 1024, name) });
 
@@ -72,7 +73,7 @@ test('a guest sees whiteouts, opaque directories, links, owners and capabilities
   expect(await sh(box, 'mv /usr /moved; echo " new" >>/moved/lib/old; cat /moved/lib/old')).toBe('old new');
 });
 
-test('an image of over 100 layers boots and forks', slow, async () => {
+test('an image of over 100 layers boots and forks', long, async () => {
   await using fork = await (await create(host, await many())).fork();
   const script = 'ls /many | wc -l; cat /last; echo; head -c 7 /many/57; echo; head -c 5 /dev/vdb';
   expect(await sh(fork.children[0], script)).toBe(`${manyLayers}\n${manyLayers - 1}\nmany/57\ndrive`);
@@ -94,7 +95,7 @@ test.for<[string, number, (name: string) => Promise<string>]>([
   ['layers on pmem', 1, (name) => imageOn(name, [[ballast(name)]])],
   ['layers on block devices', 2, (name) => imageOn(name, [[ballast(name)]], { root: 'block' })],
   ['one file on pmem', 2, async (name) => image(host, { name, from: await inOneFile(name) })],
-])('with %s, the guests of two images hold a common file %i times', slow, async ([form, copies, make]) => {
+])('with %s, the guests of two images hold a common file %i times', long, async ([form, copies, make]) => {
   const boxes: Sandbox[] = [];
   for (const index of [0, 1])
     boxes.push(await create(host, await make(`${form.replaceAll(' ', '-')}-${index}`)));

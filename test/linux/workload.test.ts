@@ -40,6 +40,7 @@ async function privateMiBAfterPytest(parent: Sandbox): Promise<Record<'shared' |
 
 test('a sandbox of 256 MiB installs a package, writes 1 GiB, and forks children that pass its tests on their own changes', {
   timeout: 3 * timeoutMs,
+  tags: ['long'],
 }, async ({ annotate, skip }) => {
   const { wheels = skip('pip is not installed, so no wheels were fetched') } = fixtures();
   await using host = await openHost();
