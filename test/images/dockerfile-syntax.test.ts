@@ -7,6 +7,7 @@ import { describe, expect, test } from 'vitest';
 import { expand } from '#lib/images/dockerfile/expand.js';
 import { matches, pathPattern } from '#lib/images/dockerfile/glob.js';
 import { toInstruction } from '#lib/images/dockerfile/instructions.js';
+import { parseDockerfile } from '#lib/images/dockerfile/parse.js';
 import { readStatements } from '#lib/images/dockerfile/statements.js';
 import { checkDockerfileOptions } from '#lib/images/index.js';
 import { buildProject, project, rootMark, textOf } from './dockerfiles.js';
@@ -15,6 +16,8 @@ import { architecture, ociLayout, tarOf, writeFiles } from './samples.js';
 
 const path = 'PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const values = new Map(Object.entries({ A: 'a.b.c', EMPTY: '' }));
+const parsed = (text: string, timeoutMs?: number) =>
+  parseDockerfile({ file: 'F', lines: text.split('\n'), hasBadBytes: false }, timeoutMs).instructions;
 const soup = (...parts: string[]) =>
   fc.array(fc.constantFrom(...parts), { maxLength: 14, size: 'max' }).map((list) => list.join(''));
 
@@ -69,7 +72,7 @@ test('any text gives instructions in order, or an error with its line', () => {
     let starts: number[];
     try {
       const { statements } = readStatements({ file: 'F', lines, hasBadBytes: false });
-      starts = statements.map((each) => toInstruction(each, '\\').place.line);
+      starts = statements.map((each) => toInstruction(each).place.line);
     } catch (error) {
       expect(error).toMatchObject(failure('INVALID_FILE', /^F:[1-4]: /));
       return;
@@ -77,6 +80,26 @@ test('any text gives instructions in order, or an error with its line', () => {
     expect(starts).toEqual([...new Set(starts)].sort());
   });
   fc.assert(property, { seed: 3, numRuns: 2000 });
+});
+
+test.for([
+  ['"a b" /c', ['"a', 'b"']],
+  ['--link a\u3000b a /a', ['a\u3000b', 'a']],
+  ['["a b", "/c"]', ['a b']],
+] as const)('COPY %s has the sources that Docker sees', ([rest, sources]) => {
+  expect(parsed(`COPY ${rest}`)).toMatchObject([{ sources }]);
+});
+
+test.for(['echo a', 'FROM scratch'])("an ONBUILD's heredoc of %j is not taken for instructions", (body) => {
+  expect(() => parsed(`FROM scratch\nONBUILD RUN <<USER\\ a\n${body}\nUSER a`)).toThrow(
+    expect.objectContaining(failure('UNSUPPORTED', '^F:2: ONBUILD with a heredoc')),
+  );
+});
+
+test('text that would keep the parser busy is given up', () => {
+  expect(() => parsed(`#a=${' '.repeat(100_000)}b\rc`, 50)).toThrow(
+    expect.objectContaining(failure('RESOURCE_LIMIT', 'to parse')),
+  );
 });
 
 test.for([
@@ -193,6 +216,8 @@ describe.skipIf(dockerfile.skip)(dockerfile.title, () => {
   test.for<[string | Buffer, string, RegExp]>([
     ['', 'INVALID_FILE', /:1: The file has no FROM/],
     ['\nFORM scratch', 'INVALID_FILE', /:2: "FORM" is not an instruction/],
+    ['# escape=x', 'INVALID_FILE', /:1: "x" cannot be the escape/],
+    ['# check=a\n# check=b', 'INVALID_FILE', /:2: The check directive is repeated/],
     ['RUN a\nFROM scratch', 'INVALID_FILE', /:1: Only ARG/],
     ['FROM $NONE', 'INVALID_FILE', /:1: .* is empty/],
     ['FROM ./absent', 'FILE_NOT_FOUND', /:1: .*absent does not exist/],
@@ -221,6 +246,10 @@ describe.skipIf(dockerfile.skip)(dockerfile.title, () => {
     ['RUN <<EOF\na\n EOF', 'INVALID_FILE', 'has no end'],
     ['ENV A="b', 'INVALID_FILE', 'closing "'],
     ['ENV A=b c', 'INVALID_FILE', 'has no value'],
+    ['ENV A', 'INVALID_FILE', 'has no value'],
+    ['ENV =b', 'INVALID_FILE', 'has no name'],
+    ['RUN []', 'INVALID_FILE', 'no argument'],
+    ['RUN ["\\u0000"]', 'INVALID_FILE', 'without NUL'],
     ['WORKDIR ${A:1}', 'INVALID_FILE', 'substitution'],
     ['SHELL bash', 'INVALID_FILE', 'JSON'],
     ['CMD ["a", 1]', 'INVALID_FILE', 'only strings'],

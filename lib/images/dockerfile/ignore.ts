@@ -24,7 +24,7 @@ export function readRules(text: Text): Rule[] {
   const rules: Rule[] = [];
   for (const [index, line] of text.lines.entries()) {
     if (line.startsWith('#') || line.trim() === '') continue;
-    checkEncoding(text, index);
+    checkEncoding(text, index, line);
     const place = { file: text.file, line: index + 1 };
     if (rules.push(at(place, () => toRule(line.trim()))) > maxRules) {
       throw errorAt(place, 'RESOURCE_LIMIT', `The file has more than ${maxRules} patterns. Use wildcards.`);

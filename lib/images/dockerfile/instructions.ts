@@ -1,7 +1,6 @@
 // What each statement asks for, before any variable is known.
 import { at, invalid, type Place, quoted } from './place.js';
-import { contentOf, type Heredoc, heredocMarker, type Statement } from './statements.js';
-import { fieldsOf, jsonList, splitFirst, wordsOf } from './words.js';
+import { contentOf, type Heredoc, isHeredocMarker, type Statement } from './statements.js';
 
 /** Text for the shell, or a program with its arguments. */
 export type Command = string | string[];
@@ -72,10 +71,10 @@ const remedies: Readonly<Record<string, string>> = {
   'keep-git-dir': 'Clone the repository in a RUN.',
 };
 
-export function toInstruction(statement: Statement, escapeChar: string): Instruction {
+export function toInstruction(statement: Statement): Instruction {
   const { place, text, keyword } = statement;
   return at(place, () => {
-    const meaning = meaningOf(statement, escapeChar);
+    const meaning = meaningOf(statement);
     for (const flag of statement.flags) {
       const remedy = defaultFlags.includes(flag) ? undefined : remedies[cut(flag.slice(2))[0]];
       if (remedy)
@@ -90,45 +89,40 @@ export function toInstruction(statement: Statement, escapeChar: string): Instruc
   });
 }
 
-function meaningOf(statement: Statement, escapeChar: string): Meaning {
-  const { keyword, rest } = statement;
+function meaningOf(statement: Statement): Meaning {
+  const { keyword, args, isJson } = statement;
   const flags = flagsOf(statement);
-  const required = (): string => {
-    if (rest === '') throw invalid(`${keyword} has no argument. Give it one, or remove the line.`);
-    return rest;
+  const required = (): [string, ...string[]] => {
+    if (args.length === 0) throw invalid(`${keyword} has no argument. Give it one, or remove the line.`);
+    return args as [string, ...string[]];
   };
   switch (keyword) {
     case 'FROM':
-      return toFrom(rest, flags.get('platform'));
+      return toFrom(args, flags.get('platform'));
     case 'RUN':
-      return toRun(required(), statement.heredocs);
+      return toRun(commandOf(required(), isJson), statement.heredocs);
     case 'COPY':
     case 'ADD':
       return toCopy(statement, flags);
     case 'ENV':
-      return { kind: 'env', pairs: pairsOf(keyword, required(), escapeChar) };
+      return { kind: 'env', pairs: pairsOf(required()) };
     case 'ARG':
-      return {
-        kind: 'arg',
-        pairs: Array.from(wordsOf(required(), escapeChar), ({ raw }) => namedValue(raw)),
-      };
+      return { kind: 'arg', pairs: required().map(namedValue) };
     case 'USER':
-      return { kind: 'user', value: required() };
+      return { kind: 'user', value: required()[0] };
     case 'WORKDIR':
-      return { kind: 'workdir', value: required() };
+      return { kind: 'workdir', value: required()[0] };
     case 'CMD':
-      return { kind: 'cmd', command: commandOf(rest) };
+      return { kind: 'cmd', command: commandOf(args, isJson) };
     case 'ENTRYPOINT':
-      return { kind: 'entrypoint', command: commandOf(rest) };
+      return { kind: 'entrypoint', command: commandOf(args, isJson) };
     case 'HEALTHCHECK':
-      return { kind: 'healthcheck', command: healthCommand(rest) };
-    case 'SHELL': {
-      const command = jsonList(rest);
-      if (!command?.length) throw invalid('SHELL needs a JSON list. Write it as SHELL ["/bin/bash", "-c"].');
-      return { kind: 'shell', command };
-    }
+      return { kind: 'healthcheck', command: healthCommand(statement) };
+    case 'SHELL':
+      if (isJson && args.length > 0) return { kind: 'shell', command: args };
+      throw invalid('SHELL needs a JSON list. Write it as SHELL ["/bin/bash", "-c"].');
     case 'LABEL':
-      pairsOf(keyword, required(), escapeChar);
+      pairsOf(required());
       return { kind: 'ignored' };
     case 'EXPOSE':
     case 'MAINTAINER':
@@ -142,9 +136,7 @@ function meaningOf(statement: Statement, escapeChar: string): Meaning {
         message: 'ONBUILD is not supported. Put its instruction after the FROM that needs it.',
       };
     default:
-      throw invalid(
-        `${quoted(splitFirst(statement.text)[0])} is not an instruction. Check its spelling, and whether the line before it should end in ${escapeChar}.`,
-      );
+      return { kind: 'unsupported', message: `${keyword} is not supported. Remove the line.` };
   }
 }
 
@@ -166,8 +158,7 @@ function flagsOf({ keyword, flags }: Statement): Map<string, string> {
   return found;
 }
 
-function toFrom(rest: string, platform: string | undefined): From {
-  const [base, as, name, ...more] = fieldsOf(rest);
+function toFrom([base, as, name, ...more]: string[], platform: string | undefined): From {
   if (base === undefined || more.length > 0 || (as !== undefined && (!name || as.toUpperCase() !== 'AS'))) {
     throw invalid('FROM is malformed. Write FROM image, or FROM image AS name, with no comment after it.');
   }
@@ -179,26 +170,25 @@ function toFrom(rest: string, platform: string | undefined): From {
   return { kind: 'from', base, name: name?.toLowerCase(), platform };
 }
 
-function toRun(rest: string, heredocs: readonly Heredoc[]): Run {
+function toRun(command: Command, heredocs: readonly Heredoc[]): Run {
   const [first] = heredocs;
-  if (first && heredocMarker(rest)) {
-    const command = contentOf(first);
-    return { kind: 'run', command, isScript: command.startsWith('#!') };
+  if (!first || typeof command !== 'string') return { kind: 'run', command, isScript: false };
+  if (isHeredocMarker(command)) {
+    const script = contentOf(first);
+    return { kind: 'run', command: script, isScript: script.startsWith('#!') };
   }
-  const command = commandOf(rest + heredocs.map(({ body, name }) => `\n${body}${name}`).join(''));
-  if (command.length === 0) throw invalid('RUN has an empty list. Name a program in it.');
-  return { kind: 'run', command, isScript: false };
+  const bodies = heredocs.map(({ body, name }) => `\n${body}${name}`).join('');
+  return { kind: 'run', command: command + bodies, isScript: false };
 }
 
-function toCopy({ keyword, rest, heredocs }: Statement, flags: ReadonlyMap<string, string>): Copy {
-  const paths = jsonList(rest) ?? fieldsOf(rest);
-  const destination = paths.pop();
-  if (destination === undefined || paths.length === 0 || heredocMarker(destination)) {
+function toCopy({ keyword, args, heredocs }: Statement, flags: ReadonlyMap<string, string>): Copy {
+  const [paths, destination] = [args.slice(0, -1), args.at(-1)];
+  if (destination === undefined || paths.length === 0 || isHeredocMarker(destination)) {
     throw invalid(`${keyword} lacks a source or a destination. Write ${keyword} source destination.`);
   }
   return {
     kind: 'copy',
-    sources: heredocs.length > 0 ? paths.filter((path) => !heredocMarker(path)) : paths,
+    sources: heredocs.length > 0 ? paths.filter((path) => !isHeredocMarker(path)) : paths,
     heredocs,
     destination,
     from: flags.get('from') || undefined,
@@ -209,33 +199,31 @@ function toCopy({ keyword, rest, heredocs }: Statement, flags: ReadonlyMap<strin
   };
 }
 
-function commandOf(rest: string): Command {
-  return jsonList(rest) ?? rest;
+function commandOf(args: string[], isJson: boolean): Command {
+  return isJson ? args : (args[0] ?? '');
 }
 
-function healthCommand(rest: string): Command {
-  const [type, tail] = splitFirst(rest);
-  const command = commandOf(tail);
-  if (type.toUpperCase() === 'NONE' && tail === '') return [];
+function healthCommand({ args: [type = '', ...rest], isJson }: Statement): Command {
+  const command = commandOf(rest, isJson);
+  if (type.toUpperCase() === 'NONE' && command === '') return [];
   if (type.toUpperCase() === 'CMD' && command.length > 0) return command;
   throw invalid('HEALTHCHECK is malformed. Write HEALTHCHECK CMD command, or HEALTHCHECK NONE.');
 }
 
-function pairsOf(keyword: string, rest: string, escapeChar: string): [string, string][] {
-  const words = Array.from(wordsOf(rest, escapeChar), ({ raw }) => raw);
-  const legacy = splitFirst(rest);
-  if (!words[0]?.includes('=') && legacy[1] !== '') return [legacy];
-  return words.map((word) => {
-    const [name, value] = namedValue(word);
-    if (value !== undefined) return [name, value];
-    throw invalid(
-      `${quoted(word)} has no value. Write ${keyword} name=value, and quote a value with spaces.`,
-    );
+function pairsOf(triples: readonly string[]): [string, string][] {
+  return Array.from({ length: triples.length / 3 }, (_, index) => {
+    const [name, value = ''] = triples.slice(index * 3, index * 3 + 2);
+    if (!name) throw unnamed(`=${value}`);
+    return [name, value];
   });
 }
 
+function unnamed(word: string): Error {
+  return invalid(`${quoted(word)} has no name. Write name=value, without spaces.`);
+}
+
 function namedValue(word: string): [string, string | undefined] {
-  if (word.startsWith('=')) throw invalid(`${quoted(word)} has no name. Write name=value, without spaces.`);
+  if (word.startsWith('=')) throw unnamed(word);
   return cut(word);
 }
 

@@ -3,11 +3,11 @@ import { dirname, resolve } from 'node:path';
 import { VmforkError } from '../../base/errors.js';
 import { identifyRootSource, type RootSource } from '../root-source.js';
 import { expand } from './expand.js';
-import { type From, type Instruction, type Located, toInstruction } from './instructions.js';
+import type { From, Instruction, Located } from './instructions.js';
 import type { DockerfileOptions } from './options.js';
+import { parseDockerfile } from './parse.js';
 import { at, errorAt, invalid, located, quoted } from './place.js';
 import { emptyConfig, type Scope, Settings } from './settings.js';
-import { readStatements } from './statements.js';
 import { readText } from './text.js';
 
 export type Step = Exclude<Instruction, { kind: 'from' | 'unsupported' }>;
@@ -50,8 +50,8 @@ const hostPlatform = new RegExp(
 /** `dir` is where the build will write. */
 export async function planBuild(path: string, options: DockerfileOptions, dir: string): Promise<Plan> {
   const text = await readText(path);
-  const { statements, escapeChar } = readStatements(text);
-  const { preamble, sections } = splitStages(statements.map((each) => toInstruction(each, escapeChar)));
+  const { instructions, escapeChar } = parseDockerfile(text);
+  const { preamble, sections } = splitStages(instructions);
   if (sections.length === 0) {
     throw errorAt({ file: text.file, line: 1 }, 'INVALID_FILE', 'The file has no FROM. Start it with one.');
   }

@@ -1,16 +1,18 @@
-// Joins a Dockerfile's lines into statements. npm's parsers disagree with BuildKit about where a heredoc starts
-// and ends, which would silently make an instruction of a script's line, or the reverse.
-import { at, errorAt, type Place, quoted } from './place.js';
+// Has a port of BuildKit's parser split a Dockerfile, and deals with the places where the port differs.
+import {
+  type DockerfileAst,
+  type DockerfileInstruction,
+  DockerfileSyntaxError,
+  parseDockerfileAst,
+  parseHeredoc,
+} from '@e2b/dockerfile-utils';
+import { errorAt, type Place, quoted } from './place.js';
 import { checkEncoding, type Text } from './text.js';
-import { jsonList, splitFirst, wordsOf } from './words.js';
 
-export interface HeredocMarker {
+export interface Heredoc {
   name: string;
   isQuoted: boolean;
   stripsTabs: boolean;
-}
-
-export interface Heredoc extends HeredocMarker {
   /** As written, with any leading tabs. */
   body: string;
 }
@@ -22,111 +24,121 @@ export interface Statement {
   /** In capitals. */
   keyword: string;
   flags: string[];
-  rest: string;
+  /** A command for the shell is one argument. ENV and LABEL have three for each name: it, its value and the sign. */
+  args: string[];
+  isJson: boolean;
   heredocs: Heredoc[];
 }
 
 const maxStatements = 1000;
 const standardSyntax = /(^|\/)docker\/dockerfile(-upstream)?([:@]|$)/;
 
+/** The parser's messages name no remedy. */
+const rewordings: readonly [RegExp, (part: string) => string][] = [
+  [
+    /^unknown instruction: (.*)/s,
+    (word) =>
+      `${quoted(word)} is not an instruction. Check its spelling, and whether the line before it should be continued.`,
+  ],
+  [
+    /^unterminated heredoc/,
+    () => 'The heredoc has no end. Add a line that holds only the word after <<, with no spaces around it.',
+  ],
+  [/^Only strings/, () => 'A JSON list may hold only strings. Put each item in double quotes.'],
+  [/^(\w+) must have two/, (keyword) => `${keyword} has no value. Write ${keyword} name=value.`],
+  [
+    /^Syntax error - can't find = in "(.*)"\./s,
+    (word) => `${quoted(word)} has no value. Write name=value, and quote a value with spaces.`,
+  ],
+  [/^only one (\w+)/, (name) => `The ${name} directive is repeated. Keep one.`],
+  [
+    /^invalid escape token '(.*)' does/s,
+    (value) => `${quoted(value)} cannot be the escape character. Use \\ or \`.`,
+  ],
+];
+
 export function readStatements(source: Text): { statements: Statement[]; escapeChar: string } {
-  const { file, lines } = source;
-  const escapeChar = readDirectives(source);
-  const continuation = new RegExp(`(?<!\\${escapeChar})\\${escapeChar}[ \\t]*$`);
-  const statements: Statement[] = [];
-  let next = 0;
-
-  const take = (): string => {
-    checkEncoding(source, next);
-    return lines[next++] as string;
-  };
-  const hasMore = (): boolean => {
-    while (next < lines.length && /^\s*(#|$)/.test(lines[next] as string)) next++;
-    return next < lines.length;
-  };
-  const takeHeredoc = (marker: HeredocMarker, place: Place): Heredoc => {
-    for (let body = ''; next < lines.length; ) {
-      const line = take();
-      if ((marker.stripsTabs ? line.replace(/^\t+/, '') : line) === marker.name) return { ...marker, body };
-      body += `${line}\n`;
-    }
-    const message = `The heredoc has no end. Add a line that holds only ${quoted(marker.name)}, with no spaces around it.`;
-    throw errorAt(place, 'INVALID_FILE', message);
-  };
-
-  while (hasMore()) {
-    const place = { file, line: next + 1 };
-    let text = '';
-    for (let goesOn = true; goesOn && hasMore(); ) {
-      const line = take();
-      goesOn = continuation.test(line);
-      text += line.replace(continuation, '');
-    }
-    const parts = splitStatement(text.trim(), escapeChar);
-    const mayHaveHeredocs =
-      /^(RUN|COPY|ADD|ONBUILD)$/.test(parts.keyword) && !at(place, () => jsonList(parts.rest));
-    const heredocs = mayHaveHeredocs ? markersIn(text).map((marker) => takeHeredoc(marker, place)) : [];
-    if (statements.push({ ...parts, place, heredocs }) > maxStatements) {
-      const message = `The file has more than ${maxStatements} instructions. Join some of them.`;
-      throw errorAt(place, 'RESOURCE_LIMIT', message);
-    }
+  checkSyntaxDirective(source);
+  const { instructions, escapeToken } = parse(source);
+  const excess = instructions[maxStatements];
+  if (excess) {
+    const message = `The file has more than ${maxStatements} instructions. Join some of them.`;
+    throw errorAt({ file: source.file, line: excess.startLine }, 'RESOURCE_LIMIT', message);
   }
-  return { statements, escapeChar };
+  return { statements: instructions.map((each) => toStatement(each, source)), escapeChar: escapeToken };
 }
 
-/** If the text is `<<NAME` or one of its variants, and nothing else. */
-export function heredocMarker(text: string): HeredocMarker | undefined {
-  const [, dash, rest = ''] = /^\d*<<(-?)([^<]*)$/.exec(text) ?? [];
-  const [word, another] = wordsOf(rest, '\\');
-  if (!word?.plain || another) return undefined;
-  return { name: word.plain, isQuoted: word.hasQuotes, stripsTabs: dash === '-' };
+/** Whether the text is `<<NAME` or one of its variants, and nothing else. */
+export function isHeredocMarker(text: string): boolean {
+  try {
+    return parseHeredoc(text) !== undefined;
+  } catch {
+    // As in BuildKit, a name with an open quote starts no heredoc.
+    return false;
+  }
 }
 
 export function contentOf({ body, stripsTabs }: Heredoc): string {
   return stripsTabs ? body.replace(/(^|\n)\t+/g, '$1') : body;
 }
 
-function markersIn(text: string): HeredocMarker[] {
-  const words = text.includes('<<') ? [...wordsOf(text, '\\')] : [];
-  if (words.at(-1)?.isOpen) return [];
-  return words.flatMap(
-    ({ raw }, index) =>
-      heredocMarker(/^\d*<<$/.test(raw) ? `${raw} ${words[index + 1]?.raw ?? ''}` : raw) ?? [],
-  );
-}
-
-function splitStatement(text: string, escapeChar: string): Omit<Statement, 'place' | 'heredocs'> {
-  const [keyword, tail] = splitFirst(text);
-  const flags: string[] = [];
-  let restStart = 0;
-  for (const { raw, plain, start } of wordsOf(tail, escapeChar)) {
-    if (!raw.startsWith('--')) break;
-    restStart = start + raw.length;
-    if (plain === '--') break;
-    flags.push(plain);
+function parse(source: Text): DockerfileAst {
+  const { file, lines } = source;
+  try {
+    return parseDockerfileAst(`${lines.join('\n')}\n`);
+  } catch (error) {
+    if (!(error instanceof DockerfileSyntaxError)) throw error;
+    const line = error.line ?? 1;
+    // The cause may be an ONBUILD further up, whose heredoc was taken for instructions.
+    readStatements({ ...source, lines: lines.slice(0, line - 1) });
+    throw errorAt({ file, line }, 'INVALID_FILE', reworded(error.message.replace(/^.*?: /, '')));
   }
-  return { text, keyword: keyword.toUpperCase(), flags, rest: tail.slice(restStart).trim() };
 }
 
-/** Gives the escape character. Directives end at the first line that is not one. */
-function readDirectives({ file, lines }: Text): string {
-  const found = new Map<string, string>();
+function reworded(cause: string): string {
+  for (const [pattern, word] of rewordings) {
+    const match = pattern.exec(cause);
+    if (match) return word(match[1] ?? '');
+  }
+  return `The line is malformed: ${quoted(cause)}. Correct it.`;
+}
+
+function toStatement(instruction: DockerfileInstruction, source: Text): Statement {
+  const { name: keyword, original, flags, args, json: isJson, startLine } = instruction;
+  const place = { file: source.file, line: startLine };
+  const heredocs = instruction.heredocs.map(({ name, expand, chomp, content }) => ({
+    name,
+    isQuoted: !expand,
+    stripsTabs: chomp,
+    body: content,
+  }));
+  checkEncoding(source, startLine - 1, original + heredocs.map(({ body }) => body).join(''));
+  if (keyword === 'ONBUILD' && original.includes('<<')) {
+    const message =
+      'ONBUILD with a heredoc is not supported. Put its instruction after the FROM that needs it.';
+    throw errorAt(place, 'UNSUPPORTED', message);
+  }
+  if (args.some((arg) => arg.includes('\0'))) {
+    throw errorAt(place, 'INVALID_FILE', 'A JSON list may hold only strings without NUL. Remove it.');
+  }
+  const text = original.trim();
+  const isPaths = !isJson && (keyword === 'COPY' || keyword === 'ADD');
+  return { place, text, keyword, flags, args: isPaths ? pathsIn(text, args) : args, isJson, heredocs };
+}
+
+/** Docker splits paths at every ASCII space, where the port heeds quotes and splits at Unicode's spaces too. */
+function pathsIn(text: string, words: readonly string[]): string[] {
+  const start = words.reduceRight((end, word) => text.lastIndexOf(word, end - word.length), text.length);
+  return text.slice(start).match(/[^\t\v\f\r ]+/g) ?? [];
+}
+
+/** The parser does not tell of it. Directives end at the first line that is not one. */
+function checkSyntaxDirective({ file, lines }: Text): void {
   for (const [index, line] of lines.entries()) {
-    const [, key, value] = /^#\s*(syntax|escape|check)\s*=\s*(\S.*)$/is.exec(line.trim()) ?? [];
-    if (key === undefined || value === undefined) break;
-    const [name, place] = [key.toLowerCase(), { file, line: index + 1 }];
-    if (found.has(name)) throw errorAt(place, 'INVALID_FILE', `The ${name} directive is repeated. Keep one.`);
-    if (name === 'escape' && value !== '\\' && value !== '`') {
-      throw errorAt(place, 'INVALID_FILE', `${quoted(value)} cannot be the escape character. Use \\ or \`.`);
-    }
-    if (name === 'syntax' && !standardSyntax.test(splitFirst(value)[0])) {
-      throw errorAt(
-        place,
-        'UNSUPPORTED',
-        `The syntax ${quoted(value)} is not supported. Use docker/dockerfile.`,
-      );
-    }
-    found.set(name, value);
+    const [, key, value] = /^\s*#\s*(syntax|escape|check)\s*=\s*(\S+)/i.exec(line) ?? [];
+    if (key === undefined || value === undefined) return;
+    if (key.toLowerCase() !== 'syntax' || standardSyntax.test(value)) continue;
+    const message = `The syntax ${quoted(value)} is not supported. Use docker/dockerfile.`;
+    throw errorAt({ file, line: index + 1 }, 'UNSUPPORTED', message);
   }
-  return found.get('escape') ?? '\\';
 }

@@ -43,8 +43,9 @@ export async function readText(path: string): Promise<Text> {
   return { file, lines, hasBadBytes: !isUtf8(bytes) };
 }
 
-export function checkEncoding({ file, lines, hasBadBytes }: Text, index: number): void {
-  if (!hasBadBytes || !lines[index]?.includes('\ufffd')) return;
+/** `content` is what counts of the line at `index`, and of those that continue it. */
+export function checkEncoding({ file, hasBadBytes }: Text, index: number, content: string): void {
+  if (!hasBadBytes || !content.includes('\ufffd')) return;
   throw errorAt({ file, line: index + 1 }, 'INVALID_FILE', 'The line is not UTF-8. Save the file as UTF-8.');
 }
 
