@@ -10,6 +10,7 @@ import { Layers } from './layers.js';
 import { pull } from './pull.js';
 import { type RootKind, rootBootArgs } from './root-devices.js';
 import { type RootContents, type RootSource, readRoot } from './root-source.js';
+import { addVolumes } from './volumes.js';
 import type { Workspace } from './workspace.js';
 
 export interface BuildProgress {
@@ -91,6 +92,20 @@ export async function prepareKernel(
 
 /** Does all but the last step, which it announces. */
 export async function prepareContents(
+  options: SourceOptions,
+  source: RootSource,
+  workspace: Workspace,
+  cache?: BuildCache,
+): Promise<RootContents> {
+  const contents = await readContents(options, source, workspace, cache);
+  addVolumes(contents.tree, contents.volumes);
+  await addConfig(contents.tree, contents.config, workspace);
+  options.onProgress?.({ step: 'filesystem', message: 'Making the root file system' });
+  return contents;
+}
+
+/** The source's own files, with nothing added. */
+export async function readContents(
   { from, tag, maxRootMiB: maxMiB = 32_768, onProgress }: SourceOptions,
   source: RootSource,
   workspace: Workspace,
@@ -111,8 +126,5 @@ export async function prepareContents(
     source = { kind: 'directory', location };
   }
   onProgress?.({ step: 'unpack', message: `Unpacking ${from}` });
-  const contents = await readRoot(source, { label: from, tag, maxMiB, layers, workspace });
-  await addConfig(contents.tree, contents.config, workspace);
-  onProgress?.({ step: 'filesystem', message: 'Making the root file system' });
-  return contents;
+  return readRoot(source, { label: from, tag, maxMiB, layers, workspace });
 }

@@ -2,12 +2,13 @@ import { VmforkError } from '../base/errors.js';
 import { findCompression, readStart } from './compression.js';
 import { isDockerManifest, legacyLayerIds, listDockerImages, listLegacyImages } from './docker-archive.js';
 import { chooseImage } from './image-choice.js';
-import { type ImageConfig, readJson, toImageConfig } from './image-config.js';
+import { type ImageConfig, isText, readJson, toImageConfig } from './image-config.js';
 import {
   asArray,
   asObject,
   type Blob,
   isDigest,
+  isObject,
   type Json,
   type Listed,
   ManifestFiles,
@@ -21,6 +22,9 @@ export interface ContainerImage {
   /** The lowest first. `open` checks and gives the tar, which need not be there if nobody asks for it. */
   layers: { diffId: string | undefined; open(): Promise<FileNode> }[];
   config: ImageConfig;
+  volumes: string[];
+  /** Its ONBUILD instructions. */
+  triggers: string[];
 }
 
 const endMarker = Buffer.alloc(1024);
@@ -52,6 +56,7 @@ export async function openContainerImage(
       open: () => (diffIds || blob.digest ? files.open(blob) : openWithoutDigest(files, blob)),
     })),
     config: readConfig(asObject(config.config), label),
+    ...readBuildParts(asObject(config.config), files),
   };
 }
 
@@ -104,6 +109,17 @@ function readConfig(config: Json, label: string): ImageConfig {
   const healthcheck = kind === 'CMD' || kind === 'CMD-SHELL' ? [...checkShell, ...words] : [];
   const parts = { env, workdir, user, entrypoint, cmd, shell, healthcheck };
   return toImageConfig(`The configuration of ${label}`, parts);
+}
+
+function readBuildParts(config: Json, files: ManifestFiles): Pick<ContainerImage, 'volumes' | 'triggers'> {
+  const [volumes, triggers] = [config.Volumes ?? {}, config.OnBuild ?? []];
+  if (!isObject(volumes) || !Object.keys(volumes).every(isText)) {
+    throw files.damaged('its Volumes are not an object of paths');
+  }
+  if (!Array.isArray(triggers) || !triggers.every(isText)) {
+    throw files.damaged('its OnBuild is not a list of strings');
+  }
+  return { volumes: Object.keys(volumes), triggers };
 }
 
 /** The digests of an image's uncompressed layers, unless its configuration has no usable list of them. */

@@ -32,6 +32,10 @@ export async function readJson(tree: Tree, path: string): Promise<unknown> {
   }
 }
 
+export function isText(value: unknown): value is string {
+  return typeof value === 'string' && !value.includes('\0');
+}
+
 /** Checks the parts of a configuration, any of which may be missing or null. */
 export function toImageConfig(
   label: string,
@@ -39,7 +43,6 @@ export function toImageConfig(
 ): ImageConfig {
   const malformed = (name: string, expected: string): VmforkError =>
     new VmforkError('INVALID_FILE', `${label} is malformed. Its ${name} must be ${expected}.`);
-  const isText = (value: unknown): value is string => typeof value === 'string' && !value.includes('\0');
   const text = (name: 'workdir' | 'user', fallback: string): string => {
     const value = given[name] || fallback;
     if (isText(value)) return value;

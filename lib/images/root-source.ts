@@ -18,7 +18,7 @@ export interface RootSource {
   location: string;
 }
 
-export interface RootContents {
+export interface RootContents extends Partial<Pick<ContainerImage, 'volumes' | 'triggers'>> {
   tree: Tree;
   config: ImageConfig;
   /** Those of a container image, once each and the lowest first. */
@@ -150,5 +150,5 @@ async function stackLayers(image: ContainerImage, reading: RootReading): Promise
   // Layers from AUFS bring its own directories, which their hard links may lead into.
   for (const name of tree.root.entries.keys())
     if (name.startsWith('.wh..wh.')) tree.root.entries.delete(name);
-  return { tree, config: image.config, layers: [...layers] };
+  return { ...image, tree, layers: [...layers] };
 }

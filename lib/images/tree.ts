@@ -135,6 +135,16 @@ export class Tree {
     this.add(path, node);
   }
 
+  /** Follows symbolic links, even one that leads to nothing yet. */
+  findOrMakeDirectory(path: RawPath): TreeNode {
+    const location = this.#locate(path, { create: true, followLast: true }) as Location;
+    const existing = nodeAt(location);
+    if (existing) return existing;
+    const node = emptyDirectory();
+    location.parent.entries.set(location.name, { node, layer: this.#layer });
+    return node;
+  }
+
   /** Follows symbolic links. */
   find(path: RawPath): TreeNode | undefined {
     return this.#lookUp(path, true);

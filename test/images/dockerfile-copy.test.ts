@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { describe, expect, test } from 'vitest';
 import { buildProject, listing, pathsOf, project, rootMark, textOf } from './dockerfiles.js';
-import { failure, needing, saved } from './harness.js';
+import { debugfs, failure, needing, saved } from './harness.js';
 import { listOverlay } from './overlay.js';
 import { type Files, type TarEntry, tarOf } from './samples.js';
 
@@ -68,6 +68,15 @@ describe.skipIf(copying.skip)(copying.title, () => {
       ...{ usr: '40755 0/0', 'usr/w': '40755 10/20', 'usr/w/x': '40755 10/20' },
     });
     expect(result.messages).toContainEqual(expect.stringMatching(/^Dockerfile:6: "nobody" is not in/));
+  });
+
+  test('keeps modification times to the microsecond', async () => {
+    const dir = onBase('COPY d /n', files);
+    for (const path of ['d/e/f', 'd/e']) fs.utimesSync(join(dir, path), 0, 256.015625);
+    const [top] = (await buildProject(dir)).root;
+    // The second word has the nanoseconds, two bits up.
+    const time = `mtime: 0x00000100:${(15_625_000 * 4).toString(16).padStart(8, '0')}`;
+    for (const path of ['n/e/f', 'n/e']) expect(await debugfs(top.path, `stat ${path}`)).toContain(time);
   });
 
   test('with --link does not look at the stage', async () => {

@@ -104,6 +104,9 @@ test('text that would keep the parser busy is given up', () => {
 
 test.for([
   { context: '' },
+  { contexts: ['a=b'] },
+  { contexts: { a: '' } },
+  { contexts: { scratch: 'a' } },
   { target: 1 },
   { noCache: 'yes' },
   { buildArgs: ['A=1'] },
@@ -220,7 +223,7 @@ describe.skipIf(dockerfile.skip)(dockerfile.title, () => {
     ['# check=a\n# check=b', 'INVALID_FILE', /:2: The check directive is repeated/],
     ['RUN a\nFROM scratch', 'INVALID_FILE', /:1: Only ARG/],
     ['FROM $NONE', 'INVALID_FILE', /:1: .* is empty/],
-    ['FROM ./absent', 'FILE_NOT_FOUND', /:1: .*absent does not exist/],
+    ['FROM ./absent', 'FILE_NOT_FOUND', /:1: .*absent.* is not in the context/],
     ['FROM Not::Valid', 'INVALID_FILE', /:1: .* not an image's name/],
     ['FROM --platform=windows/arm scratch', 'UNSUPPORTED_PLATFORM', /:1: "windows/],
     ['# syntax=other/frontend\nFROM scratch', 'UNSUPPORTED', /:1: The syntax/],
@@ -246,6 +249,7 @@ describe.skipIf(dockerfile.skip)(dockerfile.title, () => {
     ['RUN <<EOF\na\n EOF', 'INVALID_FILE', 'has no end'],
     ['ENV A="b', 'INVALID_FILE', 'closing "'],
     ['ENV A=b c', 'INVALID_FILE', 'has no value'],
+    ['VOLUME [""]', 'INVALID_FILE', 'no path'],
     ['ENV A', 'INVALID_FILE', 'has no value'],
     ['ENV =b', 'INVALID_FILE', 'has no name'],
     ['RUN []', 'INVALID_FILE', 'no argument'],

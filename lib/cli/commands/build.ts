@@ -1,4 +1,4 @@
-import { type Command, Option } from 'commander';
+import { type Command, InvalidArgumentError, Option } from 'commander';
 import { VmforkError } from '../../base/errors.js';
 import type { Metadata } from '../../index.js';
 import type { ImageDrive, RootKind } from '../../sandbox/index.js';
@@ -13,6 +13,7 @@ interface BuildOptions extends NetworkFlags {
   replace?: boolean;
   run?: string[];
   context?: string;
+  buildContext?: Record<string, string>;
   buildArg?: Record<string, string>;
   target?: string;
   cache: boolean;
@@ -54,6 +55,11 @@ export function addBuild(program: Command): void {
     .addOption(metadataOption())
     .optionsGroup('For a Dockerfile:')
     .option('--context <directory>', "what COPY reads (default: the Dockerfile's directory)")
+    .option(
+      '--build-context <name=source>',
+      'the source for a name in FROM or --from; repeatable',
+      collectSource,
+    )
     .option('--build-arg <name=value>', 'a value for ARG; repeatable', collectVariable)
     .option('--target <stage>', 'the stage to build (default: the last)')
     .option('--no-cache', 'run every step again')
@@ -124,6 +130,7 @@ async function build(
     tag: options.tag,
     extraModules: options.extraModule,
     context: options.context,
+    contexts: options.buildContext,
     buildArgs: options.buildArg,
     target: options.target,
     noCache: options.cache ? undefined : true,
@@ -157,6 +164,11 @@ async function build(
   });
   await output.result(info, [info.id]);
   output.remark(`Built ${name}, which takes ${formatBytes(info.ownBytes + info.sharedBytes)}.`);
+}
+
+function collectSource(text: string, earlier?: Record<string, string>): Record<string, string> {
+  if (!/^[^=]+=./s.test(text)) throw new InvalidArgumentError('Write it as name=source.');
+  return collectVariable(text, earlier);
 }
 
 function parseDisk(text: string): number {

@@ -1,5 +1,5 @@
 // The images that FROM and COPY --from name.
-import { type BuildProgress, prepareContents } from '../build-steps.js';
+import { type BuildProgress, readContents } from '../build-steps.js';
 import type { BuildCache } from '../cache.js';
 import type { RootContents, RootSource } from '../root-source.js';
 import type { Tree } from '../tree.js';
@@ -17,11 +17,8 @@ export async function readBase(
   source: RootSource,
   reading: BaseReading,
 ): Promise<RootContents> {
-  const { maxRootMiB, cache, workspace } = reading;
-  const onProgress = (progress: BuildProgress): void => {
-    if (progress.step !== 'filesystem') reading.onProgress?.(progress);
-  };
-  const contents = await prepareContents({ from, maxRootMiB, onProgress }, source, workspace, cache);
+  const { maxRootMiB, cache, workspace, onProgress } = reading;
+  const contents = await readContents({ from, maxRootMiB, onProgress }, source, workspace, cache);
   removeConfig(contents.tree);
   return contents;
 }

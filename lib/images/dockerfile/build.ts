@@ -10,12 +10,14 @@ import { addConfig } from '../image-config.js';
 import { type Layer, Layers } from '../layers.js';
 import type { RootContents } from '../root-source.js';
 import { Tree, toRawPath } from '../tree.js';
+import { addVolumes } from '../volumes.js';
 import { Budget, type Workspace } from '../workspace.js';
 import { readBase } from './bases.js';
 import { Contents } from './contents.js';
 import { type Context, findContext, listContext } from './context.js';
 import { prepareCopy } from './copy.js';
 import { Draft } from './draft.js';
+import { ImageNames } from './image-names.js';
 import type { Copy, Instruction, Located, Run } from './instructions.js';
 import type { DockerfileOptions } from './options.js';
 import { findOwner } from './owners.js';
@@ -26,6 +28,7 @@ import { rehearse } from './rehearse.js';
 import { emptyConfig, Settings } from './settings.js';
 import { Stage } from './stage.js';
 import { StepCache } from './step-cache.js';
+import { readTriggers } from './triggers.js';
 
 export type LayeredProgress = BuildProgress | { step: 'dockerfile'; message: string };
 
@@ -59,18 +62,27 @@ export class DockerfileBuild {
   readonly #options: BuildOptions;
   readonly #plan: Plan;
   readonly #context: Context;
+  readonly #canRun: boolean;
   readonly #workspace: Workspace;
   readonly #maxMiB: number;
   readonly #layers: Layers;
   readonly #steps: StepCache;
   readonly #built = new Map<Origin, Stage>();
+  readonly #triggers = new Map<Origin, readonly string[]>();
   /** Those that are carried out, in order. */
   readonly #instructions: Instruction[];
 
-  private constructor(options: BuildOptions, plan: Plan, context: Context, workspace: Workspace) {
+  private constructor(
+    options: BuildOptions,
+    plan: Plan,
+    context: Context,
+    canRun: boolean,
+    workspace: Workspace,
+  ) {
     this.#options = options;
     this.#plan = plan;
     this.#context = context;
+    this.#canRun = canRun;
     this.#workspace = workspace;
     this.#maxMiB = options.maxRootMiB ?? 32_768;
     this.#layers = new Layers(workspace, options.cache);
@@ -80,10 +92,11 @@ export class DockerfileBuild {
 
   /** Reads and checks the Dockerfile. Nothing is pulled or run yet. */
   static async open(options: BuildOptions, canRun: boolean, workspace: Workspace): Promise<DockerfileBuild> {
-    const plan = await planBuild(options.from, options, workspace.dir);
     const context = await findContext(options.context ?? dirname(options.from), options.from);
+    const names = new ImageNames(options.contexts ?? {}, context, workspace);
+    const plan = await planBuild(options.from, options, names);
     await rehearse(plan, context, canRun, workspace);
-    return new DockerfileBuild(options, plan, context, workspace);
+    return new DockerfileBuild(options, plan, context, canRun, workspace);
   }
 
   async build(runner: Runner): Promise<Built> {
@@ -92,15 +105,30 @@ export class DockerfileBuild {
       this.#announce(plan.from);
       const base = await this.#within(plan.from, () => this.#stageOf(plan.base));
       const stage = await Stage.from(base, base.settings.inherit(), this.#maxMiB, this.#workspace);
-      for (const step of plan.steps) await this.#within(step, () => this.#perform(step, stage, plan, runner));
+      for (const step of [...(await this.#triggersOf(plan)), ...plan.steps]) {
+        await this.#within(step, () => this.#perform(step, stage, plan, runner));
+      }
       this.#built.set(plan, stage);
     }
     const target = await this.#stageOf(stages.at(-1) as StagePlan);
-    const contents = await this.#within(this.#instructions.at(-1) as Instruction, () =>
-      this.#bootable(target),
-    );
+    const contents = await this.#within(this.#instructions.at(-1) as Instruction, async () => {
+      const bootable = await this.#bootable(target);
+      addVolumes(bootable.tree, target.settings.volumes);
+      return bootable;
+    });
     const layers = [...this.#built.values()].flatMap((stage) => stage.layers.map(({ key }) => key));
     return { contents, needs: [...new Set([...layers, ...this.#steps.used])] };
+  }
+
+  /** They are known only once the base has been read. */
+  async #triggersOf(plan: StagePlan): Promise<Step[]> {
+    const triggers = this.#triggers.get(plan.base) ?? [];
+    if (triggers.length === 0) return [];
+    const steps = readTriggers(triggers, plan.from.place);
+    const stages = [{ ...plan, steps }];
+    await rehearse({ ...this.#plan, stages }, this.#context, this.#canRun, this.#workspace);
+    this.#instructions.splice(this.#instructions.indexOf(plan.from) + 1, 0, ...steps);
+    return steps;
   }
 
   async #perform(step: Step, stage: Stage, { origins }: StagePlan, runner: Runner): Promise<void> {
@@ -202,12 +230,14 @@ export class DockerfileBuild {
     return stage;
   }
 
-  async #load({ name, source }: Image): Promise<Stage> {
+  async #load(image: Image): Promise<Stage> {
+    const { name, source } = image;
     const [workspace, maxRootMiB, { cache, onProgress }] = [this.#workspace, this.#maxMiB, this.#options];
     const empty: RootContents = { tree: new Tree(), config: emptyConfig, layers: [] };
     const base = source ? await readBase(name, source, { maxRootMiB, cache, workspace, onProgress }) : empty;
     const isPlain = base.layers.length === 0 && base.tree.root.entries.size > 0;
-    const settings = new Settings(this.#plan.scope, base.config);
+    this.#triggers.set(image, base.triggers ?? []);
+    const settings = new Settings(this.#plan.scope, base.config, base.volumes);
     const stage = await Stage.from(isPlain ? empty : base, settings, maxRootMiB, workspace);
     if (!isPlain) return stage;
     // Files that are in no layer would be copied into the top of every RUN.

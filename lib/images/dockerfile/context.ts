@@ -3,6 +3,7 @@ import type { BigIntStats } from 'node:fs';
 import { lstat, readdir, readlink, realpath, stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { unless, VmforkError } from '../../base/errors.js';
+import { fromNanoseconds } from '../file-time.js';
 import {
   type DirectoryNode,
   emptyDirectory,
@@ -92,7 +93,7 @@ export async function listContext({ dir, rules }: Context, workspace: Workspace)
 
 /** Sockets and devices are left out. */
 async function describe(source: Buffer, stats: BigIntStats): Promise<TreeNode | undefined> {
-  const mtimeSeconds = Math.max(0, Number(stats.mtimeMs / 1000n));
+  const mtimeSeconds = fromNanoseconds(stats.mtimeNs);
   const attributes = { mode: Number(stats.mode) & 0o7777, uid: 0, gid: 0, mtimeSeconds };
   if (stats.isDirectory()) return emptyDirectory(attributes);
   if (stats.isFile()) return { ...attributes, type: 'file', source, offset: 0, size: Number(stats.size) };

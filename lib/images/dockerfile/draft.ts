@@ -121,5 +121,5 @@ export class Draft {
 }
 
 export function now(): number {
-  return Math.floor(Date.now() / 1000);
+  return Date.now() / 1000;
 }

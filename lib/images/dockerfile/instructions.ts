@@ -37,6 +37,7 @@ export type Setting =
   | { kind: 'user'; value: string }
   | { kind: 'cmd' | 'entrypoint' | 'healthcheck'; command: Command }
   | { kind: 'shell'; command: string[] }
+  | { kind: 'volume'; paths: string[] }
   | { kind: 'ignored' };
 
 type Meaning =
@@ -121,13 +122,14 @@ function meaningOf(statement: Statement): Meaning {
     case 'SHELL':
       if (isJson && args.length > 0) return { kind: 'shell', command: args };
       throw invalid('SHELL needs a JSON list. Write it as SHELL ["/bin/bash", "-c"].');
+    case 'VOLUME':
+      return { kind: 'volume', paths: required() };
     case 'LABEL':
       pairsOf(required());
       return { kind: 'ignored' };
     case 'EXPOSE':
     case 'MAINTAINER':
     case 'STOPSIGNAL':
-    case 'VOLUME':
       required();
       return { kind: 'ignored' };
     case 'ONBUILD':

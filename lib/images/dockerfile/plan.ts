@@ -1,8 +1,8 @@
 // Decides which stages to build and from what, and finds the mistakes that need no image to be found.
-import { dirname, resolve } from 'node:path';
 import { VmforkError } from '../../base/errors.js';
-import { identifyRootSource, type RootSource } from '../root-source.js';
+import type { RootSource } from '../root-source.js';
 import { expand } from './expand.js';
+import type { ImageNames } from './image-names.js';
 import type { From, Instruction, Located } from './instructions.js';
 import type { DockerfileOptions } from './options.js';
 import { parseDockerfile } from './parse.js';
@@ -47,8 +47,7 @@ const hostPlatform = new RegExp(
   'i',
 );
 
-/** `dir` is where the build will write. */
-export async function planBuild(path: string, options: DockerfileOptions, dir: string): Promise<Plan> {
+export async function planBuild(path: string, options: DockerfileOptions, names: ImageNames): Promise<Plan> {
   const text = await readText(path);
   const { instructions, escapeChar } = parseDockerfile(text);
   const { preamble, sections } = splitStages(instructions);
@@ -61,9 +60,18 @@ export async function planBuild(path: string, options: DockerfileOptions, dir: s
   const images = new Map<string, Image>();
 
   async function imageOf(name: string): Promise<Image> {
-    const image = images.get(name) ?? { kind: 'image', name, source: await sourceOf(name, path, dir) };
+    const image = images.get(name) ?? { kind: 'image', name, source: await names.sourceOf(name) };
     images.set(name, image);
     return image;
+  }
+
+  /** As in Docker, a source with the name of a stage replaces all of that stage. */
+  function replacementOf({ from: { name } }: Section): Promise<Image> | undefined {
+    return name !== undefined && names.isGiven(name) ? imageOf(name) : undefined;
+  }
+
+  function refer(section: Section): Promise<Origin> {
+    return replacementOf(section) ?? planOf(section);
   }
 
   async function baseOf({ base, platform }: From, earlier: readonly Section[]): Promise<Origin> {
@@ -79,7 +87,7 @@ export async function planBuild(path: string, options: DockerfileOptions, dir: s
     if (name === '')
       throw invalid(`${quoted(base)} is empty. Give it a value with an ARG before the first FROM.`);
     const section = named(earlier, name);
-    return section ? planOf(section) : imageOf(name);
+    return section ? refer(section) : imageOf(name);
   }
 
   async function originOf(name: string, earlier: readonly Section[]): Promise<Origin> {
@@ -87,7 +95,7 @@ export async function planBuild(path: string, options: DockerfileOptions, dir: s
       throw invalid('--from cannot hold a variable. Use it in a FROM, and name that stage.');
     const isIndex = /^\d+$/.test(name);
     const section = isIndex ? earlier[Number(name)] : named(earlier, name);
-    if (section) return planOf(section);
+    if (section) return refer(section);
     if (!isIndex && !named(sections, name)) return imageOf(name);
     throw invalid(`--from=${name} is not an earlier stage. Put that stage before this one.`);
   }
@@ -97,9 +105,12 @@ export async function planBuild(path: string, options: DockerfileOptions, dir: s
     if (known) return known;
     const { from } = section;
     const earlier = sections.slice(0, sections.indexOf(section));
-    const base = await baseOf(from, earlier).catch((error) => Promise.reject(located(from.place, error)));
+    const replacement = replacementOf(section);
+    const base = await (replacement ?? baseOf(from, earlier)).catch((error) =>
+      Promise.reject(located(from.place, error)),
+    );
     const plan: StagePlan = { kind: 'stage', from, base, steps: [], origins: new Map() };
-    for (const step of section.instructions) {
+    for (const step of replacement ? [] : section.instructions) {
       if (step.kind === 'unsupported') throw errorAt(step.place, 'UNSUPPORTED', step.message);
       plan.steps.push(step);
       if (step.kind !== 'copy' || step.from === undefined) continue;
@@ -173,17 +184,4 @@ function globalScope(
     at(instruction.place, () => before.apply(instruction));
   }
   return { escapeChar, buildArgs, globals: new Map(Object.entries(before.args)) };
-}
-
-async function sourceOf(name: string, dockerfile: string, dir: string): Promise<RootSource | undefined> {
-  if (name === 'scratch') return undefined;
-  if (/^\.{0,2}\//.test(name)) {
-    return identifyRootSource(resolve(dirname(dockerfile), name), dir);
-  }
-  return identifyRootSource(`docker://${name}`, dir).catch((error: unknown) => {
-    if (!(error instanceof TypeError)) throw error;
-    throw invalid(
-      `${quoted(name)} is not an image's name. Write name:tag in lower case, or a path that starts with ./.`,
-    );
-  });
 }

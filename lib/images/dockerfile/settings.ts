@@ -17,12 +17,14 @@ export interface Scope {
 export const emptyConfig: ImageConfig = { env: [], workdir: '/', user: 'root' };
 const defaultPath = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const defaultShell: readonly string[] = ['/bin/sh', '-c'];
+const maxVolumeLength = 3072;
 const proxyName = /^(http|https|ftp|all|no)_proxy$/i;
 
 /** All of a stage except its files. */
 export class Settings {
   workdir: string;
   user: string;
+  readonly volumes: Set<string>;
   readonly #scope: Scope;
   readonly #env: Map<string, string>;
   /** Those that no later ENV has replaced. As in BuildKit, they hide an earlier ENV until the build ends. */
@@ -32,7 +34,12 @@ export class Settings {
   #healthcheck: Command;
   #hasOwnCmd = false;
 
-  constructor(scope: Scope, { env, workdir, user, healthcheck = [], ...commands }: ImageConfig) {
+  constructor(
+    scope: Scope,
+    { env, workdir, user, healthcheck = [], ...commands }: ImageConfig,
+    volumes: Iterable<string> = [],
+  ) {
+    this.volumes = new Set(volumes);
     this.#scope = scope;
     this.#env = new Map(env.map(cut).map(([name, value = '']) => [name, value]));
     if (!this.#env.has('PATH')) this.#env.set('PATH', defaultPath);
@@ -67,7 +74,7 @@ export class Settings {
 
   /** For a stage that starts from this one. */
   inherit(): Settings {
-    const child = new Settings(this.#scope, this.config);
+    const child = new Settings(this.#scope, this.config, this.volumes);
     child.#args = new Map(this.#args);
     child.#healthcheck = this.#healthcheck;
     return child;
@@ -96,6 +103,9 @@ export class Settings {
         break;
       case 'user':
         this.user = this.expand(setting.value) || 'root';
+        break;
+      case 'volume':
+        for (const path of setting.paths) this.#addVolume(path);
         break;
       case 'cmd':
         this.#commands.cmd = this.argvOf(setting.command);
@@ -135,6 +145,15 @@ export class Settings {
       this.#args.delete(name);
     }
     checkTotal(lengthOf(this.#env));
+  }
+
+  #addVolume(word: string): void {
+    const path = this.expand(word);
+    if (path === '' && !(this.#scope.isPartial && word.includes('$'))) {
+      throw invalid(`${quoted(word)} gives no path for a VOLUME. Name a directory.`);
+    }
+    if (path.length > maxVolumeLength) throw invalid(`${quoted(path)} is too long for a VOLUME. Shorten it.`);
+    this.volumes.add(path);
   }
 
   #declare(name: string, fallback: string | undefined): void {
