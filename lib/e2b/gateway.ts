@@ -1,0 +1,20 @@
+import { once } from 'node:events';
+import type { AddressInfo, Server } from 'node:net';
+import { fastify } from 'fastify';
+import type { GatewaySettings } from './settings.js';
+
+export interface Gateway {
+  port: number;
+  close(): Promise<void>;
+}
+
+export async function startGateway(
+  settings: GatewaySettings,
+  listen: { host: string; port: number } | Server,
+): Promise<Gateway> {
+  const app = fastify({ logger: { level: settings.logLevel ?? 'info' } });
+  app.get('/health', (_request, reply) => reply.code(204).send());
+  await app.ready();
+  await once(app.server.listen(listen), 'listening');
+  return { port: (app.server.address() as AddressInfo).port, close: () => app.close() };
+}
