@@ -8,6 +8,8 @@ export interface GatewaySettings {
   domain?: string;
   /** PEM text. */
   tls?: { cert: string; key: string };
+  /** The only files of the host that a template can start from: absolute paths, by the name that `fromImage` gives. */
+  images?: Record<string, string>;
   /** As for pino. Default: info. */
   logLevel?: string;
 }
