@@ -10,6 +10,7 @@ import { addForward } from './commands/forward.js';
 import { addDoctor, addSetup } from './commands/host.js';
 import { addInspect, addMeta, addStats } from './commands/inspect.js';
 import { addList } from './commands/list.js';
+import { addServe } from './commands/serve.js';
 import { addSnapshot } from './commands/snapshot.js';
 import { addFork, addStart } from './commands/start.js';
 import { addTree } from './commands/tree.js';
@@ -78,7 +79,7 @@ export function buildProgram(args: readonly string[]): Command {
   program.commandsGroup('The store:');
   for (const add of [addBuild, addSnapshot, addTree]) add(program);
   program.commandsGroup('This machine:');
-  for (const add of [addDemo, addDoctor, addSetup]) add(program);
+  for (const add of [addServe, addDemo, addDoctor, addSetup]) add(program);
   addBench(program, args);
   program.helpCommand('help [command]', 'show how a command is used, with examples');
   return program;
