@@ -23,13 +23,15 @@ export interface Job {
 }
 
 const readyTimeoutMs = 600_000;
+/** A build shares the host with sandboxes, and its client cannot raise this. */
+const bootTimeoutMs = 180_000;
 
 export async function runBuild(daemon: DaemonClient, job: Job): Promise<void> {
   const { template, build, recipe, translation, dir, noCache, log, stop } = job;
   const from = join(dir, 'Dockerfile');
   await writeFile(from, translation.text);
   const args: ArgsOf<'build'> = {
-    ...{ from, noCache, name: snapshotOf(template, build), buildArgs: translation.buildArgs },
+    ...{ from, noCache, bootTimeoutMs, name: snapshotOf(template, build), buildArgs: translation.buildArgs },
     ...{ vcpus: build.cpuCount, memoryMiB: build.memoryMB, diskMiB: build.diskMB },
     network: await hasNetwork(log),
     metadata: { e2b: { ...translation.defaults, templateID: template.id } },
