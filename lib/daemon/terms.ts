@@ -7,13 +7,19 @@ import { Semaphore } from '../base/waiting.js';
 import type { ArgsOf } from './api/schemas.js';
 import { heldVm } from './api/values.js';
 
-const stored = heldVm.pick({
-  expiresAt: true,
-  onExpiry: true,
-  wakesOnRequest: true,
-  interrupted: true,
-  annotations: true,
-});
+const stored = heldVm
+  .pick({
+    expiresAt: true,
+    onExpiry: true,
+    wakesOnRequest: true,
+    wakesForMs: true,
+    interrupted: true,
+    annotations: true,
+    // The store does not tell these of a suspended VM.
+    vcpus: true,
+    sandbox: true,
+  })
+  .partial();
 
 export type Terms = z.infer<typeof stored>;
 export type TermsChange = Omit<ArgsOf<'updateVm'>, 'vm' | 'network'>;
@@ -24,12 +30,13 @@ const maxTimerMs = 2 ** 31 - 1;
 /** Throws if the result would be too large, so it also serves to check a change beforehand. */
 export function changed(
   terms: Terms,
-  { expiresInMs, onExpiry, wakesOnRequest, annotations }: TermsChange,
+  { expiresInMs, onExpiry, wakesOnRequest, wakesForMs, annotations }: TermsChange,
 ): Terms {
   const next = {
     ...terms,
     onExpiry: onExpiry ?? terms.onExpiry,
     wakesOnRequest: wakesOnRequest ?? terms.wakesOnRequest,
+    wakesForMs: wakesForMs ?? terms.wakesForMs,
     annotations: annotations ? { ...terms.annotations, ...annotations } : terms.annotations,
   };
   if (expiresInMs !== undefined)

@@ -18,6 +18,7 @@ export interface Waking {
   binary?: Binary;
   memory?: MemoryMode | 'auto';
   lifetimeMs?: number;
+  expiresInMs?: number;
 }
 
 const suspensionsAtOnce = 8;
@@ -112,7 +113,8 @@ export class VmManager {
     const asleep = vm
       ? undefined
       : (await this.store.listSuspended({ signal })).find((each) => each.vm === word);
-    if (!vm && !asleep && history.length === 0) return pickOne(word, await this.list(signal), 'VM');
+    // An unknown id must neither stand for a VM of that name, nor cost a list.
+    if (!vm && !asleep && history.length === 0) return pickOne<VmEntry>(word, [], 'VM');
     return { ...this.terms.get(word), ...toEntry(word, history, vm && this.describe(vm), asleep) };
   }
 
@@ -122,7 +124,8 @@ export class VmManager {
     if (exact) return exact;
     const entry = await this.entry(word, signal);
     const wakes = entry.state === 'suspended' && (entry.interrupted || entry.wakesOnRequest);
-    if (wakes) await abortable(this.wake(entry.id, {}), signal);
+    const expiresInMs = entry.interrupted ? undefined : entry.wakesForMs;
+    if (wakes) await abortable(this.wake(entry.id, { expiresInMs }), signal);
     return this.held(entry);
   }
 
@@ -172,6 +175,7 @@ export class VmManager {
         vm && interrupted
           ? { ...this.#termsOf(vm), interrupted }
           : { ...this.terms.get(id), expiresAt: undefined, interrupted };
+      if (vm) Object.assign(terms, { vcpus: vm.vcpus, sandbox: Sandbox.isSandbox(vm) });
       // The guest matters more than its deadline.
       await this.terms
         .save(id, terms)
@@ -185,14 +189,14 @@ export class VmManager {
   }
 
   /** Gives whether it was suspended. Other requests may be waiting for it, so only the daemon's end aborts it. */
-  wake(id: string, { binary, memory, lifetimeMs }: Waking): Promise<boolean> {
+  wake(id: string, { binary, memory, lifetimeMs, expiresInMs }: Waking): Promise<boolean> {
     const work = async (signal: AbortSignal): Promise<boolean> => {
       if (this.runningWithId(id)) return false;
       const vm = await this.hosts.forStored(binary, (host) => host.wake(id, { memory, signal }));
       try {
         checkSandboxOptions(Sandbox.isSandbox(vm), { lifetimeMs });
         const driver = Sandbox.isSandbox(vm) ? await Sandbox.from(vm, { lifetimeMs, signal }) : vm;
-        this.adopt(driver, { ...this.terms.get(id), interrupted: undefined });
+        this.adopt(driver, { ...changed(this.terms.get(id), { expiresInMs }), interrupted: undefined });
         return true;
       } catch (error) {
         await vm.suspend().catch(reporting(`suspending ${id}, which did not wake`));

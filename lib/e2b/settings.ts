@@ -1,3 +1,5 @@
+import type { Limits } from './limits.js';
+
 export interface GatewaySettings {
   /** The store. */
   dir: string;
@@ -12,4 +14,5 @@ export interface GatewaySettings {
   images?: Record<string, string>;
   /** As for pino. Default: info. */
   logLevel?: string;
+  limits?: Partial<Limits>;
 }

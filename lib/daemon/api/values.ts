@@ -53,6 +53,7 @@ export const terms = {
     .describe('Its deadline from now, or null for none.'),
   onExpiry: onExpiry.describe('Default: kill.'),
   wakesOnRequest: z.boolean().describe('While it is suspended, any request for its guest wakes it.'),
+  wakesForMs: count.max(2 ** 40).describe('Its deadline after a request has woken it. Default: none.'),
   annotations: metadata.describe(
     "A client's own notes, up to 256 KiB. They are merged by key, and not in the lineage.",
   ),
@@ -87,6 +88,7 @@ const held = {
   expiresAt: time.optional(),
   onExpiry: onExpiry.optional(),
   wakesOnRequest: z.boolean().optional(),
+  wakesForMs: count.optional(),
   interrupted: z
     .boolean()
     .optional()

@@ -1,0 +1,108 @@
+// Serves Connect's protocol. Node's adapter for it would wait for ever on a slow reader that hangs up.
+import type { IncomingHttpHeaders } from 'node:http';
+import {
+  Code,
+  ConnectError,
+  type ConnectRouter,
+  createConnectRouter,
+  createContextValues,
+  type Interceptor,
+} from '@connectrpc/connect';
+import type { UniversalHandler } from '@connectrpc/connect/protocol';
+import { hasCode } from '../../base/errors.js';
+import { guestFailure, toRefusal } from '../failures.js';
+import { bodyOf, type Exchange, write } from '../http.js';
+import type { Services } from '../services.js';
+import { type Guest, guestKey } from './guest.js';
+
+const passedHeaders = [
+  'content-type',
+  'content-encoding',
+  'connect-content-encoding',
+  'keepalive-ping-interval',
+];
+const maxTimerMs = 2 ** 31 - 1;
+
+const codes: Readonly<Record<number, Code>> = {
+  400: Code.InvalidArgument,
+  401: Code.Unauthenticated,
+  403: Code.PermissionDenied,
+  404: Code.NotFound,
+  409: Code.FailedPrecondition,
+  413: Code.InvalidArgument,
+  429: Code.ResourceExhausted,
+  499: Code.Canceled,
+  502: Code.Unavailable,
+  503: Code.Unavailable,
+  507: Code.FailedPrecondition,
+};
+
+export class Rpcs {
+  readonly #services: Services;
+  readonly #handlers: Map<string, UniversalHandler>;
+
+  constructor(services: Services, register: (router: ConnectRouter) => void) {
+    this.#services = services;
+    const router = createConnectRouter({
+      ...{ grpc: false, grpcWeb: false, readMaxBytes: services.limits.bodyBytes },
+      interceptors: [this.#translating],
+    });
+    register(router);
+    this.#handlers = new Map(router.handlers.map((handler) => [handler.requestPath, handler]));
+  }
+
+  has(path: string): boolean {
+    return this.#handlers.has(path);
+  }
+
+  async serve(path: string, guest: Guest, exchange: Exchange): Promise<void> {
+    const { request, response, signal } = exchange;
+    const handler = this.#handlers.get(path) as UniversalHandler;
+    if (handler.method.methodKind !== 'unary') this.#services.streams.hold(signal);
+    const reply = await handler({
+      ...{ httpVersion: request.httpVersion, method: 'POST', url: `http://envd${path}`, signal },
+      header: headersOf(request.headers),
+      body: bodyOf(exchange, this.#services.limits.uploadBytes),
+      contextValues: createContextValues().set(guestKey, guest),
+    });
+    // The SDKs know a sandbox that is gone by a 502.
+    response.writeHead(reply.status === 503 ? 502 : reply.status, Object.fromEntries(reply.header ?? []));
+    for await (const chunk of reply.body ?? []) await write(exchange, chunk);
+    response.end();
+  }
+
+  readonly #translating: Interceptor = (next) => async (call) => {
+    const fail = (error: unknown): never => {
+      if (call.signal.aborted && call.signal.reason instanceof ConnectError) throw call.signal.reason;
+      throw this.#toConnectError(guestFailure((call.contextValues.get(guestKey) as Guest).id, error));
+    };
+    async function* guarded<Message>(messages: AsyncIterable<Message>): AsyncGenerator<Message, void> {
+      try {
+        yield* messages;
+      } catch (error) {
+        fail(error);
+      }
+    }
+    const reply = await next(call).catch(fail);
+    return reply.stream ? { ...reply, message: guarded(reply.message) } : reply;
+  };
+
+  #toConnectError(error: unknown): ConnectError {
+    if (error instanceof ConnectError) return error;
+    const { code: status, message } = toRefusal(error);
+    if (hasCode(error, 'TIMEOUT')) return new ConnectError(message, Code.DeadlineExceeded);
+    if (status === 500) this.#services.log.error({ err: error }, 'A call to a guest failed');
+    return new ConnectError(message, codes[status] ?? Code.Internal);
+  }
+}
+
+function headersOf(given: IncomingHttpHeaders): Headers {
+  const headers = new Headers();
+  for (const name of passedHeaders) if (given[name]) headers.set(name, String(given[name]));
+  // As in E2B, 0 means no limit. So does one that would overflow a timer.
+  const timeout = given['connect-timeout-ms'];
+  if (timeout && Number(timeout) !== 0 && !(Number(timeout) > maxTimerMs)) {
+    headers.set('connect-timeout-ms', String(timeout));
+  }
+  return headers;
+}
