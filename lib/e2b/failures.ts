@@ -13,6 +13,7 @@ export interface Refusal {
 }
 
 const retryAfterSeconds = 2;
+const goneStates: readonly unknown[] = ['suspended', 'exited', 'expired'];
 const maxMessageLength = 2000;
 /** The SDKs repeat a request after a 504, though it may have taken effect. */
 const substitutes: Readonly<Record<number, number>> = { 422: 400, 504: 500 };
@@ -44,7 +45,7 @@ export function guestFailure(id: string, error: unknown): unknown {
     const isUnknownUser = /^In the guest, there is no (user|group) /.test(error.message);
     return isUnknownUser ? new ApiError(401, `The username is not valid. ${error.message}`) : error;
   }
-  const isGone = hasCode(error, 'NOT_FOUND') || error.state === 'suspended' || error.state === 'exited';
+  const isGone = hasCode(error, 'NOT_FOUND') || goneStates.includes(error.state ?? error.reason);
   if (isGone) return new ApiError(502, new MissingSandbox(id).message);
   const isCut = hasCode(error, 'INVALID_STATE', 'FIRECRACKER_EXITED', 'GUEST_PANIC', 'PARENT_LOST');
   return isCut ? new ApiError(502, error.message) : error;
