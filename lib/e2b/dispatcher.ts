@@ -5,7 +5,7 @@ import { ApiError } from './context.js';
 import { asDaemonFailure, offeredRoute, proxyToDaemon } from './daemon-proxy.js';
 import { Envd } from './envd/envd.js';
 import { type Refusal, toRefusal } from './failures.js';
-import { cutShort, type Exchange, sendJson, whenClosed } from './http.js';
+import { closeWithConnection, cutShort, type Exchange, sendJson, whenClosed } from './http.js';
 import { Metrics } from './metrics.js';
 import { headOf, proxyToPort, upgradeToPort } from './port-proxy.js';
 import { createRestApi, routeOf } from './rest/app.js';
@@ -36,6 +36,7 @@ export class Dispatcher {
   readonly onRequest = async (request: IncomingMessage, response: ServerResponse): Promise<void> => {
     const [began, signal] = [performance.now(), whenClosed(response)];
     let destination: Destination | undefined;
+    closeWithConnection(request, response);
     response.once('close', () =>
       this.#record(
         this.#nameOf(request, destination),
@@ -62,7 +63,10 @@ export class Dispatcher {
 
   readonly onUpgrade = async (request: IncomingMessage, client: Duplex, head: Buffer): Promise<void> => {
     const [began, signal] = [performance.now(), whenClosed(client)];
-    client.on('error', () => client.destroy()).unshift(head);
+    client
+      .setMaxListeners(0)
+      .on('error', () => client.destroy())
+      .unshift(head);
     try {
       const destination = destinationOf(request);
       if (destination.to !== 'port') {

@@ -21,6 +21,14 @@ export function whenClosed(client: NodeJS.EventEmitter): AbortSignal {
   return stop.signal;
 }
 
+/** Node never closes a pipelined reply whose connection ends before its turn, so it would keep its stream. */
+export function closeWithConnection({ socket }: IncomingMessage, response: ServerResponse): void {
+  if (response.socket !== null) return;
+  const close = (): void => void response.emit('close');
+  socket.setMaxListeners(0).once('close', close);
+  response.once('socket', () => socket.off('close', close));
+}
+
 export function hostOf(headers: IncomingHttpHeaders): string {
   return String(headers[':authority'] ?? headers.host ?? '');
 }

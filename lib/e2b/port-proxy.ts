@@ -100,7 +100,14 @@ async function open(
     const host = maskRequestHost?.replace(/\$\{PORT\}/g, String(port)) ?? hostOf(request.headers);
     const all = { ...withoutSecrets(tokens, endToEnd(request.headers)), host, ...own };
     const headers = Object.fromEntries(Object.entries(all).filter(([, value]) => value !== undefined));
-    return send({ createConnection: () => socket, method: request.method, path: request.url, headers });
+    const outgoing = send({
+      createConnection: () => socket,
+      method: request.method,
+      path: request.url,
+      headers,
+    });
+    // Whoever waits for the reply, or reads it, learns of a failure there.
+    return outgoing.on('error', () => undefined);
   } catch (error) {
     if (!(error instanceof VmforkError && error.systemCode === 'ECONNREFUSED')) throw guestFailure(id, error);
     // The SDKs look for "port is not open".
@@ -109,8 +116,6 @@ async function open(
 }
 
 async function replyTo(outgoing: ClientRequest, target: Port): Promise<IncomingMessage> {
-  // After the reply has begun, its own stream tells of a failure.
-  outgoing.on('error', () => undefined);
   outgoing.once('close', () => outgoing.emit('error', badReply(target)));
   outgoing.once('upgrade', (reply, socket, head) => {
     socket.unshift(head);

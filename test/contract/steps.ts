@@ -8,6 +8,7 @@ import { createInterface } from 'node:readline';
 import { fileURLToPath } from 'node:url';
 import { expect, onTestFinished, vi } from 'vitest';
 import { arenaFileOffset, Probe, probeGuest } from 'vmfork/testing';
+import { atEnd } from '../lifetime.js';
 import { type HandStarted, type StartOptions, startByHand } from './by-hand.js';
 
 export const page = 4096;
@@ -58,7 +59,7 @@ export const instanceStart = { action_type: 'InstanceStart' };
 
 export function scratchDir(): string {
   const dir = mkdtempSync(join(tmpdir(), 'vmfork-contract-'));
-  onTestFinished(() => rmSync(dir, { recursive: true, force: true }));
+  atEnd(() => rmSync(dir, { recursive: true, force: true }));
   return dir;
 }
 

@@ -1,8 +1,8 @@
 import { join } from 'node:path';
-import { onTestFinished } from 'vitest';
 import { DaemonClient } from '#lib/daemon/client.js';
 import { Daemon } from '#lib/daemon/daemon.js';
 import { daemonPaths } from '#lib/daemon/paths.js';
+import { atEnd } from '../lifetime.js';
 import { makeDirectory } from '../sandbox/agent/setup.js';
 import { simulatedGuests, storeImage } from '../sandbox/simulated.js';
 
@@ -22,7 +22,7 @@ export async function simulatedDaemon(settings = {}) {
   };
   await open();
   // It runs before the agents that were started earlier end, and after those that were started later.
-  onTestFinished(async () => {
+  atEnd(async () => {
     for (const { id } of await client.call('listVms', {}).catch(() => []))
       await client.call('kill', { vm: id, force: true });
     client.close();

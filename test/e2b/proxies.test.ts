@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { connect } from 'node:http2';
 import { get } from 'node:https';
+import { connect as connectTcp } from 'node:net';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { connect as connectTls } from 'node:tls';
@@ -39,8 +40,15 @@ async function echoServer() {
 const upgrade = { connection: 'Upgrade', upgrade: 'websocket' };
 
 test("a guest's ports are reached by Host and by headers, with WebSocket and the traffic token", async () => {
-  const { create, ask, send, client, openStreams } = await simulatedGateway({ limits: { portStreams: 1 } });
-  const [port, box] = [await echoServer(), await create()];
+  const {
+    create,
+    ask,
+    send,
+    client,
+    openStreams,
+    port: gatewayPort,
+  } = await simulatedGateway({ limits: { portStreams: 1 } });
+  const [port, box, second] = await Promise.all([echoServer(), create(), create()]);
   const host = box.getHost(port);
   const secrets = { ...withKey, authorization: `Bearer ${apiKey}`, 'x-access-token': box.envdAccessToken };
   const reply = await ask(
@@ -83,6 +91,15 @@ test("a guest's ports are reached by Host and by headers, with WebSocket and the
     const odd = await serve((socket) => socket.once('data', () => socket.end(answer)), { port: 0 });
     expect((await message(box.getHost(odd.port))).message).toContain('no valid HTTP reply');
   }
+  const silent = await guestServer(() => {});
+  const eager = connectTcp(gatewayPort, '127.0.0.1');
+  eager.write(
+    `GET /health HTTP/1.1\r\nHost: ${second.getHost(silent.port)}\r\n\r\nGET / HTTP/1.1\r\nHost: ${box.getHost(silent.port)}\r\n\r\n`,
+  );
+  await eventually(openStreams).toBe(2);
+  eager.destroy();
+  await eventually(openStreams).toBe(0);
+  expect((await ask('PUT', '/', { host, 'content-length': 2 ** 40 })).status).toBe(413);
   await box.kill();
   expect(await message(host)).toEqual({ code: 502, message: expect.stringContaining('was not found') });
 

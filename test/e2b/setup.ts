@@ -8,14 +8,21 @@ import { Sandbox } from 'e2b';
 import { onTestFinished, vi } from 'vitest';
 import { startGateway } from '#lib/e2b/gateway.js';
 import { simulatedDaemon } from '../daemon/setup.js';
+import { shared } from '../lifetime.js';
 import { makeDirectory } from '../sandbox/agent/setup.js';
 
 export const apiKey = `e2b_${'5a'.repeat(20)}`;
 export const withKey = { 'x-api-key': apiKey };
 
-/** A gateway on a simulated daemon, with the SDK pointed at it. `work` is a directory for the guests' files. */
+const sharedDaemon = shared(simulatedDaemon);
+
+/** A gateway on the file's simulated daemon, with the SDK pointed at it. `work` is a directory for the guests' files. */
 export async function simulatedGateway(more = {}) {
-  const daemon = await simulatedDaemon();
+  const daemon = sharedDaemon();
+  onTestFinished(async () => {
+    const vms = await daemon.client.call('listVms', {});
+    await Promise.all(vms.map(({ id }) => daemon.client.call('kill', { vm: id, force: true })));
+  });
   const settings = { dir: daemon.dir, apiKey, secret: 'the secret of a test', logLevel: 'trace', ...more };
   const logged: string[] = [];
   const start = (port: number) =>

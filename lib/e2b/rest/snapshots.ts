@@ -1,10 +1,10 @@
 // The snapshots that the SDKs make. They are deleted as templates are.
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { unless } from '../../base/errors.js';
 import type { ArgsOf, ResultOf } from '../../daemon/client.js';
 import { ApiError } from '../context.js';
 import type { Services } from '../services.js';
+import { resolveTemplate } from '../templates/index.js';
 import { answering, type Call, checkKeepsMemory, fields } from './calls.js';
 import { pageOf, paging } from './paging.js';
 
@@ -25,27 +25,34 @@ export function registerSnapshots(app: FastifyInstance, services: Services): voi
   );
 }
 
-async function take({ daemon, sandboxes, log }: Services, { request, id, signal }: Call): Promise<object> {
+async function take(services: Services, { request, id, signal }: Call): Promise<object> {
+  const { daemon, sandboxes, log } = services;
   const { name: given, memory } = taking.parse(request.body);
   const name = given && withoutDefaultTag(given);
   checkKeepsMemory('memory', memory);
   const { user, cwd, templateID } = await sandboxes.notes(id, signal);
-  const earlier =
-    name && (await daemon.call('getSnapshot', { snapshot: name }, { signal }).catch(unless('NOT_FOUND')));
-  if (earlier && !sandboxOf(earlier)) {
-    throw new ApiError(
-      409,
-      `${name} is the name of an image or a template. Use another, or delete that first.`,
-    );
-  }
+  const isTaken = name !== undefined && (await isSnapshotName(services, name, signal));
   const metadata = { e2b: { user, cwd, templateID, sandboxID: id } } as ArgsOf<'snapshot'>['metadata'];
   const kept = await daemon.call(
     'snapshot',
-    { vm: id, name, metadata, ...(earlier && { replace: true }) },
+    { vm: id, name, metadata, ...(isTaken && { replace: true }) },
     { signal },
   );
   log.info({ sandbox: id, snapshot: kept.id }, 'Kept a snapshot');
   return { snapshotID: kept.id, names: name ? [name] : [] };
+}
+
+/** Only an SDK's snapshot gives up its name. An image would be lost, and a template would hide the new one. */
+async function isSnapshotName(services: Services, name: string, signal: AbortSignal): Promise<boolean> {
+  const found = await resolveTemplate(services, name).catch((error) => {
+    if (!(error instanceof ApiError && error.status === 404)) throw error;
+  });
+  if (!found) return false;
+  if (sandboxOf(await services.daemon.call('getSnapshot', { snapshot: found.from }, { signal }))) return true;
+  throw new ApiError(
+    409,
+    `${name} is the name of an image or a template. Use another, or delete that first.`,
+  );
 }
 
 async function list({ daemon }: Services, { request, reply, signal }: Call): Promise<object[]> {
@@ -55,7 +62,8 @@ async function list({ daemon }: Services, { request, reply, signal }: Call): Pro
     const from = sandboxOf(snapshot);
     if (!from || (sandboxID && from !== sandboxID)) continue;
     const entry = found.get(snapshot.id) ?? { key: `${snapshot.createdAt} ${snapshot.id}`, names: [] };
-    if (snapshot.name) entry.names.push(snapshot.name);
+    // One that was given no name is kept under its id.
+    if (snapshot.name && snapshot.name !== snapshot.id) entry.names.push(snapshot.name);
     found.set(snapshot.id, entry);
   }
   const fitting = [...found].filter(

@@ -10,6 +10,7 @@ import { programPath } from '#lib/base/programs.js';
 import { encodeFrame, FrameReader } from '#lib/sandbox/agent/frames.js';
 import { AgentClient, Commands, dialUnixSocket, Files, Pty } from '#lib/sandbox/agent/index.js';
 import { Reply, replyLimits } from '#lib/sandbox/agent/protocol.js';
+import { atEnd } from '../../lifetime.js';
 
 export const isRoot = process.getuid() === 0;
 export const awkwardNames = ['a b', `"q" 'q'`, 'line\nbreak', '-rf', '$(id) `id` *', 'back\\slash', 'ünï 🙂'];
@@ -29,7 +30,7 @@ export function seededBytes(seed, length) {
 
 export async function makeDirectory() {
   const dir = await realpath(await mkdtemp(join(tmpdir(), 'vmfork-agent-')));
-  onTestFinished(() => rm(dir, { recursive: true, force: true }));
+  atEnd(() => rm(dir, { recursive: true, force: true }));
   await chmod(dir, 0o755);
   return dir;
 }
@@ -65,7 +66,7 @@ export async function serve(onConnection, where) {
     sockets.add(socket.on('error', () => {}));
     onConnection(socket);
   });
-  onTestFinished(() => {
+  atEnd(() => {
     for (const socket of sockets) socket.destroy();
     server.close();
   });
