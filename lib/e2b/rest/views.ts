@@ -4,7 +4,7 @@ import { isPaused, notesOf, type RunningVm, rulesOf, type Vm } from '../sandboxe
 import type { Services } from '../services.js';
 
 /** The SDKs choose features by it. From 0.6.3 on, a watch may ask for entries. */
-const envdVersion = '0.6.4';
+export const envdVersion = '0.6.4';
 const never = '9999-01-01T00:00:00.000Z';
 
 /** What a client needs to use a sandbox. */

@@ -1,6 +1,8 @@
 // Names and tags, lists, and deletion.
-import type { FastifyInstance, FastifyReply } from 'fastify';
+import type { FastifyInstance } from 'fastify';
 import { ApiError, type Context } from '../context.js';
+import { pageOf, paging } from '../rest/paging.js';
+import { envdVersion } from '../rest/views.js';
 import type { Builds } from './builds.js';
 import { type Build, type Catalog, findBuild, moveTags, type Template } from './catalog.js';
 import { findReady, findSnapshot, missing } from './references.js';
@@ -84,8 +86,8 @@ export function addNameRoutes(
   });
 
   app.get('/templates', async () => catalog.list().flatMap(listed));
-  app.get('/v2/templates', async (request, reply) =>
-    pageOf(catalog.list().flatMap(listed), request.query, reply),
+  app.get('/v2/templates', async ({ query }, reply) =>
+    pageOf(catalog.list(), keyOf, paging.parse(query), reply).flatMap(listed),
   );
 
   app.get<Path>('/v2/templates/:id', async ({ params: { id } }) => {
@@ -98,18 +100,16 @@ export function addNameRoutes(
   });
 
   app.get<Path>('/templates/:id/builds', async ({ params: { id }, query }, reply) => {
-    const { statuses, tags } = requests.pageQuery.parse(query);
+    const { statuses, tags } = requests.buildFilter.parse(query);
     const chosen = (await templateOf(id)).builds
       .filter((build) => statuses?.includes(build.status) ?? true)
       .filter((build) => tags?.some((tag) => build.tags.includes(tag)) ?? true);
-    return pageOf(chosen.reverse().map(describeBuild), query, reply);
+    return pageOf(chosen, keyOf, paging.parse(query), reply).map(describeBuild);
   });
 }
 
-function pageOf<Item>(items: readonly Item[], query: unknown, reply: FastifyReply): Item[] {
-  const { nextToken: start, limit } = requests.pageQuery.parse(query);
-  if (start + limit < items.length) reply.header('x-next-token', String(start + limit));
-  return items.slice(start, start + limit);
+function keyOf({ createdAt, id }: Template | Build): string {
+  return `${createdAt} ${id}`;
 }
 
 function listed(template: Template): object[] {
@@ -141,4 +141,3 @@ function describeBuild({
     ...{ createdAt, finishedAt, updatedAt: finishedAt ?? createdAt },
   };
 }
-const envdVersion = '0.5.7';

@@ -80,12 +80,7 @@ const list = z
   .transform((given) => given.split(','))
   .optional();
 
-export const pageQuery = z.object({
-  limit: z.coerce.number().int().min(1).max(1000).default(100),
-  nextToken: z.coerce.number().int().min(0).default(0),
-  statuses: list,
-  tags: list,
-});
+export const buildFilter = z.object({ statuses: list, tags: list });
 
 export type BuildStart = z.infer<typeof buildStart>;
 export type Step = z.infer<typeof step>;
