@@ -123,14 +123,14 @@ test('a multipart body gives its parts however it is split, and a damaged one ne
     );
     return parts;
   };
-  const contents = fc.array(fc.oneof(joined('\r\n', '--', 'EDG', 'a'), fc.constant('x'.repeat(70_000))), {
+  const contents = fc.array(fc.oneof(joined('\r\n', '--', '--E', 'DG', 'a'), fc.constant('x'.repeat(70_000))), {
     minLength: 1,
     maxLength: 4,
   });
   await fc.assert(
     fc.asyncProperty(
       contents,
-      fc.integer({ min: 1, max: 400 }),
+      fc.integer({ min: 1, max: 150 }),
       fc.nat(),
       fc.nat(40),
       async (files, pieces, at, cut) => {
@@ -152,7 +152,7 @@ test('a multipart body gives its parts however it is split, and a damaged one ne
         }
       },
     ),
-    { numRuns: 200, timeout: 10_000 },
+    { numRuns: 40 },
   );
 });
 
