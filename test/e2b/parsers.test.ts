@@ -123,10 +123,13 @@ test('a multipart body gives its parts however it is split, and a damaged one ne
     );
     return parts;
   };
-  const contents = fc.array(fc.oneof(joined('\r\n', '--', '--E', 'DG', 'a'), fc.constant('x'.repeat(70_000))), {
-    minLength: 1,
-    maxLength: 4,
-  });
+  const contents = fc.array(
+    fc.oneof(joined('\r\n', '--', '--E', 'DG', 'a'), fc.constant('x'.repeat(70_000))),
+    {
+      minLength: 1,
+      maxLength: 4,
+    },
+  );
   await fc.assert(
     fc.asyncProperty(
       contents,

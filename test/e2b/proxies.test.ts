@@ -213,17 +213,25 @@ test('one TLS port speaks HTTP/2 and HTTP/1.1, and holds 2000 open streams', asy
   const { pid } = (
     await (await client.events('startCommand', { vm: sandboxId, cmd: ['cat'], stdin: true })).next()
   ).value;
-  const followers = Array.from({ length: 2000 }, () =>
-    open('POST', '/process.Process/Connect', { ...guest, 'content-type': 'application/connect+json' }).end(
-      envelope({ process: { pid } }),
-    ),
-  );
+  const call = (method) =>
+    open('POST', `/process.Process/${method}`, { ...guest, 'content-type': 'application/connect+json' });
+  // Most are idle streams of input, since each follower costs the one agent time.
+  const followers = Array.from({ length: 20 }, () => call('Connect').end(envelope({ process: { pid } })));
   await Promise.all(followers.map((each) => once(each, 'readable')));
-  expect(await streams()).toBe(2000);
-  await client.call('sendInput', { vm: sandboxId, pid, close: true }, { input: [Buffer.from('all')] });
-  const outputs = await Promise.all(followers.map((each) => text(each)));
-  expect(outputs.filter((each) => each.includes(btoa('all')) && each.includes('exit status 0')).length).toBe(
-    2000,
+  const feeders = Array.from({ length: 1980 }, () => call('StreamInput'));
+  await eventually(streams).toBe(2000);
+  await text(
+    feeders
+      .at(-1)
+      .end(
+        Buffer.concat(
+          [{ start: { process: { pid } } }, { data: { input: { stdin: btoa('all') } } }].map(envelope),
+        ),
+      ),
   );
+  await client.call('sendInput', { vm: sandboxId, pid, close: true });
+  for (const follower of followers)
+    expect(await text(follower)).toMatch(new RegExp(`${btoa('all')}.*exit status 0`, 's'));
+  session.destroy();
   expect(readFileSync(path, 'utf8')).toBe('old');
 });
