@@ -7,10 +7,13 @@ tools=$PWD/build-ci/tools
 export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH
 # The package's steps compile the same sources twice more, in other directories.
 export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$PWD/build-ci/ccache CCACHE_NOHASHDIR=1
+# An install from git adds only this flag, which changes no object that the step "build" has compiled.
+export CCACHE_IGNOREOPTIONS=-Wno-error
+venv=$tools/python
 
 step_system() {
   local packages=(
-    build-essential ccache python3 python3-numpy python3-pip git cmake libgtest-dev clang-format clang-tidy shellcheck
+    build-essential ccache python3 python3-numpy python3-pip python3-venv git cmake libgtest-dev clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
     kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
   )
@@ -30,7 +33,26 @@ step_system() {
 
 step_build() { npm run build; }
 
-step_test() { npm test; }
+step_python() {
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement .ci/requirements.txt --editable python
+  local status=0
+  "$venv/bin/ruff" check || status=1
+  "$venv/bin/ruff" format --diff || status=1
+  "$venv/bin/mypy" --strict --python-version 3.10 --cache-dir build-ci/mypy python bench || status=1
+  return "$status"
+}
+
+# Without the variable, whatever needs Python is skipped, which must not go unnoticed here.
+with_python() {
+  if ! "$venv/bin/python" -c 'import vmfork' 2>/dev/null; then
+    echo 'The Python packages are missing. Run the step "python" first.' >&2
+    return 1
+  fi
+  VMFORK_TEST_PYTHON=$venv/bin/python "$@"
+}
+
+step_test() { with_python npm test; }
 
 step_biome() { npm run lint; }
 
@@ -63,9 +85,9 @@ step_examples() {
 
 step_bench() {
   if command -v firecracker >/dev/null && [[ -w /dev/kvm ]]; then
-    npm run bench -- --quick
+    with_python npm run bench -- --quick
   else
-    npm run bench -- --quick --simulator
+    with_python npm run bench -- --quick --simulator
   fi
 }
 
@@ -85,7 +107,8 @@ step_cmake() {
 
 step_sanitize() { bash scripts/sanitize.sh; }
 
-step_linux() { npm run test:linux; }
+# It can use only one core and is the longest step, so it goes before the steps that run beside it.
+step_linux() { with_python nice -n -10 npm run test:linux; }
 
 step_clang-tidy() { node scripts/clang-tidy.mjs; }
 

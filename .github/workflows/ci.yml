@@ -49,7 +49,7 @@ jobs:
         with:
           persist-credentials: false
       - run: git config --global --add safe.directory '*'
-      - run: bash .ci/run system build
+      - run: bash .ci/run system build python
       - name: Install Firecracker
         run: |
           node dist/cli/main.js setup --json >"$RUNNER_TEMP/setup.json"

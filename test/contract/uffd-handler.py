@@ -2,6 +2,7 @@
 
 Node cannot receive a descriptor, and the contract must not depend on vmfork's own handler.
 """
+
 import ctypes
 import errno
 import fcntl
@@ -73,7 +74,13 @@ text, (uffd,), _, _ = socket.recv_fds(peer, 65536, 1)
 regions = json.loads(text)
 with open(f"/proc/self/fdinfo/{uffd}") as info:
     features = next(int(line.split(":")[2], 16) for line in info if line.startswith("API:"))
-report("handshake", readable=can_read_memory_of(peer), regions=regions, blocking=os.get_blocking(uffd), features=features & 0x7FFFFFFF)
+report(
+    "handshake",
+    readable=can_read_memory_of(peer),
+    regions=regions,
+    blocking=os.get_blocking(uffd),
+    features=features & 0x7FFFFFFF,
+)
 
 removed, faults, watched = set(), [], [uffd, peer]
 while True:

@@ -1,4 +1,4 @@
-"""Hands a userfaultfd to a server as Firecracker does, or in an odd way, and prints the SHA-256 of its memory.
+"""Hands a userfaultfd to a server as Firecracker does, or in an odd way, and prints its memory's SHA-256.
 
 Arguments: the socket, the image's size, and a JSON object with any of
   descriptor  "userfaultfd" (the default), "pipe" or "none"
@@ -7,6 +7,7 @@ Arguments: the socket, the image's size, and a JSON object with any of
   pieces      how many writes to send it in
   next        "read" (the default), "close" or "wait"
 """
+
 import ctypes
 import fcntl
 import hashlib
@@ -35,7 +36,9 @@ for offset, length in [(0, FIRST_REGION_BYTES), (FIRST_REGION_BYTES, size - FIRS
 regions[-1].update(plan.get("region", {}))
 
 text = plan.get("text", json.dumps(regions[::-1])).encode()
-descriptors = {"userfaultfd": [uffd], "pipe": [os.pipe()[0]], "none": []}[plan.get("descriptor", "userfaultfd")]
+descriptors = {"userfaultfd": [uffd], "pipe": [os.pipe()[0]], "none": []}[
+    plan.get("descriptor", "userfaultfd")
+]
 step = -(-len(text) // plan.get("pieces", 1))
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(path)

@@ -1,5 +1,9 @@
 """Counts in memory and, past the page cache, on disk. It fails when the two disagree."""
-import mmap, os, sys, time
+
+import mmap
+import os
+import sys
+import time
 
 SLOTS, PAGE = 8, 4096
 page = mmap.mmap(-1, PAGE)

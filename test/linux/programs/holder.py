@@ -1,4 +1,5 @@
 """Holds as many MiB as its argument says, and answers each line of its input with one line."""
+
 import sys
 
 PAGE = 4096

@@ -1,5 +1,16 @@
 """The guest, the servers and the client of the network tests. Each runs in a namespace that lab.ts made."""
-import ctypes, fcntl, json, os, select, socket, struct, sys, threading, time
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+import time
 
 TUNSETIFF, TAP_WITHOUT_HEADER, CLONE_NEWNET = 0x400454CA, 0x1002, 0x40000000
 
@@ -21,10 +32,8 @@ def guest(name):
         for source in select.select([outer, inner, 0], [], [])[0]:
             if source == 0:
                 return
-            try:
+            with contextlib.suppress(OSError):
                 os.write(inner if source == outer else outer, os.read(source, 65536))
-            except OSError:
-                pass
 
 
 def serve(label, *endpoints):
@@ -76,7 +85,7 @@ def ask_one(request, protocol, endpoint, source=None):
             return "sent" if protocol == "send" else client.recv(100).decode()
         except socket.gaierror as error:
             return "no such name" if error.errno == socket.EAI_NONAME else "no lookup"
-        except socket.timeout:
+        except TimeoutError:
             return "silence"
         except OSError:
             return "refused"
@@ -135,16 +144,16 @@ def talk(role, *requests):
             end.bind((address, int(port)))
             if protocol == "tcp":
                 end.listen()
-        threading.Thread(target=read if role == "client" else accept, args=(request, end), daemon=True).start()
+        threading.Thread(
+            target=read if role == "client" else accept, args=(request, end), daemon=True
+        ).start()
     while role == "client" and len(senders) < len(requests):
         time.sleep(0.001)
     print("ready", flush=True)
     for line in sys.stdin:
         for send in senders:
-            try:
+            with contextlib.suppress(OSError):
                 send(line.encode())
-            except OSError:
-                pass
 
 
 def family_of(address):
