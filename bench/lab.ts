@@ -18,6 +18,9 @@ export interface Lab {
   diskDir: string;
   /** An uncompressed tar of a root, for the images suite to use as its base. */
   base?: string;
+  /** Another built copy of vmfork, for the server suite to compare with. */
+  baseline?: string;
+  enduranceSeconds?: number;
   /** Small sizes and few samples: a check that everything runs, whose ratios mean little. */
   quick: boolean;
   progress(text: string): void;

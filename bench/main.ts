@@ -1,3 +1,4 @@
+import { existsSync } from 'node:fs';
 import { mkdir, readFile, realpath, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
@@ -25,6 +26,7 @@ import { loadSuite, loopSuite } from './suites/load.js';
 import { memorySuite } from './suites/memory.js';
 import { rolloutSuite } from './suites/rollouts.js';
 import { runningSuite } from './suites/running.js';
+import { serverSuite } from './suites/server.js';
 import { sharingSuite } from './suites/sharing.js';
 import { storeSuite } from './suites/store.js';
 import { viewSuite } from './suites/views.js';
@@ -46,6 +48,7 @@ const suites: Readonly<Record<string, Suite>> = {
   loop: loopSuite,
   load: loadSuite,
   busy: busySuite,
+  server: serverSuite,
 };
 
 const usage = `Usage: vmfork bench [options] [suite...]
@@ -54,13 +57,15 @@ Measures forks on this host, and writes results.json, results.md and SVG plots.
 Suites: ${Object.keys(suites).join(', ')}. All of them take about an hour and 16 GiB of memory.
 
 Options:
-  --quick               small sizes and one sample each, in under a minute
+  --quick               small sizes and one sample each, in about a minute
   --out <dir>           where the results go; suites that are not run keep theirs (default: vmfork-bench)
   --dir <dir>           where memory files go (default: /dev/shm)
   --disk-dir <dir>      a directory on a disk, for cold-cache and disk figures (default: /var/tmp)
   --image <from>        run on a Linux image, given as to "vmfork build", and not on the probe guest
   --kernel <path>       the kernel for --image
   --base <tar>          an uncompressed root as the base in the images suite (default: a made-up one)
+  --baseline <dir>      another built copy of vmfork, whose import the server suite compares with this one's
+  --endurance <s>       for how many seconds the server suite kills clients (default: 600)
   --firecracker <path>  the binary to measure
   --simulator           use the simulator, whose figures say nothing about Firecracker
   --json                print the results as JSON
@@ -78,6 +83,8 @@ const options = {
   image: { type: 'string' },
   kernel: { type: 'string' },
   base: { type: 'string' },
+  baseline: { type: 'string' },
+  endurance: { type: 'string' },
   firecracker: { type: 'string' },
   simulator: { type: 'boolean', default: false },
   json: { type: 'boolean', default: false },
@@ -91,6 +98,10 @@ export async function main(args: readonly string[]): Promise<void> {
   const unknown = positionals.find((name) => !Object.hasOwn(suites, name));
   if (unknown)
     throw new RangeError(`There is no suite "${unknown}". Choose from ${Object.keys(suites).join(', ')}.`);
+  if (values.endurance !== undefined && !/^\d+$/.test(values.endurance))
+    throw new RangeError(`--endurance must be a whole number of seconds, but is "${values.endurance}".`);
+  if (values.baseline !== undefined && !existsSync(join(values.baseline, 'dist/index.js')))
+    throw new RangeError(`--baseline ${values.baseline} has no dist/index.js. Run "npm run build" there.`);
   setFlagsFromString('--expose-gc');
   globalThis.gc = runInNewContext('gc');
 
@@ -113,6 +124,8 @@ export async function main(args: readonly string[]): Promise<void> {
       usedAtStartMiB: await usedMiB(files.dir),
       diskDir: disk.dir,
       base: values.base,
+      baseline: values.baseline,
+      enduranceSeconds: values.endurance === undefined ? undefined : Number(values.endurance),
       quick: values.quick,
       progress: (text) => console.error(`${name}: ${text}`),
     };

@@ -23,6 +23,8 @@ export interface Target {
 export interface SuiteResult {
   tables: Table[];
   targets: Target[];
+  /** What was not measured, and why. */
+  skipped?: string[];
 }
 
 export interface Results {

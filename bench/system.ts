@@ -36,6 +36,17 @@ export async function stolenMs(): Promise<number> {
   return 10 * Number((await readFile('/proc/stat', 'utf8')).split(/ +/, 9)[8]);
 }
 
+/** User and system time of all their threads. It counts in steps of 10 ms. */
+export async function cpuMsOf(pids: readonly number[]): Promise<number> {
+  let ticks = 0;
+  for (const pid of pids) {
+    const text = await readFile(`/proc/${pid}/stat`, 'utf8');
+    const fields = text.slice(text.lastIndexOf(')') + 2).split(' ');
+    ticks += Number(fields[11]) + Number(fields[12]);
+  }
+  return 10 * ticks;
+}
+
 export interface MemoryUse {
   /** Its share of every page that it maps. */
   pssMiB: number;

@@ -1,7 +1,7 @@
 import type { SuiteResult, Table } from '../results.js';
 import type { Summary } from '../sampling.js';
 
-export function formatSuite({ tables, targets }: SuiteResult): string {
+export function formatSuite({ tables, targets, skipped = [] }: SuiteResult): string {
   const verdicts = targets.map(({ name, value, bound, limit, met }) => [
     name,
     format(value),
@@ -10,7 +10,7 @@ export function formatSuite({ tables, targets }: SuiteResult): string {
   ]);
   const parts = tables.map((table) => `### ${table.title}\n\n${formatTable(table)}`);
   if (verdicts.length > 0) parts.push(grid(['Figure', 'Measured', 'Target', ''], verdicts));
-  return parts.join('\n\n');
+  return [...parts, ...skipped.map((what) => `Skipped: ${what}.`)].join('\n\n');
 }
 
 /** Three significant digits. */
