@@ -29,7 +29,9 @@ export async function serve(
   const host = await Host.open({ dir: dir.path, firecracker, pool: 0 });
   await prepare(host).finally(() => host.close());
 
-  const inherited = Object.entries(process.env).filter(([name]) => !/^E2B_|_proxy$/i.test(name));
+  const inherited = Object.entries(process.env).filter(
+    ([name]) => !/^E2B_|^VMFORK_API_KEY$|_proxy$/i.test(name),
+  );
   const env: NodeJS.ProcessEnv = {
     ...Object.fromEntries(inherited),
     VMFORK_DIR: dir.path,

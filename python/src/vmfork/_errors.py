@@ -60,7 +60,7 @@ def unreadable(response: httpx.Response) -> VmforkError:
         f"This is no reply of vmfork's: {response.status_code} {response.text[:200]!r}. "
         'Check that the address is the one that "vmfork serve" printed.'
     )
-    return VmforkError("PROTOCOL_ERROR", message, None, response.status_code)
+    return VmforkError("BAD_REPLY", message, None, response.status_code)
 
 
 def unanswered(address: str, cause: httpx.RequestError) -> VmforkError:
