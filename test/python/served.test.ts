@@ -12,13 +12,18 @@ pythonTest("the Python client works beside E2B's SDK, and so does its example", 
   const guests = await simulatedGuests();
   const dir = join(await makeDirectory(), 'store');
   await storeImage(dir, guests.binary);
-  const args = [main, 'serve', '--json', '--port', '0', '--no-limits', '--log-level', 'error'];
+  const args = [main, 'serve', '--port', '0', '--no-limits', '--log-level', 'error'];
   const env = { ...process.env, VMFORK_DIR: dir, VMFORK_FIRECRACKER: guests.binary, VMFORK_API_KEY: '' };
   const server = spawn(process.execPath, args, { env, stdio: ['ignore', 'pipe', 'inherit'] });
   const exited = once(server, 'exit');
   onTestFinished(() => server.kill() && exited);
-  const [variables] = await once(createInterface(server.stdout), 'line');
+  const variables = {};
+  for await (const line of createInterface(server.stdout)) {
+    const [, name, value] = /^export (\w+)=(.+)$/.exec(line);
+    variables[name] = value;
+    if (name === 'E2B_API_KEY') break;
+  }
 
-  const { code, output } = await pytest('test_served.py', JSON.parse(variables));
+  const { code, output } = await pytest('test_served.py', variables);
   expect(code, output).toBe(0);
 });

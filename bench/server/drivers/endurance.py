@@ -34,9 +34,11 @@ class ClientProcess:
         self._reader = asyncio.create_task(self._count(ready))
         await ready.wait()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.done()
+
     async def kill(self) -> None:
-        if self._process.returncode is not None:
-            raise RuntimeError("A client ended by itself. Its output is above.")
         self._process.kill()
         await self._process.wait()
         await self._reader
@@ -44,11 +46,13 @@ class ClientProcess:
     async def _count(self, ready: asyncio.Event) -> None:
         assert self._process.stdout
         async for line in self._process.stdout:
-            if line == b"ready\n":
+            # A kill can come between a word and its line's end.
+            word = line.strip()
+            if word == b"ready":
                 ready.set()
                 continue
             self._totals["requests"] += 1
-            self._totals["failed"] += line != b"ok\n"
+            self._totals["failed"] += word != b"ok"
         ready.set()
 
 
@@ -78,6 +82,8 @@ async def main(sandbox_count: int, client_count: int, mean_gap: float) -> None:
         await client.start()
     while await asyncio.to_thread(sys.stdin.readline):
         await asyncio.sleep(chance.expovariate(1 / mean_gap))
+        if any(client.has_ended for client in clients):
+            raise RuntimeError("A client ended by itself. Its output is above.")
         victim = chance.choice(clients)
         await victim.kill()
         totals["killedClients"] += 1
