@@ -54,10 +54,10 @@ export async function hostAgents(lab: Lab): Promise<{ firecracker: string } & As
   };
 }
 
-/** E2B's default account is `user`. Here it is whoever runs this, with a home that has no profile. */
+/** E2B's SDK runs a login shell, so the account gets a home without a profile. */
 async function writeRoot(root: string): Promise<void> {
   await mkdir(join(root, 'etc/vmfork'), { recursive: true });
   await writeFile(join(root, 'etc/vmfork/image.json'), JSON.stringify({ workdir: root }));
-  const account = `x:${process.getuid?.()}:${process.getgid?.()}::${root}:/bin/sh\n`;
-  await writeFile(join(root, 'etc/passwd'), `user:${account}`);
+  const ids = `${process.getuid?.()}:${process.getgid?.()}`;
+  await writeFile(join(root, 'etc/passwd'), `user:x:${ids}::${root}:/bin/sh\n`);
 }

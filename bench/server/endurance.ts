@@ -1,7 +1,7 @@
 import { readdir } from 'node:fs/promises';
 import type { Lab } from '../lab.js';
 import { atMost, type Row, type SuiteResult } from '../results.js';
-import { single, summariseEach } from '../sampling.js';
+import { type Figures, single, summariseEach } from '../sampling.js';
 import { memoryOf } from '../system.js';
 import { startDriver } from './driver.js';
 import { serveSimulated } from './served.js';
@@ -32,7 +32,7 @@ export async function endurance(lab: Lab): Promise<SuiteResult> {
   }
   const { streams, ...counts } = { ...totals, seconds: (performance.now() - start) / 1000 };
 
-  const quarterOf = (index: number): Row & { figures: ReturnType<typeof summariseEach<keyof Use>> } => {
+  const quarterOf = (index: number): Row & { figures: Figures<keyof Use> } => {
     const edge = (at: number): number => Math.floor((at * samples.length) / 4);
     return {
       labels: { quarter: index + 1 },

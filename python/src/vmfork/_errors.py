@@ -28,16 +28,8 @@ class VmforkError(Exception):
         return f"{self.code}: {self.message}"
 
 
-_CODES_OF_STATUSES = {
-    400: "INVALID_ARGUMENT",
-    401: "PERMISSION_DENIED",
-    403: "PERMISSION_DENIED",
-    413: "INVALID_ARGUMENT",
-    429: "RESOURCE_LIMIT",
-    502: "CLOSED",
-    503: "CLOSED",
-    504: "TIMEOUT",
-}
+# For a proxy in front of the server, whose refusals have no code.
+_CODES_OF_STATUSES = {429: "RESOURCE_LIMIT", 502: "CLOSED", 503: "CLOSED", 504: "TIMEOUT"}
 
 
 def refusal(response: httpx.Response) -> VmforkError:
@@ -48,7 +40,6 @@ def refusal(response: httpx.Response) -> VmforkError:
         error = response.json()["error"]
         return VmforkError(error["code"], error["message"], error.get("details"), status, retry_after)
     except (ValueError, TypeError, KeyError):
-        # The gateway's own refusals, and those of a proxy, have other forms.
         if status not in _CODES_OF_STATUSES:
             return unreadable(response)
         message = f"The server answered {status}: {response.text[:500]}"
