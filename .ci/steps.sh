@@ -13,7 +13,8 @@ venv=$tools/python
 
 step_system() {
   local packages=(
-    build-essential ccache python3 python3-numpy python3-pip python3-venv git cmake libgtest-dev clang-format clang-tidy shellcheck
+    build-essential ccache python3 python3-numpy python3-pip python3-venv git cmake libgtest-dev
+    clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
     kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
   )
