@@ -13,6 +13,8 @@ import { isRoot, program } from './sandboxes.js';
 
 const main = fileURLToPath(new URL('../../dist/cli/main.js', import.meta.url));
 const patient = { timeoutMs: guestTimeoutMs, requestTimeoutMs: guestTimeoutMs };
+/** The emulated host takes minutes to load two Node programs and boot three guests, if the machine is busy. */
+const setupTimeoutMs = 1_800_000;
 const python = process.env.VMFORK_TEST_PYTHON;
 let server: ChildProcess;
 let e2b: typeof import('e2b');
@@ -40,7 +42,7 @@ beforeAll(async () => {
   const dir = join(runDir(), 'e2b');
   await writeRoot(join(dir, 'root'));
   fs.writeFileSync(join(dir, 'index.html'), 'hello');
-  const args = ['serve', '--json', '--port', '0', '--log-level', 'warn', '--dir', join(dir, 'store')];
+  const args = ['serve', '--json', '--port', '0', '--dir', join(dir, 'store')];
   args.push(
     '--firecracker',
     firecrackerPath(),
@@ -68,8 +70,14 @@ beforeAll(async () => {
     .copy('index.html', '.')
     .runCmd('echo "$(id -un) $PATH" >built')
     .setStartCmd('httpd -f -p 8000', e2b.waitForPort(8000));
-  await e2b.Template.build(template, 'web', { cpuCount: 1, memoryMB: 192 });
-});
+  const onBuildLogs = (entry: unknown): boolean => process.stderr.write(`${entry}\n`);
+  await e2b.Template.build(template, 'web', {
+    cpuCount: 1,
+    memoryMB: 192,
+    requestTimeoutMs: guestTimeoutMs,
+    onBuildLogs,
+  });
+}, setupTimeoutMs);
 
 afterAll(async () => {
   vi.unstubAllEnvs();

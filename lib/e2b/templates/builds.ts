@@ -1,5 +1,5 @@
 // The life of a build: asked for, started, queued, run, and at last removed.
-import { link, readFile, rm, writeFile } from 'node:fs/promises';
+import { link, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { reporting } from '../../base/diagnostics.js';
 import { unless } from '../../base/errors.js';
@@ -17,8 +17,8 @@ import {
   snapshotOf,
   type Template,
 } from './catalog.js';
-import { archiveName, type Recipe, translate } from './dockerfile.js';
-import { findReady } from './references.js';
+import { archiveName, translate } from './dockerfile.js';
+import { recipeFor, saveRecipe } from './recipes.js';
 import type { BuildStart } from './requests.js';
 import { explain, type Job, runBuild } from './run-build.js';
 import { Uploads } from './uploads.js';
@@ -61,7 +61,7 @@ export class Builds {
 
   /** Resolves once the build is queued. */
   async start(template: Template, build: Build, request: BuildStart): Promise<void> {
-    const [recipe, parentDir] = await this.#recipeOf(build, request);
+    const [recipe, parentDir] = await recipeFor(this.#context, this.#catalog, build, request);
     const translation = translate(recipe, this.#context.settings.images ?? {});
     const uploads = new Uploads(this.#catalog.dirOf(template));
     for (const [index, { type, filesHash }] of (request.steps ?? []).entries()) {
@@ -141,37 +141,6 @@ export class Builds {
     await new Uploads(this.#catalog.dirOf(template)).removeOlderThan(before);
   }
 
-  /** An image cannot be a base, so another template's steps are taken again, and come from the cache. */
-  async #recipeOf(build: Build, request: BuildStart): Promise<[Recipe, parentDir?: string]> {
-    const { fromImage, fromTemplate } = request;
-    if (Boolean(fromImage) === Boolean(fromTemplate))
-      throw new ApiError(400, 'Give either fromImage or fromTemplate.');
-    let [base, parentDir]: [Recipe, string?] = [{ fromImage: fromImage ?? '', steps: [], inherited: 0 }];
-    if (fromTemplate) {
-      const found = await findReady(this.#context, this.#catalog, fromTemplate);
-      if (!found.own) {
-        const message = `fromTemplate needs a template that was built through this API, and ${JSON.stringify(fromTemplate)} is a snapshot or an image of "vmfork build". Use fromImage.`;
-        throw new ApiError(400, message);
-      }
-      parentDir = this.#catalog.dirOf(found.own.template, found.own.build);
-      base = JSON.parse(await readFile(join(parentDir, 'recipe.json'), 'utf8'));
-    }
-    const own = request.steps ?? [];
-    const skipsAll = Boolean(request.force && fromTemplate);
-    const forcedAt = skipsAll ? 0 : request.force ? -1 : own.findIndex(({ force }) => force);
-    const steps = own.map(({ type, args }, at) => ({
-      type,
-      args,
-      ...(at === forcedAt && { salt: build.id }),
-    }));
-    const { startCmd, readyCmd } = request.startCmd || request.readyCmd ? request : base;
-    const commands = { startCmd: startCmd ?? undefined, readyCmd: readyCmd ?? undefined };
-    return [
-      { ...base, ...commands, steps: [...base.steps, ...steps], inherited: base.steps.length },
-      parentDir,
-    ];
-  }
-
   async #prepare({ template, recipe, dir }: Job, request: BuildStart, parentDir = ''): Promise<void> {
     await this.#catalog.save(template);
     await makeDirectory(dir);
@@ -184,7 +153,7 @@ export class Builds {
         join(dir, archiveName(index)),
       );
     }
-    await writeFile(join(dir, 'recipe.json'), JSON.stringify(recipe), { flush: true });
+    await saveRecipe(dir, recipe);
   }
 
   async #run(job: Job, preparing: Promise<void>): Promise<void> {

@@ -95,6 +95,8 @@ class Writer {
   step = 'base';
   user = 'root';
   workdir: string | undefined;
+  /** What the Dockerfile has set so far. */
+  readonly #written: Defaults = {};
   readonly #accounts = new Set(['root']);
   /** The short values, for WORKDIR and USER, whose results the gateway must know. */
   readonly #variables = new Map<string, string>();
@@ -124,19 +126,27 @@ class Writer {
     const name = nameOf(checkOwner(user));
     this.user = user;
     if (this.#accounts.has(name) || /^\d+$/.test(name)) {
-      this.add(`USER ${user}`, label);
+      this.#become(user, label);
       return;
     }
     this.#accounts.add(name);
-    this.add('USER 0');
+    this.#become('0');
     this.add(`RUN ${JSON.stringify(accountCommand(name))}`, label);
   }
 
   /** A directory that this makes belongs to the template's user, whoever runs the next command. */
   enter(user: string, label?: string): void {
-    this.add(`USER ${this.user}`);
-    this.add(`WORKDIR ${literal(this.#cwd)}`, label);
-    if (user !== this.user) this.add(`USER ${user}`);
+    if (label || this.#written.cwd !== this.#cwd) {
+      this.#become(this.user);
+      this.add(`WORKDIR ${literal(this.#cwd)}`, label);
+      this.#written.cwd = this.#cwd;
+    }
+    this.#become(user);
+  }
+
+  #become(user: string, label?: string): void {
+    if (label || this.#written.user !== user) this.add(`USER ${user}`, label);
+    this.#written.user = user;
   }
 
   get #cwd(): string {
