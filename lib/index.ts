@@ -7,16 +7,13 @@ export type { FirecrackerBinary } from './firecracker/binary.js';
 export type { Limits } from './firecracker/cgroups.js';
 export type { DriveKind } from './firecracker/config.js';
 export type { DownloadProgress } from './firecracker/download.js';
-export { type Installation, type InstallOptions, installFirecracker } from './firecracker/install.js';
-export {
-  type InstallKernelOptions,
-  installKernel,
-  type KernelInstallation,
-} from './firecracker/install-kernel.js';
+export type { Installation, InstallOptions } from './firecracker/install.js';
+export type { InstallKernelOptions, KernelInstallation } from './firecracker/install-kernel.js';
 export type { JailerOptions } from './firecracker/jail.js';
 export type { PoolStats } from './firecracker/pool.js';
-export { type CheckHostOptions, checkHost, type HostCheck, type HostCheckName } from './host/checks.js';
+export type { CheckHostOptions, HostCheck, HostCheckName } from './host/checks.js';
 export { Host, type HostOptions, type WarmOptions } from './host/host.js';
+export { checkHost, installFirecracker, installKernel } from './host/machine-setup.js';
 export type { Vms } from './host/registry.js';
 export type { HostStats, VmUsage } from './host/stats.js';
 export type {

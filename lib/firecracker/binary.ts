@@ -3,7 +3,6 @@ import { realpath, stat } from 'node:fs/promises';
 import { resolve } from 'node:path';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { findOnPath, isExecutable } from '../base/run-tool.js';
-import { cachedFirecracker } from './install.js';
 
 export interface FirecrackerBinary {
   /** Absolute, with links resolved. */
@@ -46,7 +45,9 @@ async function locate(given: string | undefined): Promise<string> {
       path: given,
     });
   }
-  const found = (await findOnPath(given ?? 'firecracker')) ?? (given ? undefined : await cachedFirecracker());
+  const found =
+    (await findOnPath(given ?? 'firecracker')) ??
+    (given ? undefined : await (await import('./install.js')).cachedFirecracker());
   if (found) return found;
   throw new VmforkError('FIRECRACKER_NOT_FOUND', `${given ?? 'firecracker'} is not on PATH. ${remedy}`);
 }

@@ -33,7 +33,6 @@ const defaultSeries = '6.18';
 const officialUrl = 'https://s3.amazonaws.com/spec.ccfc.min';
 const maxKernelBytes = 256 * 2 ** 20;
 
-/** Puts a guest kernel that Firecracker publishes into the cache, whole or not at all. */
 export async function installKernel(options: InstallKernelOptions = {}): Promise<KernelInstallation> {
   checkOptions('options', options, ['version', 'sha256', 'baseUrl', 'signal', 'onProgress']);
   const { version = defaultSeries, sha256, signal } = options;

@@ -44,7 +44,6 @@ export async function cachedFirecracker(): Promise<string | undefined> {
   return undefined;
 }
 
-/** Puts an official release into the cache, whole or not at all. */
 export async function installFirecracker(options: InstallOptions = {}): Promise<Installation> {
   const { signal } = checkOptions('options', options, ['version', 'baseUrl', 'signal', 'onProgress']);
   const version = checkVersion(options.version ?? defaultFirecrackerVersion);

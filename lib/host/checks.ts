@@ -73,7 +73,6 @@ interface Check {
   run(): Promise<string> | string;
 }
 
-/** Finds out what works on this machine, by trying. It changes nothing, and a failed check is no error. */
 export async function checkHost(options: CheckHostOptions = {}): Promise<HostCheck[]> {
   const {
     dir = defaultStoreDir(),

@@ -3,19 +3,18 @@ import { attemptAll, reporting } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import { abortable, optional } from '../base/waiting.js';
-import { type HostTable, holdHostTable } from './host-table.js';
-import { type Namespace, type NamespaceOptions, VmNamespace } from './namespace.js';
+import type { HostTable } from './host-table.js';
+import type { Namespace, NamespaceOptions, VmNamespace } from './namespace.js';
 import { checkNetworkOptions, closedNetwork, type NetworkOptions } from './options.js';
-import { checkNetworkSupport } from './preflight.js';
 
 export { type GuestNetwork, guestNetwork } from './addresses.js';
 export type { LearntAddresses } from './learnt.js';
 export type { Namespace, NamespaceOptions };
-export { checkNetworkOptions, checkNetworkSupport, closedNetwork, type NetworkOptions };
+export { checkNetworkOptions, closedNetwork, type NetworkOptions };
 
 const maxId = 2 ** 32 - 2;
 
-/** Makes a network namespace for each VM. It touches nothing until the first `create`. */
+/** Makes a network namespace for each VM. It loads and touches nothing until the first `create`. */
 export class Networks implements AsyncDisposable {
   readonly #namespaces = new Set<VmNamespace>();
   readonly #scope = new Scope('network');
@@ -42,8 +41,10 @@ export class Networks implements AsyncDisposable {
   }
 
   async #create(options: NetworkOptions, settings: NamespaceOptions): Promise<Namespace> {
-    const namespace = new VmNamespace(() => this.#namespaces.delete(namespace));
+    const { VmNamespace } = await import('./namespace.js');
+    const namespace: VmNamespace = new VmNamespace(() => this.#namespaces.delete(namespace));
     try {
+      this.#scope.throwIfClosed();
       this.#table ??= optional(this.#scope.finish(() => this.#holdTable()));
       const table = this.#table;
       await abortable(table, settings.signal);
@@ -63,8 +64,8 @@ export class Networks implements AsyncDisposable {
 
   async #holdTable(): Promise<HostTable> {
     try {
-      await checkNetworkSupport();
-      const table = await holdHostTable();
+      await (await import('./preflight.js')).checkNetworkSupport();
+      const table = await (await import('./host-table.js')).holdHostTable();
       table.ended.then(() => {
         // Without the table nothing keeps guests from the host's own addresses.
         this.#table = undefined;

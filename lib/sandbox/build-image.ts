@@ -163,7 +163,7 @@ async function identifiedCopy(
 ): Promise<{ path: string; id: string }> {
   const copy = join(dir, newId('file'));
   await cloneFile(path, copy, signal);
-  const hash = createHash('sha256');
+  const hash = createHash('sha512');
   for await (const chunk of createReadStream(copy, { highWaterMark: 2 ** 20 })) hash.update(chunk);
   return { path: copy, id: hash.digest('hex').slice(0, 32) };
 }

@@ -15,7 +15,7 @@
 namespace vmfork::agent {
 namespace {
 
-constexpr size_t kBlockBytes = 512;
+constexpr size_t kTarBlockBytes = 512;
 constexpr size_t kNameBytes = 100;
 
 struct Entry {
@@ -64,7 +64,7 @@ class LayerWriter {
     if (change.before && !change.isImplied) writeEntry({std::string(name).insert(base, ".wh.")});
   }
 
-  void finish() { outlet_.write(std::string(2 * kBlockBytes, '\0')); }
+  void finish() { outlet_.write(std::string(2 * kTarBlockBytes, '\0')); }
 
  private:
   void addFile(const std::string& name, const struct stat& status) {
@@ -108,7 +108,7 @@ class LayerWriter {
 
   // The offsets and widths are those of POSIX's ustar format.
   void writeHeader(const Entry& entry) {
-    std::string header(kBlockBytes, '\0');
+    std::string header(kTarBlockBytes, '\0');
     const auto putOctal = [&](size_t offset, size_t width, uint64_t value) {
       for (size_t digit = width - 1; digit-- > 0; value >>= 3)
         header[offset + digit] = static_cast<char>('0' + (value & 7));
@@ -145,7 +145,7 @@ class LayerWriter {
     pad(size);
   }
 
-  void pad(uint64_t size) { outlet_.write(std::string(-size % kBlockBytes, '\0')); }
+  void pad(uint64_t size) { outlet_.write(std::string(-size % kTarBlockBytes, '\0')); }
 
   Outlet& outlet_;
   // The first name of each file that has several.

@@ -29,9 +29,7 @@ def test_life_cycle() -> None:
     with pytest.raises(e2b.AuthenticationException):
         Sandbox.create("image", api_key="e2b_00")
     metadata = {"a b&": "ü%20+"}
-    box = Sandbox.create(
-        "image", metadata=metadata, envs={"A": "1"}, allow_internet_access=False
-    )
+    box = Sandbox.create("image", metadata=metadata, envs={"A": "1"}, allow_internet_access=False)
     box.set_timeout(600)
     assert box.get_info().metadata == metadata
     assert box.get_metrics()[0].mem_total > 0
@@ -52,9 +50,7 @@ def test_life_cycle() -> None:
     assert Sandbox.connect(second.sandbox_id).is_running()
 
     snapshot = box.create_snapshot().snapshot_id
-    assert [each.snapshot_id for each in box.list_snapshots().next_items()] == [
-        snapshot
-    ]
+    assert [each.snapshot_id for each in box.list_snapshots().next_items()] == [snapshot]
     assert Sandbox.create(snapshot).kill()
     assert Sandbox.delete_snapshot(snapshot)
     assert [box.kill(), box.kill()] == [True, False]
@@ -87,18 +83,14 @@ def test_commands_and_files(tmp_path: Path) -> None:
     assert b"".join(box.files.read(path, format="stream")) == large[::-1]
     eventually(lambda: 'a "b"' in [event.name for event in watch.get_new_events()])
     watch.stop()
-    box.files.write_files(
-        [{"path": path, "data": "ü"}, {"path": f"{tmp_path}/d/e", "data": b""}]
-    )
+    box.files.write_files([{"path": path, "data": "ü"}, {"path": f"{tmp_path}/d/e", "data": b""}])
     assert [each.name for each in box.files.list(str(tmp_path), depth=2)] == [
         'a "b"',
         "d",
         "e",
     ]
     assert box.files.get_info(path).size == 2
-    with urllib.request.urlopen(
-        box.download_url(path, use_signature_expiration=600)
-    ) as reply:
+    with urllib.request.urlopen(box.download_url(path, use_signature_expiration=600)) as reply:
         assert reply.read().decode() == "ü"
     box.files.remove(path)
     with pytest.raises(e2b.FileNotFoundException):
@@ -130,16 +122,12 @@ def test_async(tmp_path: Path) -> None:
     asyncio.run(main())
 
 
-@pytest.mark.skipif(
-    not URL.startswith("https"), reason="On HTTP/1.1 the SDK stalls at 200"
-)
+@pytest.mark.skipif(not URL.startswith("https"), reason="On HTTP/1.1 the SDK stalls at 200")
 def test_more_than_200_open_commands() -> None:
     async def main() -> None:
         box = await AsyncSandbox.create("image")
         cat = await box.commands.run("cat", background=True, stdin=True)
-        readers = await asyncio.gather(
-            *(box.commands.connect(cat.pid) for _ in range(260))
-        )
+        readers = await asyncio.gather(*(box.commands.connect(cat.pid) for _ in range(260)))
         await box.commands.send_stdin(cat.pid, "all")
         await box.commands.close_stdin(cat.pid)
         assert {(await reader.wait()).stdout for reader in [cat, *readers]} == {"all"}

@@ -2,7 +2,7 @@
 import { writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { ArgsOf, DaemonClient } from '../../daemon/client.js';
-import { checkNetworkSupport } from '../../network/index.js';
+import { checkNetworkSupport } from '../../network/preflight.js';
 import type { BuildLog } from './build-log.js';
 import { type Build, snapshotOf, type Template } from './catalog.js';
 import type { Recipe, Translation } from './dockerfile.js';

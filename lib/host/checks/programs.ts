@@ -2,7 +2,7 @@
 import type { VmforkError } from '../../base/errors.js';
 import { findOnPath, type Tool } from '../../base/run-tool.js';
 import { findFirecracker, isAtLeast, oldestSandboxVersion } from '../../firecracker/binary.js';
-import { checkNetworkSupport } from '../../network/index.js';
+import { checkNetworkSupport } from '../../network/preflight.js';
 import { networkTools } from '../../network/tools.js';
 import { asRoot, install, type Machine, Problem } from './machine.js';
 
