@@ -49,7 +49,7 @@ jobs:
         with:
           persist-credentials: false
       - run: git config --global --add safe.directory '*'
-      - run: bash .ci/run system build
+      - run: bash .ci/run system build python
       - name: Install Firecracker
         run: |
           node dist/cli/main.js setup --json >"$RUNNER_TEMP/setup.json"
@@ -60,5 +60,8 @@ jobs:
           test -w /dev/kvm
           node dist/cli/main.js doctor
       - run: bash .ci/run test examples bench linux
+        env:
+          VMFORK_LINUX_HOST: native
+      - run: npm run test:linux -- --tags-filter long
         env:
           VMFORK_LINUX_HOST: native
