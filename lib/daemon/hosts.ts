@@ -85,9 +85,9 @@ export class Hosts {
   async #open(binary: string): Promise<Host> {
     const firecracker = await realpath(binary);
     const open = async (signal: AbortSignal): Promise<Host> => {
-      const { dir, limits, minFreeMiB } = this.#settings;
+      const { dir, limits, pool, minFreeMiB } = this.#settings;
       const jailer = this.#settings.jailer && !isSimulator((await findFirecracker(firecracker)).description);
-      const host = await Host.open({ dir, firecracker, jailer, limits, minFreeMiB, signal });
+      const host = await Host.open({ dir, firecracker, jailer, limits, pool, minFreeMiB, signal });
       this.list.push(host);
       this.#onOpen(host);
       return host;

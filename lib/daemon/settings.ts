@@ -9,6 +9,7 @@ export interface DaemonSettings {
   jailer?: boolean;
   limits?: boolean;
   minFreeMiB?: number;
+  pool?: number;
   /** By default it leaves two seconds after its last VM and client. */
   stays?: boolean;
 }

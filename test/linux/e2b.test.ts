@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import * as fs from 'node:fs';
 import { dirname, join } from 'node:path';
 import { createInterface } from 'node:readline';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { afterAll, beforeAll, expect, test, vi } from 'vitest';
@@ -42,7 +43,8 @@ beforeAll(async () => {
   const dir = join(runDir(), 'e2b');
   await writeRoot(join(dir, 'root'));
   fs.writeFileSync(join(dir, 'index.html'), 'hello');
-  const args = ['serve', '--json', '--port', '0', '--dir', join(dir, 'store')];
+  // Refilling a pool, like frequent polling, takes the emulated host's only processor from the guests.
+  const args = ['serve', '--json', '--port', '0', '--pool', '0', '--dir', join(dir, 'store')];
   args.push(
     '--firecracker',
     firecrackerPath(),
@@ -70,13 +72,16 @@ beforeAll(async () => {
     .copy('index.html', '.')
     .runCmd('echo "$(id -un) $PATH" >built')
     .setStartCmd('httpd -f -p 8000', e2b.waitForPort(8000));
-  const onBuildLogs = (entry: unknown): boolean => process.stderr.write(`${entry}\n`);
-  await e2b.Template.build(template, 'web', {
+  const { requestTimeoutMs } = patient;
+  const build = await e2b.Template.buildInBackground(template, 'web', {
     cpuCount: 1,
     memoryMB: 192,
-    requestTimeoutMs: guestTimeoutMs,
-    onBuildLogs,
+    requestTimeoutMs,
   });
+  const state = () => e2b.Template.getBuildStatus(build, { requestTimeoutMs });
+  while ((await state()).status === 'building') await sleep(3000);
+  const { status, logEntries } = await state();
+  expect(status, logEntries.join('\n')).toBe('ready');
 }, setupTimeoutMs);
 
 afterAll(async () => {

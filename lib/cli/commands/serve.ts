@@ -16,6 +16,7 @@ interface ServeFlags {
   tlsKey?: string;
   kernel?: string;
   image?: Record<string, string>;
+  pool?: number;
   jailer: boolean;
   limits: boolean;
   logLevel: string;
@@ -37,6 +38,7 @@ export function addServe(program: Command): void {
       'a local root or archive for templates to start from; repeatable',
       collectImage,
     )
+    .option('--pool <count>', 'idle Firecracker processes to keep ready (default: 16)', integerFrom(0, 1000))
     .option('--no-jailer', 'as root, run VMs without the jailer')
     .option('--no-limits', 'as root, run VMs without cgroup limits')
     .addOption(new Option('--log-level <level>', 'the least that is logged').choices(levels).default('info'))
@@ -52,7 +54,7 @@ export function addServe(program: Command): void {
 }
 
 async function runServer({ dir, firecracker, output, signal }: Context, flags: ServeFlags): Promise<number> {
-  const { host, port, domain, logLevel, image: images = {} } = flags;
+  const { host, port, pool, domain, logLevel, image: images = {} } = flags;
   const { apiKeyPath, keyPattern } = await import('../../e2b/serve/secrets.js');
   const givenKey = process.env.VMFORK_API_KEY || undefined;
   // No program that the server runs needs it.
@@ -81,7 +83,14 @@ async function runServer({ dir, firecracker, output, signal }: Context, flags: S
   const isRoot = process.geteuid?.() === 0;
   const wasAsked = await serve({
     ...{ host, port, onReady, signal },
-    daemon: { dir, firecracker, kernel, jailer: isRoot && flags.jailer, limits: isRoot && flags.limits },
+    daemon: {
+      dir,
+      firecracker,
+      kernel,
+      pool,
+      jailer: isRoot && flags.jailer,
+      limits: isRoot && flags.limits,
+    },
     gateway: { apiKey: givenKey, domain, tls, images, logLevel },
   });
   return wasAsked ? 0 : exitCodes.failed;
