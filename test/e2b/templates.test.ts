@@ -27,14 +27,14 @@ async function setup() {
 
   async function* build(args, signal) {
     await abortable(standIn.gate, signal);
-    const { from, buildArgs, noCache, name, metadata } = args;
+    const { from, buildArgs, contexts, noCache, name, metadata } = args;
     const guest = ({ argv, label }) => {
       if (argv.at(-1) !== 'false') return [];
       throw new CommandExitError({ exitCode: 1, stdout: '', stderr: 'no luck' }, `The RUN at ${label}`);
     };
     const result = standIn.isQuick
       ? {}
-      : await buildProject(dirname(from), { store, buildArgs, noCache, guest });
+      : await buildProject(dirname(from), { store, buildArgs, contexts, noCache, guest });
     builds.push({ ...result, args });
     for (const message of result.messages ?? []) yield { step: 'dockerfile', message };
     for (const output of ['one li', 'ne\n']) yield { output, stream: 'stdout' };

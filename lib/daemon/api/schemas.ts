@@ -100,6 +100,7 @@ export const schemas = {
       {
         ...{ ...v.machine, replace: flag, metadata: v.metadata, envs: v.variables, diskMiB: v.count },
         ...{ kernel: v.text, network: v.network, context: v.text, buildArgs: v.variables, noCache: flag },
+        contexts: v.variables,
         setup: z.array(v.commandLine),
         start: z.union([flag, v.commandLine]),
         ready: z.union([v.commandLine, z.strictObject({ port })]),

@@ -34,6 +34,7 @@ export interface Instruction {
 export interface Translation {
   text: string;
   buildArgs: Record<string, string>;
+  contexts: Record<string, string>;
   /** In the order in which the builder counts them. */
   instructions: Instruction[];
   defaults: Defaults;
@@ -59,7 +60,8 @@ export function archiveName(stepIndex: number): string {
  * @throws TypeError for a step that is malformed
  */
 export function translate(recipe: Recipe, localImages: Readonly<Record<string, string>>): Translation {
-  const buildArgs = { VMFORK_BASE: baseOf(recipe.fromImage, localImages), VMFORK_NEWLINE: '\n' };
+  const { base, contexts } = baseOf(recipe.fromImage, localImages);
+  const buildArgs = { VMFORK_BASE: base, VMFORK_NEWLINE: '\n' };
   const writer = new Writer();
   writer.add('FROM $VMFORK_BASE', `FROM ${recipe.fromImage}`);
   writer.setUser(defaultUser, 'Adding the account "user"');
@@ -75,14 +77,17 @@ export function translate(recipe: Recipe, localImages: Readonly<Record<string, s
   writer.enter(writer.user);
   const instructions = [...writer.uploads, ...writer.main];
   const text = ['ARG VMFORK_BASE', ...instructions.map((each) => each.text), ''].join('\n');
-  return { text, buildArgs, instructions, defaults: { user: writer.user, cwd: writer.workdir } };
+  return { text, buildArgs, contexts, instructions, defaults: { user: writer.user, cwd: writer.workdir } };
 }
 
-function baseOf(name: string, localImages: Readonly<Record<string, string>>): string {
+function baseOf(
+  name: string,
+  localImages: Readonly<Record<string, string>>,
+): { base: string; contexts: Record<string, string> } {
   const local = [name, name.replace(/:latest$/, '')].find((each) => Object.hasOwn(localImages, each));
-  if (local !== undefined) return localImages[local] as string;
+  if (local !== undefined) return { base: 'local', contexts: { local: localImages[local] as string } };
   // The builder takes only a name that starts with "." or "/" for a path.
-  if (registryReference.test(name)) return name;
+  if (registryReference.test(name)) return { base: name, contexts: {} };
   throw new TypeError(
     `fromImage ${JSON.stringify(name)} is not an image's name. Write name:tag, or a name that "vmfork serve --image" was given.`,
   );

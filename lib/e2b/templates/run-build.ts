@@ -33,6 +33,7 @@ export async function runBuild(daemon: DaemonClient, job: Job): Promise<void> {
   const args: ArgsOf<'build'> = {
     ...{ from, noCache, bootTimeoutMs, name: snapshotOf(template, build), buildArgs: translation.buildArgs },
     ...{ vcpus: build.cpuCount, memoryMiB: build.memoryMB, diskMiB: build.diskMB },
+    contexts: translation.contexts,
     network: await hasNetwork(log),
     metadata: { e2b: { ...translation.defaults, templateID: template.id } },
     ...serviceOf(recipe),
