@@ -14,6 +14,7 @@ const flags: Readonly<Record<string, string>> = {
   'network.allow': '--allow',
   'network.deny': '--deny',
   noCache: '--no-cache',
+  'option envs': 'option --env',
   readyTimeoutMs: '--ready-timeout',
   requestTimeoutMs: "the image's --request-timeout",
   setupTimeoutMs: '--run-timeout',
@@ -22,7 +23,7 @@ const flags: Readonly<Record<string, string>> = {
 
 /** What is in quotes or part of a path is the user's, and stays as it is. */
 const mention =
-  /"(?:[^"\\]|\\.)*"|pass \{ replace: true \}|(?<=^| )([a-z]+(?:[A-Z]\w*|\.[a-z]+))(?:\[\d+\])?(?=[.,]?(?: |$))/g;
+  /"(?:[^"\\]|\\.)*"|pass \{ replace: true \}|option envs|(?<=^| )([a-z]+(?:[A-Z]\w*|\.[a-z]+))(?:\[\d+\])?(?=[.,]?(?: |$))/g;
 
 export function withFlagNames(message: string, names: Readonly<Record<string, string>> = flags): string {
   return message.replace(mention, (text, name: string = text) =>

@@ -99,7 +99,7 @@ test('mistakes are explained, and change nothing', async () => {
     fails(4, /asleep is suspended. Wake it with "vmfork start vm-/, 'fork', 'asleep'),
     fails(4, /box is running already/, 'start', 'box'),
     fails(2, /--memory has no effect/, 'start', 'asleep', '-m', '1G'),
-    fails(2, /--env and --lifetime need/, 'fork', 'box', '-e', 'A=1'),
+    fails(2, /--env needs a VM from an image/, 'fork', 'box', '-e', 'A=1'),
     fails(3, /no snapshot "never"/, 'rollback', 'box', 'never'),
     fails(125, /box has no guest agent/, 'exec', 'box', '--', 'ls'),
     fails(5, /simulator cannot boot Linux/, '--simulator', 'build', '.', '--name', 'image'),
