@@ -169,6 +169,7 @@ test('a token or a signature opens its own sandbox, path and operation alone', a
   ];
   const statuses = await Promise.all(wrong.map(async (each) => (await fetch(each)).status));
   expect(statuses).toEqual(wrong.map(() => 401));
+  expect(await (await fetch(late)).json()).toEqual({ code: 401, message: 'signature is already expired' });
   expect((await ask('GET', down.slice(url.length), { 'e2b-sandbox-id': other.sandboxId })).status).toBe(401);
 });
 

@@ -26,7 +26,8 @@ export class Signatures {
   ): Promise<string> {
     const [signature, expiry] = [query.get('signature') ?? '', query.get('signature_expiration')];
     if (expiry !== null && !(/^\d{1,15}$/.test(expiry) && Number(expiry) >= Math.floor(Date.now() / 1000))) {
-      throw new ApiError(401, 'The signature is already expired. Make a new URL.');
+      // These are envd's words, which clients compare.
+      throw new ApiError(401, 'signature is already expired');
     }
     const [path, user] = [query.get('path') ?? '', query.get('username') ?? ''];
     // Colons divide the signed text, so one in the name could pass a part of the path off as the operation.
