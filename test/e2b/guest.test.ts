@@ -120,6 +120,19 @@ test('files are written, read, listed, moved and watched', async () => {
   await eventually(openStreams).toBe(0);
 });
 
+test('one poll gives the events of a write that has ended', async () => {
+  const { create, work, ask } = await simulatedGateway();
+  const box = await create();
+  const rpc = async (method: string, body: object) =>
+    (await ask('POST', `/filesystem.Filesystem/${method}`, guestHeaders(box), body)).json;
+  const watcher = await rpc('CreateWatcher', { path: work, includeEntry: true });
+  await box.files.write(join(work, 'a'), 'new');
+  expect((await rpc('GetWatcherEvents', watcher)).events).toMatchObject([
+    { type: 'EVENT_TYPE_CREATE', name: 'a' },
+    { type: 'EVENT_TYPE_WRITE', entry: { name: 'a' } },
+  ]);
+});
+
 test('a token or a signature opens its own sandbox, path and operation alone', async () => {
   const { create, work, ask, url, restart } = await simulatedGateway();
   const [box, other] = [await create(), await create()];

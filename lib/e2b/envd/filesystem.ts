@@ -71,7 +71,9 @@ export function filesystem({ daemon }: Services, watchers: Watchers): ServiceImp
       return { watcherId: await watchers.add(guest.id, (signal) => openWatch(daemon, guest, watch, signal)) };
     },
 
-    getWatcherEvents: ({ watcherId }, call) => ({ events: watchers.take(guestOf(call).id, watcherId) }),
+    getWatcherEvents: async ({ watcherId }, call) => ({
+      events: await watchers.take(guestOf(call).id, watcherId, () => stat({ path: '/' }, call)),
+    }),
 
     removeWatcher({ watcherId }, call) {
       watchers.remove(guestOf(call).id, watcherId);

@@ -22,6 +22,9 @@ interface Watcher {
 const maxHeldBytes = 2 ** 20;
 const bytesPerChange = 100;
 const idleMs = 3_600_000;
+/** One for an event to arrive, and one for its entry. */
+const quietRounds = 2;
+const maxRounds = 6;
 
 /** Watches that are polled. They are the only thing that a restart of the gateway loses. */
 export class Watchers {
@@ -52,8 +55,9 @@ export class Watchers {
   }
 
   /** A watch that has failed says so once its earlier events are taken. */
-  take(sandbox: string, id: string): Change[] {
+  async take(sandbox: string, id: string, roundTrip: () => Promise<unknown>): Promise<Change[]> {
     const watcher = this.#find(sandbox, id);
+    await catchUp(watcher, roundTrip);
     if (watcher.failure && watcher.changes.length === 0) throw watcher.failure;
     watcher.idle.refresh();
     watcher.bytes = 0;
@@ -83,6 +87,15 @@ export class Watchers {
     clearTimeout(watcher?.idle);
     watcher?.stop.abort();
     watcher?.onTaken?.();
+  }
+}
+
+/** Clients write and then poll once, when the write's events can still be on their way from the guest. */
+async function catchUp(watcher: Watcher, roundTrip: () => Promise<unknown>): Promise<void> {
+  for (let round = 0, quiet = 0; round < maxRounds && quiet < quietRounds && !watcher.failure; round++) {
+    const before = watcher.changes.length;
+    await roundTrip();
+    quiet = watcher.changes.length === before ? quiet + 1 : 0;
   }
 }
 
