@@ -92,7 +92,7 @@ test('files are written, read, listed, moved and watched', async () => {
   expect(await files.read('/proc/self/status')).toContain('Pid:');
 
   symlinkSync('a', join(work, 'link'));
-  expect(await files.getInfo(join(work, 'link'))).toMatchObject({ symlinkTarget: 'a' });
+  expect(await files.getInfo(join(work, 'link'))).toMatchObject({ symlinkTarget: join(work, 'a') });
   expect([await files.makeDir(join(work, 'd')), await files.makeDir(join(work, 'd'))]).toEqual([true, false]);
   expect(await files.rename(path, join(work, 'd/c'))).toMatchObject({ name: 'c', size: 0 });
   await files.remove(join(work, 'odd'));

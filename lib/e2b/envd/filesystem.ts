@@ -1,4 +1,5 @@
 // Directories, descriptions of files, and watches. Contents go through /files.
+import { posix } from 'node:path';
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { timestampFromMs } from '@bufbuild/protobuf/wkt';
 import { Code, ConnectError, type HandlerContext, type ServiceImpl } from '@connectrpc/connect';
@@ -115,12 +116,14 @@ function noDirectory(path: string): ApiError {
   return new ApiError(400, `${path} is not a directory. Name one.`);
 }
 
-function toEntry({ type, size, modifiedTime, ...rest }: ResultOf<'fileInfo'>): Entry {
+function toEntry({ type, size, modifiedTime, symlinkTarget, ...rest }: ResultOf<'fileInfo'>): Entry {
   return {
     ...rest,
     type: type === 'dir' ? FileType.DIRECTORY : FileType.FILE,
     size: BigInt(Math.min(size, Number.MAX_SAFE_INTEGER)),
     modifiedTime: timestampFromMs(Math.min(Math.max(Date.parse(modifiedTime), earliestMs), latestMs)),
-    isSymlink: rest.symlinkTarget !== undefined,
+    isSymlink: symlinkTarget !== undefined,
+    // In E2B a target is absolute.
+    symlinkTarget: symlinkTarget && posix.resolve('/', posix.dirname(rest.path), symlinkTarget),
   };
 }
