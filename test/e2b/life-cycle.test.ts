@@ -116,6 +116,19 @@ test("sandboxes outlive the gateway and the daemon, and the daemon's own work to
   expect((await box.commands.run('echo back')).stdout).toBe('back\n');
 });
 
+test('a command whose sandbox is killed says so', async () => {
+  const box = await (await simulatedGateway()).create();
+  const sleeper = await box.commands.run('sleep 60', { background: true });
+  await box.kill();
+  await expect(sleeper.wait()).rejects.toThrow('sandbox was killed or reached its end of life');
+});
+
+test('an MCP gateway is for the template to have, and the SDK to start', async () => {
+  const { ask } = await simulatedGateway();
+  const body = { templateID: 'image', mcp: { some_server: {} } };
+  expect((await ask('POST', '/v2/sandboxes', withKey, body)).status).toBe(201);
+});
+
 test('what is wrong, not offered or too much is refused by name', async () => {
   const { create, ask, client } = await simulatedGateway();
   await expect(create({ apiKey: 'e2b_00' })).rejects.toThrow(AuthenticationError);

@@ -12,6 +12,7 @@ import type { UniversalHandler } from '@connectrpc/connect/protocol';
 import { hasCode } from '../../base/errors.js';
 import { guestFailure, toRefusal } from '../failures.js';
 import { bodyOf, type Exchange, write } from '../http.js';
+import { MissingSandbox } from '../sandboxes.js';
 import type { Services } from '../services.js';
 import { type Guest, guestKey } from './guest.js';
 
@@ -72,13 +73,24 @@ export class Rpcs {
   }
 
   readonly #translating: Interceptor = (next) => async (call) => {
+    const { id } = call.contextValues.get(guestKey) as Guest;
+    let hasBegun = false;
     const fail = (error: unknown): never => {
       if (call.signal.aborted && call.signal.reason instanceof ConnectError) throw call.signal.reason;
-      throw this.#toConnectError(guestFailure((call.contextValues.get(guestKey) as Guest).id, error));
+      const failure = this.#toConnectError(guestFailure(id, error));
+      if (!hasBegun || !failure.rawMessage.includes(new MissingSandbox(id).message)) throw failure;
+      // Without the words "was not found", the SDKs ask /health, and say that it ended during the call.
+      throw new ConnectError(
+        `The sandbox ${id} ended or was paused before this stream did.`,
+        Code.Unavailable,
+      );
     };
     async function* guarded<Message>(messages: AsyncIterable<Message>): AsyncGenerator<Message, void> {
       try {
-        yield* messages;
+        for await (const message of messages) {
+          hasBegun = true;
+          yield message;
+        }
       } catch (error) {
         fail(error);
       }

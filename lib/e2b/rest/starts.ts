@@ -29,6 +29,8 @@ const creation = fields({
   ...{ autoPause: flag, autoPauseMemory: flag, autoResume: fields({ enabled: flag }, 'autoResume.') },
   // Every sandbox has a token.
   secure: flag,
+  // The SDKs start the template's mcp-gateway themselves, as a command.
+  mcp: z.unknown(),
   allow_internet_access: flag,
   network: fields(
     {
