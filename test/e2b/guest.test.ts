@@ -92,7 +92,7 @@ test('files are written, read, listed, moved and watched', async () => {
   expect(await files.read('/proc/self/status')).toContain('Pid:');
 
   symlinkSync('a', join(work, 'link'));
-  expect(await files.getInfo(join(work, 'link'))).toMatchObject({ symlinkTarget: 'a' });
+  expect(await files.getInfo(join(work, 'link'))).toMatchObject({ symlinkTarget: join(work, 'a') });
   expect([await files.makeDir(join(work, 'd')), await files.makeDir(join(work, 'd'))]).toEqual([true, false]);
   expect(await files.rename(path, join(work, 'd/c'))).toMatchObject({ name: 'c', size: 0 });
   await files.remove(join(work, 'odd'));
@@ -118,6 +118,19 @@ test('files are written, read, listed, moved and watched', async () => {
   await watch.stop();
   await expect(files.watchDir(path, () => {})).rejects.toThrow('not a directory');
   await eventually(openStreams).toBe(0);
+});
+
+test('one poll gives the events of a write that has ended', async () => {
+  const { create, work, ask } = await simulatedGateway();
+  const box = await create();
+  const rpc = async (method: string, body: object) =>
+    (await ask('POST', `/filesystem.Filesystem/${method}`, guestHeaders(box), body)).json;
+  const watcher = await rpc('CreateWatcher', { path: work, includeEntry: true });
+  await box.files.write(join(work, 'a'), 'new');
+  expect((await rpc('GetWatcherEvents', watcher)).events).toMatchObject([
+    { type: 'EVENT_TYPE_CREATE', name: 'a' },
+    { type: 'EVENT_TYPE_WRITE', entry: { name: 'a' } },
+  ]);
 });
 
 test('a token or a signature opens its own sandbox, path and operation alone', async () => {
@@ -169,6 +182,7 @@ test('a token or a signature opens its own sandbox, path and operation alone', a
   ];
   const statuses = await Promise.all(wrong.map(async (each) => (await fetch(each)).status));
   expect(statuses).toEqual(wrong.map(() => 401));
+  expect(await (await fetch(late)).json()).toEqual({ code: 401, message: 'signature is already expired' });
   expect((await ask('GET', down.slice(url.length), { 'e2b-sandbox-id': other.sandboxId })).status).toBe(401);
 });
 
