@@ -1,5 +1,6 @@
 // Runs on a small file system, which it fills to the last block or inode.
 import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { appendFileSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -77,6 +78,9 @@ await assert.rejects(store.snapshots.import({ archive: join(roomy, 'large.tgz'),
 await assert.rejects(store.flatFile(unkept.state), full);
 await assert.rejects(store.snapshots.export('large', join(small, 'out')), fullAt(small));
 // This archive is so small that a few blocks which came free meanwhile would hold it.
+// ext4 frees some whenever it writes back or commits, so that is done first.
+fillDisk();
+execFileSync('sync', ['--file-system', small]);
 fillDisk();
 await assert.rejects(store.snapshots.export('large', join(small, 'out.tgz')), fullAt(small));
 assert.deepEqual(await names(), ['safe', 'large']);
