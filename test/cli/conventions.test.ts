@@ -2,10 +2,10 @@ import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { withFlagNames } from '#lib/cli/flag-names.js';
-import { pickAll, pickSnapshots } from '#lib/cli/names.js';
 import { buildProgram } from '#lib/cli/program.js';
 import { clip, table } from '#lib/cli/text.js';
 import { collectMetadata, parseBytes, parseDuration, parseMiB, parseName } from '#lib/cli/values.js';
+import { pickAll, pickSnapshots } from '#lib/daemon/names.js';
 import { shell } from './setup.js';
 
 test('sizes are read as people type them', () => {
@@ -120,7 +120,7 @@ test('a wrong command or option is a usage error, in JSON too', async () => {
   const { run, fails } = shell();
   await fails(2, /Did you mean fork/, 'frok');
   await fails(2, /such as 512M/, 'start', '-m', 'lots');
-  await fails(2, /--memory, in MiB, must be/, '--simulator', 'start', '-m', '536870912');
+  await fails(2, /--memory, in MiB, is not valid.*1048576/, '--simulator', 'start', '-m', '536870912');
   const errors = await Promise.all([run(['fork', '--json']), run(['snapshot', 'rm', 'x', '--json'])]);
   expect(errors.map(({ code, stdout, stderr }) => [code, stdout, JSON.parse(stderr).error.code])).toEqual([
     [2, '', 'USAGE'],

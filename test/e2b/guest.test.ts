@@ -1,9 +1,11 @@
 import { existsSync, readFileSync, statSync, symlinkSync } from 'node:fs';
 import { join } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
+import { PassThrough } from 'node:stream';
+import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
 import { gzipSync } from 'node:zlib';
 import { AuthenticationError, FileNotFoundError, InvalidArgumentError, TimeoutError } from 'e2b';
 import { expect, test } from 'vitest';
+import { Watchers } from '#lib/e2b/envd/watchers.js';
 import { awkwardNames, digest, eventually, failure, seededBytes } from '../sandbox/agent/setup.js';
 import { apiKey, envelope, guestHeaders, simulatedGateway, withKey } from './setup.js';
 
@@ -120,17 +122,33 @@ test('files are written, read, listed, moved and watched', async () => {
   await eventually(openStreams).toBe(0);
 });
 
-test('one poll gives the events of a write that has ended', async () => {
+test('polls give the events of a write, each once', async () => {
   const { create, work, ask } = await simulatedGateway();
   const box = await create();
   const rpc = async (method: string, body: object) =>
     (await ask('POST', `/filesystem.Filesystem/${method}`, guestHeaders(box), body)).json;
   const watcher = await rpc('CreateWatcher', { path: work, includeEntry: true });
   await box.files.write(join(work, 'a'), 'new');
-  expect((await rpc('GetWatcherEvents', watcher)).events).toMatchObject([
+  const events = [];
+  while (events.length < 2) events.push(...((await rpc('GetWatcherEvents', watcher)).events ?? []));
+  expect(events).toMatchObject([
     { type: 'EVENT_TYPE_CREATE', name: 'a' },
     { type: 'EVENT_TYPE_WRITE', entry: { name: 'a' } },
   ]);
+});
+
+test('a poll takes the events that arrive during its round trips to the guest', async () => {
+  const watchers = new Watchers({ hold() {} });
+  const changes = new PassThrough({ objectMode: true });
+  const id = await watchers.add('box', async () => changes);
+  const onTheirWay = [undefined, { name: 'a' }, { name: 'b' }];
+  const roundTrip = async () => {
+    const change = onTheirWay.shift();
+    if (change) changes.write(change);
+    await setImmediate();
+  };
+  expect(await watchers.take('box', id, roundTrip)).toEqual([{ name: 'a' }, { name: 'b' }]);
+  watchers.close();
 });
 
 test('a token or a signature opens its own sandbox, path and operation alone', async () => {
