@@ -20,6 +20,7 @@ import {
   type RequestOptions,
 } from './agent/settings.js';
 import { collect, download, downloadList, upload } from './agent/transfers.js';
+import { checkFileMetadata, type FileMetadata } from './file-metadata.js';
 import { type FilesystemEvent, WatchHandle } from './watch.js';
 
 export const FileType = { FILE: 'file', DIR: 'dir' } as const;
@@ -31,6 +32,8 @@ export interface WriteInfo {
   type: FileType;
   /** Absolute. */
   path: string;
+  /** Absent if the file has none. */
+  metadata?: FileMetadata;
 }
 
 export interface EntryInfo extends WriteInfo {
@@ -61,6 +64,11 @@ export interface FileReadOptions extends FileOptions {
   format?: 'text' | 'bytes' | 'blob' | 'stream';
   /** Refuses a larger file, except as a stream. Default: 256 MiB. */
   maxReadBytes?: number;
+}
+
+export interface FileWriteOptions extends FileOptions {
+  /** Replaces the metadata of each file. Default: none. */
+  metadata?: Readonly<FileMetadata>;
 }
 
 export interface FileListOptions extends FileOptions {
@@ -108,30 +116,33 @@ export class Files {
    * Writes one file or several, making their directories. An existing file is overwritten in place, so it
    * keeps its mode and links. If the write fails, it keeps its old contents.
    */
-  write(path: string, data: FileData, options?: FileOptions): Promise<WriteInfo>;
-  write(files: readonly WriteEntry[], options?: FileOptions): Promise<WriteInfo[]>;
+  write(path: string, data: FileData, options?: FileWriteOptions): Promise<WriteInfo>;
+  write(files: readonly WriteEntry[], options?: FileWriteOptions): Promise<WriteInfo[]>;
   async write(
     target: string | readonly WriteEntry[],
-    second?: FileData | FileOptions,
-    options?: FileOptions,
+    second?: FileData | FileWriteOptions,
+    options?: FileWriteOptions,
   ): Promise<WriteInfo | WriteInfo[]> {
-    if (Array.isArray(target)) return this.writeFiles(target, second as FileOptions | undefined);
+    if (Array.isArray(target)) return this.writeFiles(target, second as FileWriteOptions | undefined);
     const [info] = await this.writeFiles([{ path: target as string, data: second as FileData }], options);
     return info as WriteInfo;
   }
 
   /** Writes files in order, and stops at the first failure. */
-  async writeFiles(files: readonly WriteEntry[], options: FileOptions = {}): Promise<WriteInfo[]> {
+  async writeFiles(files: readonly WriteEntry[], options: FileWriteOptions = {}): Promise<WriteInfo[]> {
     if (!Array.isArray(files)) throw wrongType('files', 'an array of { path, data }', files);
     const { session } = this.#client;
     const writes = files.map((file: WriteEntry) => {
       const { path, data } = checkOptions('Each file', file, ['path', 'data']);
-      return [checkFileData('data', data), ...checkTarget(path, options)] as const;
+      return [checkFileData('data', data), ...checkTarget(path, options, ['metadata'])] as const;
     });
+    const metadata = checkFileMetadata(options.metadata);
+    const needs = metadata && 'create.metadata';
     const written: WriteInfo[] = [];
     try {
       for (const [data, fields, request] of writes) {
-        written.push(toWriteInfo(await upload(session, fields, chunksOf(data), request)));
+        const reply = await upload(session, { ...fields, metadata }, chunksOf(data), { ...request, needs });
+        written.push(toWriteInfo(reply, { ...metadata }));
       }
       return written;
     } finally {
@@ -226,14 +237,15 @@ async function toStream(replies: AsyncGenerator<Reply, void>): Promise<ReadableS
   });
 }
 
-function toWriteInfo(reply: Reply): WriteInfo {
+function toWriteInfo(reply: Reply, metadata: FileMetadata): WriteInfo {
   const path = reply.path('path');
-  return { name: posix.basename(path), type: reply.flag('directory') ? FileType.DIR : FileType.FILE, path };
+  const type = reply.flag('directory') ? FileType.DIR : FileType.FILE;
+  return { name: posix.basename(path), type, path, ...(Object.keys(metadata).length > 0 && { metadata }) };
 }
 
 function toEntryInfo(reply: Reply): EntryInfo {
   const maxDateMs = 8.64e15;
-  const info = toWriteInfo(reply);
+  const info = toWriteInfo(reply, reply.has('metadata') ? reply.variables('metadata') : {});
   const mode = reply.integer('mode', 0, 0o7777);
   const isLink = reply.has('target');
   const kind = isLink ? 'l' : info.type === FileType.DIR ? 'd' : '-';

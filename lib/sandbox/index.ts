@@ -35,6 +35,7 @@ export type {
   ProcessInfo,
   SpawnOptions,
 } from './commands.js';
+export type { FileMetadata } from './file-metadata.js';
 export {
   type EntryInfo,
   type FileListOptions,
@@ -42,6 +43,7 @@ export {
   type FileReadOptions,
   type Files,
   FileType,
+  type FileWriteOptions,
   type WatchOptions,
   type WriteEntry,
   type WriteInfo,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "agent/metadata.hpp"
 #include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 #include "agent/trees.hpp"
@@ -33,6 +34,9 @@ Fields describe(const std::string& path, const struct stat& status, const Accoun
   fields.text("path", path).flag("directory", S_ISDIR(target.st_mode));
   fields.number("size", status.st_size).number("mode", status.st_mode & 07777);
   fields.text("owner", accounts.userName(status.st_uid)).text("group", accounts.groupName(status.st_gid));
+  Fields metadata;
+  for (const auto& [key, value] : metadataOf(path)) metadata.text(key, value);
+  fields.object("metadata", metadata);
   // Any time can be set on a file, but not any time fits a JavaScript Date.
   constexpr int64_t kMaxSeconds = 8'000'000'000'000;
   const int64_t seconds = std::clamp<int64_t>(status.st_mtim.tv_sec, -kMaxSeconds, kMaxSeconds);

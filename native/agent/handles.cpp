@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "agent/metadata.hpp"
 #include "agent/overwrite.hpp"
 #include "agent/system.hpp"
 
@@ -46,13 +47,16 @@ Handles::Handle& Handles::find(const Request& request) {
 }
 
 void Handles::addFile(const Request& request, Descriptor file, const std::string& name) {
-  open_[request.number("handle")] = {.descriptor = std::move(file), .name = name};
+  open_[request.number("handle")] = {
+      .descriptor = std::move(file), .name = name, .metadata = request.variables("metadata")};
 }
 
 void Handles::addSpooledFile(const Request& request, Descriptor spool, Descriptor file,
                              const std::string& name) {
-  open_[request.number("handle")] = {
-      .descriptor = std::move(spool), .name = name, .destination = std::move(file)};
+  open_[request.number("handle")] = {.descriptor = std::move(spool),
+                                     .name = name,
+                                     .destination = std::move(file),
+                                     .metadata = request.variables("metadata")};
 }
 
 void Handles::addText(const Request& request, std::string_view text) {
@@ -120,7 +124,10 @@ Answer Handles::write(Request& request) {
   if (handle.isSocket) {
     shutdown(handle.descriptor.get(), SHUT_WR);
   } else {
-    if (handle.destination) overwrite(handle.destination, handle.descriptor, handle.name);
+    replaceMetadata(handle.destination ? handle.destination : handle.descriptor, handle.metadata, handle.name,
+                    [&] {
+                      if (handle.destination) overwrite(handle.destination, handle.descriptor, handle.name);
+                    });
     close(request);
   }
   return reply;

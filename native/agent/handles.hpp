@@ -36,6 +36,8 @@ class Handles {
     Descriptor destination{};
     // That of the helper whose output `descriptor` is, if any.
     Descriptor status{};
+    // What a file that is written gets at its end.
+    Variables metadata{};
   };
 
   Handle& find(const Request& request);

@@ -13,7 +13,7 @@ namespace vmfork::agent {
 bool Session::greet(const Request& hello, std::string& replies) {
   try {
     adopt(hello);
-    std::vector<std::string> capabilities;
+    std::vector<std::string> capabilities{"create.metadata"};
     for (const auto& [name, operation] : operations()) capabilities.push_back(name);
     replies += encodeFrame(0, {Fields().texts("capabilities", capabilities)});
     return true;

@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstdio>
 
+#include "agent/metadata.hpp"
 #include "agent/system.hpp"
 
 namespace vmfork::agent {
@@ -16,6 +17,7 @@ void copyContents(const std::string& from, const std::string& to) {
   const Descriptor source = openFile(from, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
   const Descriptor target = openFile(to, O_WRONLY | O_CREAT | O_EXCL, 0600);
   while (check(sendfile(target.get(), source.get(), nullptr, INT_MAX), "write", to.c_str()) > 0) continue;
+  copyMetadata(from, target, to);
 }
 
 void copyTree(const std::string& from, const std::string& to) {

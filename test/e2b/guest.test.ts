@@ -106,9 +106,13 @@ test('files are written, read, listed, moved and watched', async () => {
   await expect(files.list(join(work, 'd/c'))).rejects.toThrow('not a directory');
   await expect(files.remove('')).rejects.toThrow('path is missing');
   await expect(files.read(path, { user: 'no-such-user' })).rejects.toThrow(AuthenticationError);
-  await expect(files.write(path, '', { metadata: { a: 'b' } })).rejects.toThrow(
-    'does not offer file metadata',
-  );
+  const metadata = { author: 'a = "b"', empty: '' };
+  expect(await files.write(path, '', { metadata })).toMatchObject({ metadata });
+  expect(await files.getInfo(path)).toMatchObject({ metadata });
+  await expect(files.write(path, '', { metadata: { a: 'b'.repeat(4096) } })).rejects.toThrow('4096 bytes');
+  await files.write(path, '');
+  expect((await files.getInfo(path)).metadata).toBeUndefined();
+  await files.remove(path);
 
   const events = [];
   const watch = await files.watchDir(work, (event) => events.push(event), {

@@ -267,8 +267,11 @@ export const schemas = {
     args: args(file, {
       ...as,
       mode: mode.describe('With this, a new file replaces what was there, once it is whole.'),
+      metadata: z
+        .array(z.string().regex(/^[^=]+=/))
+        .describe("Each is KEY=VALUE. They replace the file's metadata."),
     }),
-    result: z.object({ name: z.string(), path: z.string(), type: v.fileType }),
+    result: z.object({ name: z.string(), path: z.string(), type: v.fileType, metadata: v.fileMetadata }),
   },
   removeFile: {
     summary: 'Remove a file or a whole directory. A missing one is no error',

@@ -187,6 +187,8 @@ export const commandEvent = z
 
 export const fileType = z.enum(['file', 'dir']);
 
+export const fileMetadata = z.record(z.string(), z.string()).optional();
+
 export const entry = z
   .object({
     name: z.string(),
@@ -199,6 +201,7 @@ export const entry = z
     group: z.string(),
     modifiedTime: z.string(),
     symlinkTarget: z.string().optional(),
+    metadata: fileMetadata,
   })
   .meta({ id: 'Entry' });
 

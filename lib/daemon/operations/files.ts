@@ -26,16 +26,17 @@ export const files: Operations<
       await outlet.send(chunk);
   },
 
-  async writeFile(call, { mode, ...args }) {
+  async writeFile(call, { mode, metadata: pairs = [], ...args }) {
     const [box, options] = await reach(call, args);
+    const writing = { ...options, metadata: Object.fromEntries(pairs.map((pair) => pair.split(/=(.*)/s))) };
     if (mode === undefined || kernelFiles.test(args.path))
-      return box.files.write(args.path, call.input(), options);
+      return box.files.write(args.path, call.input(), writing);
     const partial = posix.join(posix.dirname(args.path), `.${newId('vmfork')}`);
     try {
-      await box.files.write(partial, call.input(), options);
+      await box.files.write(partial, call.input(), writing);
       await setMode(box, partial, mode, options);
-      const { name, path, type } = await box.files.rename(partial, args.path, options);
-      return { name, path, type };
+      const { name, path, type, metadata } = await box.files.rename(partial, args.path, options);
+      return { name, path, type, metadata };
     } catch (error) {
       await box.files
         .remove(partial, { ...options, signal: undefined })

@@ -8,6 +8,8 @@ import type { Services } from '../services.js';
 import { fileArgs, type Guest, required } from './guest.js';
 import { readParts } from './multipart.js';
 
+const metadataPrefix = 'x-metadata-';
+
 export async function upload(
   services: Services,
   guest: Guest,
@@ -16,9 +18,9 @@ export async function upload(
 ): Promise<void> {
   const { daemon, limits } = services;
   const { request, response, signal } = exchange;
-  if (Object.keys(request.headers).some((name) => name.startsWith('x-metadata-'))) {
-    throw notOffered('file metadata');
-  }
+  const metadata = Object.entries(request.headers).flatMap(([name, value]) =>
+    name.startsWith(metadataPrefix) ? `${name.slice(metadataPrefix.length)}=${value}` : [],
+  );
   const written: ResultOf<'writeFile'>[] = [];
   const store = async (name: string | undefined, input: Readable): Promise<void> => {
     if (path && written.length > 0)
@@ -26,7 +28,8 @@ export async function upload(
     if (written.length >= limits.uploadFiles) {
       throw new ApiError(413, `An upload may have ${limits.uploadFiles} files. Send them in several.`);
     }
-    written.push(await daemon.call('writeFile', fileArgs(guest, required(path || name)), { input, signal }));
+    const args = { ...fileArgs(guest, required(path || name)), metadata };
+    written.push(await daemon.call('writeFile', args, { input, signal }));
   };
   const type = request.headers['content-type'] ?? '';
   const body = decoded(exchange, limits.uploadBytes);

@@ -102,8 +102,12 @@ async function catchUp(watcher: Watcher, roundTrip: () => Promise<unknown>): Pro
 async function collect(watcher: Watcher, changes: AsyncIterable<Change>): Promise<void> {
   for await (const change of changes) {
     watcher.changes.push(change);
-    const { name = '', entry: { path = '', symlinkTarget = '', owner = '', group = '' } = {} } = change;
-    watcher.bytes += bytesPerChange + (name + path + symlinkTarget + owner + group).length;
+    const {
+      name = '',
+      entry: { path = '', symlinkTarget = '', owner = '', group = '', metadata = {} } = {},
+    } = change;
+    watcher.bytes +=
+      bytesPerChange + (name + path + symlinkTarget + owner + group + JSON.stringify(metadata)).length;
     if (watcher.bytes < maxHeldBytes || watcher.stop.signal.aborted) continue;
     const taken = deferred();
     watcher.onTaken = taken.resolve;

@@ -98,7 +98,7 @@ export async function upload(
   session: Session,
   fields: object,
   source: AsyncIterable<Uint8Array>,
-  options: RequestOptions,
+  options: SendOptions,
 ): Promise<Reply> {
   const handle = session.newNumber();
   const chunks = source[Symbol.asyncIterator]();

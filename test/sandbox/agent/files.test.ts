@@ -181,3 +181,26 @@ test('streams with little memory, and closes what is given up', async () => {
   expect(stalled.destroyed).toBe(true);
   await eventually(descriptors).toBe(idle);
 });
+
+test('a write replaces the metadata, which descriptions show, and a refused one changes nothing', async () => {
+  const { files, commands, work } = await startAgent();
+  const metadata = { author: 'a = "b"', empty: '' };
+  expect(await files.write('a', seededBytes(3 * body, 1), { metadata })).toMatchObject({ metadata });
+  expect(await files.rename('a', 'b')).toMatchObject({ metadata });
+  expect(await files.write('b', 'new', { metadata: { one: '1' } })).toMatchObject({ metadata: { one: '1' } });
+
+  const set = 'import os; os.setxattr("b", "user.e2b.two", b"2"); os.setxattr("b", "user.other", b"3")';
+  await commands.run(['python3', '-c', set], { cwd: work });
+  for (const bad of [{ 'a b': '' }, { '': '' }, { a: 'é' }, { a: 'b'.repeat(4087) }, { a: 1 }, []]) {
+    await expect(files.write('b', 'lost', { metadata: bad })).rejects.toThrow(/metadata/);
+  }
+  expect((await files.list('.')).find(({ name }) => name === 'b').metadata).toEqual({ one: '1', two: '2' });
+  expect(await files.read('b')).toBe('new');
+
+  await files.write('b', '');
+  expect(await files.getInfo('b')).not.toHaveProperty('metadata');
+  const { stdout } = await commands.run(['python3', '-c', 'import os; print(os.listxattr("b"))'], {
+    cwd: work,
+  });
+  expect(stdout).toContain('user.other');
+});
