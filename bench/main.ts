@@ -24,6 +24,7 @@ import { forkSuite } from './suites/fork.js';
 import { imagesSuite } from './suites/images.js';
 import { loadSuite, loopSuite } from './suites/load.js';
 import { memorySuite } from './suites/memory.js';
+import { remoteSuite } from './suites/remote.js';
 import { rolloutSuite } from './suites/rollouts.js';
 import { runningSuite } from './suites/running.js';
 import { serverSuite } from './suites/server.js';
@@ -49,6 +50,7 @@ const suites: Readonly<Record<string, Suite>> = {
   load: loadSuite,
   busy: busySuite,
   server: serverSuite,
+  remote: remoteSuite,
 };
 
 const usage = `Usage: vmfork bench [options] [suite...]

@@ -25,6 +25,7 @@ export type {
   MemoryMode,
 } from './memory/index.js';
 export { type GuestNetwork, guestNetwork, type NetworkOptions } from './network/index.js';
+export type { RemoteCredentials, RemoteOptions } from './remote/options.js';
 export {
   type Amendment,
   type Comparison,
@@ -38,6 +39,7 @@ export {
   type FirecrackerFiles,
   type GcOptions,
   type GcReport,
+  type GetSnapshotOptions,
   type ImportArchiveOptions,
   type ImportFilesOptions,
   type ImportOptions,
@@ -53,6 +55,12 @@ export {
   type NewRecord,
   type Origin,
   type OriginDifference,
+  type Pushed,
+  type PushOptions,
+  type PushProgress,
+  type Remote,
+  type RemoteGcReport,
+  type RemoteSnapshot,
   Snapshot,
   type SnapshotDiff,
   type SnapshotInfo,

@@ -10,7 +10,7 @@ const trees = [
     dir: 'lib',
     layers: [
       ['base'],
-      ['memory', 'network', 'images', 'testing'],
+      ['memory', 'network', 'images', 'remote', 'testing'],
       ['store', 'firecracker'],
       ['disks'],
       ['vm'],

@@ -62,11 +62,18 @@ export interface SharedPages {
   bytes: number;
 }
 
-export interface NativeLayer {
+export interface NativeLayerFile {
   handle: Handle<'layer'>;
   id: string;
   fileBytes: number;
   storedBytes: number;
+  slots: number;
+}
+
+/** With only an id, it says that the layer has been freed. */
+export type FetchListener = (id: number, fetch?: Handle<'fetch'>, first?: number, count?: number) => void;
+
+export interface NativeLayer extends NativeLayerFile {
   visibleBytes: number;
   neededBytes: number;
 }
@@ -169,6 +176,23 @@ export interface Addon {
   compactImage(image: Image, layers: readonly Handle<'layer'>[], dir: string): Promise<void>;
   saveLayer(layer: Handle<'layer'>, path: string, durable: boolean): Promise<void>;
   findDamage(layer: Handle<'layer'>): Promise<Float64Array>;
+
+  openLayer(path: string, isWritable: boolean): Promise<NativeLayerFile>;
+  cloneLayer(layer: Handle<'layer'>): Handle<'layer'>;
+  imageOfLayers(size: number, layers: readonly Handle<'layer'>[]): Promise<Image>;
+  /** Nothing is checked. */
+  readLayerFile(layer: Handle<'layer'>, offset: number, length: number): Promise<Buffer>;
+  readLayerSlots(layer: Handle<'layer'>, slots: Uint32Array): Promise<Buffer>;
+  setFetchListener(listener: FetchListener): void;
+  /** The same file, of which only those slots are read that have their byte set in `presence`. */
+  partialLayer(layer: Handle<'layer'>, presence: Handle<'file'>, id: number): Handle<'layer'>;
+  finishFetch(fetch: Handle<'fetch'>, failure: string | undefined): Promise<void>;
+  fetchSlots(layer: Handle<'layer'>, first: number, count: number): Promise<void>;
+  /** Nothing for a layer that is whole. */
+  presenceOf(layer: Handle<'layer'>): Handle<'file'> | undefined;
+  /** Checks the pages, and writes them to a layer that was opened for that. */
+  fillSlots(layer: Handle<'layer'>, slots: Uint32Array, pages: Uint8Array): Promise<void>;
+  markPresent(presence: Handle<'file'>, slots: Uint32Array): Promise<void>;
 
   openFile(path: string, isWritable: boolean): Promise<Handle<'file'>>;
   /** An image with the file's bytes, in which those that differ from `below` form one new layer. */

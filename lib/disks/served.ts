@@ -44,7 +44,7 @@ export class ServedDrive implements Writable {
     this.failed = failure.promise;
     server.listeners.set(this.#id, (error) => {
       // For the rest, such as a full store, the guest gets an I/O error, as it would from a plain file.
-      if (hasCode(error, 'LAYER_DAMAGED', 'DISK_SERVER_LOST')) failure.resolve(error);
+      if (hasCode(error, 'LAYER_DAMAGED', 'REMOTE_FAILED', 'DISK_SERVER_LOST')) failure.resolve(error);
       else if (error !== server.end) report('serving a drive', error);
     });
   }

@@ -16,12 +16,14 @@ import { killTimeoutMs } from '../firecracker/vmm.js';
 /**
  * A request is "OPERATION REQUEST NUMBER...", with files beside it. The server sends "done REQUEST VALUE" or
  * "failed REQUEST CODE ERRNO MESSAGE", in any order, and "fault DRIVE CODE ERRNO MESSAGE" when a guest meets one.
- * Drives and stacks go by numbers that this side chooses.
+ * It sends "fetch LAYER FETCH FIRST COUNT" for slots that a partial layer lacks, and "unused LAYER" at its end.
+ * Drives, stacks and partial layers go by numbers that this side chooses.
  */
 interface Requests {
   zeros: [stack: number, bytes: number];
-  /** Gives the stack the page map of `base`, under the layers that come with the request. */
-  settle: [stack: number, base: number];
+  /** Gives the stack the page map of `base`, under the layers that come with the request. A whole one is 0, and any other has its presence file behind it. */
+  settle: [stack: number, base: number, ...layers: number[]];
+  fetched: [fetch: number, succeeded: 0 | 1];
   /** The reply comes with the stack's sealed top, as a layer. */
   finish: [stack: number];
   release: [stack: number];
@@ -65,7 +67,10 @@ export class DiskServer {
   readonly #socket: Handle<'pipe'>;
   readonly #timeoutMs: number;
   readonly #waiting = new Map<number, Deferred<Answer>>();
+  readonly #partialLayers = new Map<number, Handle<'layer'>>();
   readonly #ended: Promise<void>;
+  /** The server is told only that a fetch has failed. */
+  #fetchFailure: Error | undefined;
   #greeting: Answer | undefined;
   #lastId = 1;
   #end: Error | undefined;
@@ -143,6 +148,24 @@ export class DiskServer {
     throw this.#end;
   }
 
+  async settle(stack: number, base: number, layers: readonly Handle<'layer'>[]): Promise<void> {
+    const sent = layers.map((layer) => {
+      const presence = native().presenceOf(layer);
+      const id = presence ? this.newId() : 0;
+      if (presence) this.#partialLayers.set(id, native().cloneLayer(layer));
+      return { id, layer, presence };
+    });
+    const files = sent.flatMap(({ layer, presence }) => (presence ? [layer, presence] : [layer]));
+    try {
+      await this.ask('settle', [stack, base, ...sent.map(({ id }) => id)], files);
+    } catch (error) {
+      for (const { id } of sent) this.#forget(id);
+      throw error;
+    } finally {
+      for (const { presence } of sent) if (presence) native().drop(presence);
+    }
+  }
+
   inTime<Value>(work: Promise<Value>, signal?: AbortSignal): Promise<Value> {
     const describe = (): string =>
       `The disk server (process ${this.pid}) did not answer in ${this.#timeoutMs} ms. Check the store's disk, or raise requestTimeoutMs.`;
@@ -209,7 +232,11 @@ export class DiskServer {
   #receive(text: string, file: Handle<'file'> | undefined): void {
     const [kind, number, value = '', errno, ...words] = text.split(' ');
     const id = Number(number);
-    const failure = (): Error => makeError(value, words.join(' '), '', Number(errno));
+    if (kind === 'unused') return void this.#forget(id);
+    if (kind === 'fetch') return void this.#fetch(id, Number(value), Number(errno), Number(words[0]));
+    const failure = (): Error =>
+      (value === 'REMOTE_FAILED' && this.#fetchFailure) ||
+      makeError(value, words.join(' '), '', Number(errno));
     if (kind === 'fault') return void this.listeners.get(id)?.(failure());
     const answer = this.#waiting.get(id);
     this.#waiting.delete(id);
@@ -217,11 +244,31 @@ export class DiskServer {
     else answer?.reject(failure());
   }
 
+  async #fetch(layer: number, fetch: number, first: number, count: number): Promise<void> {
+    let succeeded: 0 | 1 = 0;
+    try {
+      await native().fetchSlots(this.#partialLayers.get(layer) as Handle<'layer'>, first, count);
+      succeeded = 1;
+    } catch (error) {
+      this.#fetchFailure = error as Error;
+    }
+    await this.ask('fetched', [fetch, succeeded]).catch(
+      (error) => error === this.#end || report('ending a fetch', error),
+    );
+  }
+
+  #forget(id: number): void {
+    const layer = this.#partialLayers.get(id);
+    this.#partialLayers.delete(id);
+    if (layer) native().release(layer).catch(reporting('closing a layer'));
+  }
+
   #finish(end: Error): void {
     if (this.#end) return;
     this.#end = end;
     for (const answer of this.#waiting.values()) answer.reject(end);
     this.#waiting.clear();
+    for (const id of this.#partialLayers.keys()) this.#forget(id);
     for (const listener of this.listeners.values()) listener(end);
   }
 }

@@ -8,7 +8,8 @@ import { MemoryImage } from '../memory/index.js';
 import { copyToLayers, DiskImage, imageBytesFor, layersOf, tidyLayers } from '../store/index.js';
 import type { DiskServer } from './server.js';
 
-const maxFilesInRequest = 64;
+/** A message takes 64 files, and a partial layer has two. */
+const maxLayersInRequest = 32;
 /** Settling reads and writes an index, which can wait until a fork's children have started. */
 const settleDelayMs = 200;
 
@@ -36,8 +37,8 @@ export class ServedStack {
     let base = this.#below ?? this;
     const lacking = layers.filter(({ id }) => !base.#layerIds.has(id)).map(({ handle }) => handle);
     do {
-      const batch = lacking.splice(0, maxFilesInRequest);
-      await this.#server.inTime(this.#server.ask('settle', [this.id, base.id], batch), signal);
+      const batch = lacking.splice(0, maxLayersInRequest);
+      await this.#server.inTime(this.#server.settle(this.id, base.id, batch), signal);
       base = this;
     } while (lacking.length > 0);
     this.#layerIds = new Set(layers.map(({ id }) => id));

@@ -16,11 +16,13 @@ import { RunDirectory } from '../firecracker/run-dir.js';
 import type { Abilities } from '../firecracker/trial.js';
 import { maxBudgetMiB } from '../memory/budget.js';
 import { Networks } from '../network/index.js';
+import type { RemoteOptions } from '../remote/options.js';
 import {
   currentOrigin,
   type GcOptions,
   type GcReport,
   type Lineage,
+  type Remote,
   type SavedState,
   type Snapshot,
   type SnapshotReference,
@@ -38,6 +40,7 @@ import {
   maxChildren,
   type RestoreOptions,
 } from '../vm/options.js';
+import { runBriefly } from '../vm/restore/brief-run.js';
 import { startEach } from '../vm/restore/fan-out.js';
 import type { LaunchOptions } from '../vm/restore/memory-choice.js';
 import { Supervisor } from '../vm/supervisor.js';
@@ -50,6 +53,8 @@ import { wake } from './wake.js';
 export interface HostOptions extends WaitOptions {
   /** The store. Default: VMFORK_DIR, or else `vmfork` in the XDG data directory. */
   dir?: string;
+  /** A bucket for snapshots, such as `s3://bucket/prefix`. Default: VMFORK_REMOTE, or else none. */
+  remote?: string | RemoteOptions | false;
   /** Default: VMFORK_FIRECRACKER, or else `firecracker` on PATH or in the user's cache. */
   firecracker?: string;
   /** Idle Firecracker processes to keep ready once a VM runs. Default: 16. */
@@ -92,6 +97,7 @@ export interface WarmOptions extends WaitOptions {
 
 const optionNames = [
   'dir',
+  'remote',
   'firecracker',
   'pool',
   'concurrency',
@@ -114,6 +120,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   readonly vms: Vms;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
+  readonly remote: Remote | undefined;
   readonly #supervisor: Supervisor;
   readonly #home: VmHome;
   readonly #poolSize: number;
@@ -127,6 +134,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     this.vms = new Vms(store);
     this.snapshots = store.snapshots;
     this.lineage = store.lineage;
+    this.remote = store.remote;
+    if (this.remote) this.remote.runBriefly = (...args) => runBriefly(supervisor, ...args);
     this.#supervisor = supervisor;
     this.#home = { supervisor, emit: (name, ...args) => this.#announce(name, args) };
     this.#poolSize = poolSize;
@@ -160,7 +169,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     };
     const binary = await findFirecracker(firecracker).catch(rethrow);
     const origin = await currentOrigin(binary.description.replace('Firecracker v', ''));
-    const store = await Store.open({ dir, origin, cacheBytes });
+    const store = await Store.open({ dir, origin, cacheBytes, remote: options.remote });
     let runDir: RunDirectory | undefined;
     try {
       const { scratchDir } = store;

@@ -153,7 +153,7 @@ export class MemoryImage implements AsyncDisposable {
   /** Writes a new, sparse memory file that Firecracker can load. It appears whole or not at all. */
   async flatten(path: string, options: WaitOptions = {}): Promise<void> {
     const target = checkPath('path', path);
-    await this.waitUntilDrained(options);
+    await this.#fetch(options);
     await cancellable(options.signal, (cancellation) =>
       native().flattenImage(this.handle, target, cancellation),
     );
@@ -162,7 +162,7 @@ export class MemoryImage implements AsyncDisposable {
   /** The ranges, in whole pages, where two images of one size differ. */
   async diff(other: MemoryImage, options: WaitOptions = {}): Promise<ByteRange[]> {
     this.#checkPeer('other', other);
-    await Promise.all([this.waitUntilDrained(options), other.waitUntilDrained(options)]);
+    await Promise.all([this.#fetch(options), other.#fetch(options)]);
     return toRanges(
       await cancellable(options.signal, (cancellation) =>
         native().diffImages(this.handle, other.handle, cancellation),
@@ -239,6 +239,16 @@ export class MemoryImage implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+
+  /** Waits for the drain, and for all that is still in the bucket. */
+  async #fetch(options: WaitOptions): Promise<void> {
+    const layers = await this.layers(options);
+    try {
+      await Promise.all(layers.map((layer) => layer.fetch(options.signal)));
+    } finally {
+      await native().release(...layers.map(({ handle }) => handle));
+    }
   }
 
   #trailFor(guests: keyof Shared['trails']): Handle<'trail'> {

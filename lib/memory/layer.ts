@@ -16,6 +16,8 @@ export class MemoryLayer implements AsyncDisposable {
   /** @internal Those of them that are stored, which a merge would copy. */
   readonly neededBytes: number;
   /** @internal */
+  readonly slots: number;
+  /** @internal */
   readonly handle: Handle<'layer'>;
 
   /** @internal */
@@ -25,7 +27,13 @@ export class MemoryLayer implements AsyncDisposable {
     this.storedBytes = layer.storedBytes;
     this.visibleBytes = layer.visibleBytes;
     this.neededBytes = layer.neededBytes;
+    this.slots = layer.slots;
     this.handle = layer.handle;
+  }
+
+  /** @internal Makes a layer of the bucket whole. */
+  fetch(signal: AbortSignal | undefined): Promise<void> {
+    return abortable(native().fetchSlots(this.handle, 0, this.slots), signal);
   }
 
   /**

@@ -89,7 +89,7 @@ async function build(
 
 async function checkNameIsFree(host: Host, { name, signal }: BuildImageOptions): Promise<void> {
   try {
-    await (await host.snapshots.get(name, { signal })).close();
+    await (await host.snapshots.get(name, { local: true, signal })).close();
   } catch (error) {
     if (hasCode(error, 'NOT_FOUND')) return;
     throw error;

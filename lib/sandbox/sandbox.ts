@@ -9,6 +9,8 @@ import {
   type KillOptions,
   type LaunchOptions,
   type NetworkOptions,
+  type Pushed,
+  type PushOptions,
   Snapshot,
   type SnapshotOptions,
   type SnapshotReference,
@@ -110,6 +112,19 @@ export class Sandbox implements AsyncDisposable {
       await vm.suspend().catch(reporting('suspending a sandbox that did not wake'));
       throw error;
     });
+  }
+
+  /** As `host.snapshots.push`, but by default it rehearses a sandbox's start and a first command. */
+  static async push(host: Host, from: SnapshotReference, options: PushOptions = {}): Promise<Pushed> {
+    const firstCommand = async (copy: Snapshot): Promise<void> => {
+      const { signal } = options;
+      await using box = await Sandbox.create(host, copy, { network: false, signal });
+      await box.commands.run('true', { signal });
+    };
+    // Without it, starts are only slower.
+    const { rehearse = (copy: Snapshot) => firstCommand(copy).catch(reporting('rehearsing a sandbox')) } =
+      options;
+    return checkHost(host).snapshots.push(from, { ...options, rehearse });
   }
 
   /** Whether a VM or a snapshot descends from an image, so that `from` or `restore` takes it. */

@@ -75,7 +75,7 @@ async function findVariant(
   image: Snapshot,
   signal: AbortSignal | undefined,
 ): Promise<Snapshot | undefined> {
-  const found = await host.snapshots.get(name, { signal }).catch(unless('NOT_FOUND'));
+  const found = await host.snapshots.get(name, { local: true, signal }).catch(unless('NOT_FOUND'));
   if (!found) return undefined;
   const variantOf = labelsOf(found)?.variantOf;
   if (variantOf === image.id) return found;

@@ -14,9 +14,11 @@ export { type DepthOptions, Lineage, type LineageReference, type LineageTree } f
 export { checkLinkedDrive, describeLinkedDrive, type LinkedDrive } from './linked-drives.js';
 export type { Manifest } from './manifest.js';
 export { checkCompatible, currentOrigin, type Origin, type OriginDifference } from './origin.js';
+export { checkPushOptions, type Pushed, type PushOptions, type PushProgress } from './remote/push-options.js';
+export type { Remote, RemoteGcReport, RemoteSnapshot } from './remote/remote.js';
 export { SavedState, type SavedStateFields } from './saved-state.js';
 export { type KeepOptions, Snapshot, type SnapshotReference, toKeepRequest } from './snapshot.js';
-export { Snapshots } from './snapshots.js';
+export { type GetSnapshotOptions, Snapshots } from './snapshots.js';
 export { type GcOptions, type GcReport, Store, type StoreOptions, type StoreSize } from './store.js';
 export type { Claim } from './suspensions.js';
 export type { Exported, ExportOptions } from './transfer/export.js';

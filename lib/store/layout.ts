@@ -10,7 +10,16 @@ export const storeFormat = 2;
 const formatFile = 'format';
 const formatText = `vmfork store ${storeFormat}\n`;
 export const imageCacheDir = 'image-layers';
-const subdirectories: readonly string[] = ['records', 'layers', 'disks', 'flat', 'scratch', imageCacheDir];
+export const remoteCacheDir = 'remote-cache';
+const subdirectories: readonly string[] = [
+  'records',
+  'layers',
+  'disks',
+  'flat',
+  'scratch',
+  imageCacheDir,
+  remoteCacheDir,
+];
 
 /** A kept file's path inside the store, which is also its key in the database. */
 export const layerFile = (id: string): string => `layers/${id}`;

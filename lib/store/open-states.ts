@@ -9,14 +9,21 @@ import type { Blobs } from './blobs/blobs.js';
 import { hasStack, idsOf } from './blobs/layers.js';
 import type { SharedFile } from './blobs/shared-file.js';
 import type { Catalog } from './catalog/catalog.js';
+import { toRecordEntry } from './catalog/history.js';
 import type { StateEntry } from './catalog/records.js';
 import { DiskImage } from './disk-image.js';
 import { writingIn } from './file-system.js';
 import { imageBytesFor } from './geometry.js';
 import { diskFile } from './layout.js';
 import { hasSameLayers, type StackedLayer } from './manifest.js';
+import type { Remote } from './remote/remote.js';
 import { SavedState } from './saved-state.js';
 import { quoted } from './values.js';
+
+interface Found {
+  state: SavedState;
+  name: string | undefined;
+}
 
 const maxWarmStates = 4;
 /** Short, because a warm state holds on to its disk space after another process has deleted it. */
@@ -32,6 +39,7 @@ export class OpenStates {
   readonly #scope: Scope;
   readonly #catalog: Catalog;
   readonly #blobs: Blobs;
+  readonly #remote: Remote | undefined;
   /** These handles may be closed. They serve only to clone from. */
   readonly #open = new Map<string, SavedState>();
   /** Each caller holds a reference while it waits. */
@@ -39,10 +47,11 @@ export class OpenStates {
   /** Handles of kept states that were used lately, oldest first. */
   readonly #warm = new Map<string, { state: SavedState; timer: NodeJS.Timeout }>();
 
-  constructor(scope: Scope, catalog: Catalog, blobs: Blobs) {
+  constructor(scope: Scope, catalog: Catalog, blobs: Blobs, remote: Remote | undefined) {
     this.#scope = scope;
     this.#catalog = catalog;
     this.#blobs = blobs;
+    this.#remote = remote;
   }
 
   has(id: string): boolean {
@@ -60,17 +69,15 @@ export class OpenStates {
     state.onFreed(() => this.#open.delete(state.id));
   }
 
-  /** A new handle of a kept snapshot, or of one that is only open here. */
-  async find(
-    reference: string,
-    signal: AbortSignal,
-  ): Promise<{ state: SavedState; name: string | undefined }> {
+  /** A new handle of a kept snapshot, of one that is only open here, or else of one in the bucket. */
+  async find(reference: string, signal: AbortSignal, isLocal = false): Promise<Found> {
     for (let last: string | undefined; ; ) {
       const found = await this.#catalog.findSnapshot(reference, signal);
       if (!found) await this.cool([reference]);
       const state = found ? await this.acquire(found.id, signal) : this.tryClone(reference);
       if (state && found) this.warm(state);
       if (state) return { state, name: found?.name };
+      if (!found && this.#remote && !isLocal) return this.#findRemote(this.#remote, reference, signal);
       // Otherwise another process has replaced it in between, and the name is worth another look.
       if (!found || found.id === last) throw noSuchSnapshot(reference);
       last = found.id;
@@ -105,6 +112,24 @@ export class OpenStates {
         return warm?.state.close();
       }),
     );
+  }
+
+  async #findRemote(remote: Remote, reference: string, signal: AbortSignal): Promise<Found> {
+    const manifest = await remote.find(reference, signal);
+    if (!manifest) {
+      const message = `There is no snapshot ${quoted(reference)}, here or in ${remote.url}. Check the name, or push it.`;
+      throw new VmforkError('NOT_FOUND', message, { snapshot: reference });
+    }
+    const { id, name, metadata } = manifest;
+    await using loaded = (await this.acquire(id, signal)) ?? (await remote.load(manifest, signal));
+    // Of two calls that loaded it at once, both go on with one, so that their VMs can share memory.
+    this.register(loaded);
+    const state = this.tryClone(id) as SavedState;
+    this.warm(state);
+    this.#catalog.addHistory(
+      toRecordEntry({ id, kind: 'snapshot', parent: null, name: name ?? undefined, metadata }, ''),
+    );
+    return { state, name: reference === id ? undefined : reference };
   }
 
   #startOpening(id: string): Reference<Promise<SavedState | undefined>> {

@@ -1,13 +1,16 @@
 import type { Writable } from 'node:stream';
-import { checkOptions } from '../base/arguments.js';
+import { checkBoolean, checkOptions } from '../base/arguments.js';
 import { attemptAll } from '../base/diagnostics.js';
+import { unless, VmforkError } from '../base/errors.js';
 import type { Scope } from '../base/scope.js';
-import type { WaitOptions } from '../base/waiting.js';
+import { abortable, type WaitOptions } from '../base/waiting.js';
 import type { Catalog } from './catalog/catalog.js';
 import { toAmendEntry } from './catalog/history.js';
 import type { SnapshotInfo } from './catalog/records.js';
 import { diffStates, type SnapshotDiff } from './diff.js';
 import { noSuchSnapshot, type OpenStates } from './open-states.js';
+import { checkPushOptions, type Pushed, type PushOptions } from './remote/push-options.js';
+import type { Remote } from './remote/remote.js';
 import type { SavedState } from './saved-state.js';
 import { checkReference, Snapshot, type SnapshotOwner, type SnapshotReference } from './snapshot.js';
 import { describeState } from './snapshot-info.js';
@@ -16,6 +19,11 @@ import { checkDestination, type Exported, type ExportOptions, writeExport } from
 import type { Importer, ImportOptions } from './transfer/import.js';
 import { checkName } from './values.js';
 import type { Verification, Verifier } from './verify.js';
+
+export interface GetSnapshotOptions extends WaitOptions {
+  /** Does not look in the bucket. */
+  local?: boolean;
+}
 
 /** The kept snapshots of a store. */
 export class Snapshots {
@@ -26,6 +34,7 @@ export class Snapshots {
   readonly #writer: StateWriter;
   readonly #verifier: Verifier;
   readonly #importer: Importer;
+  readonly #remote: Remote | undefined;
   readonly #owner: SnapshotOwner;
 
   /** @internal */
@@ -37,6 +46,7 @@ export class Snapshots {
     writer: StateWriter,
     verifier: Verifier,
     importer: Importer,
+    remote: Remote | undefined,
   ) {
     this.#scope = scope;
     this.#catalog = catalog;
@@ -45,6 +55,7 @@ export class Snapshots {
     this.#writer = writer;
     this.#verifier = verifier;
     this.#importer = importer;
+    this.#remote = remote;
     this.#owner = {
       scope,
       handles: new Set(),
@@ -54,9 +65,14 @@ export class Snapshots {
   }
 
   /** A handle, which stays usable even if the snapshot is deleted. Close it. */
-  get(nameOrId: string, options: WaitOptions = {}): Promise<Snapshot> {
-    return this.#run(options, async (signal) => {
-      const found = await this.#states.find(checkName(nameOrId, 'snapshot'), signal);
+  async get(nameOrId: string, options: GetSnapshotOptions = {}): Promise<Snapshot> {
+    const { local = false } = checkOptions('options', options, ['local', 'signal']);
+    return this.#scope.run(options.signal, async (signal) => {
+      const found = await this.#states.find(
+        checkName(nameOrId, 'snapshot'),
+        signal,
+        checkBoolean('local', local),
+      );
       await using state = found.state;
       return this.handleOf(state, found.name);
     });
@@ -106,6 +122,47 @@ export class Snapshots {
       const info = await this.#catalog.describeSnapshot(state.id, wanted, signal);
       const name = info && info.name !== state.id ? info.name : null;
       return await writeExport(state, { name, metadata: info?.metadata ?? {} }, target, signal);
+    });
+  }
+
+  /** Uploads what the bucket lacks of a snapshot, which need not be kept. Other hosts find it once this resolves. */
+  async push(snapshot: SnapshotReference, options: PushOptions = {}): Promise<Pushed> {
+    const { replace = false, rehearse, onProgress } = checkPushOptions(options);
+    const remote = this.#remote;
+    if (!remote) {
+      throw new VmforkError(
+        'INVALID_STATE',
+        'There is no bucket to push to. Set VMFORK_REMOTE or the option remote, as s3://bucket/prefix.',
+      );
+    }
+    return this.#scope.run(options.signal, async (signal) => {
+      const found =
+        snapshot instanceof Snapshot
+          ? { state: snapshot.state.clone(), name: snapshot.name }
+          : await this.#states.find(checkReference(snapshot), signal);
+      await using state = found.state;
+      await this.#catalog.flushHistory(signal);
+      const [record] = (await this.#catalog.getRecord(state.id, signal).catch(unless('NOT_FOUND'))) ?? [];
+      const onCopy =
+        rehearse &&
+        (async (watched: SavedState): Promise<void> => {
+          await using copy = this.handleOf(watched, undefined);
+          await abortable(rehearse(copy), signal);
+        });
+      return await remote.push(
+        state,
+        {
+          ...{
+            name: options.name ?? found.name ?? state.id,
+            metadata: record?.metadata ?? {},
+            replace,
+            onProgress,
+          },
+          rehearse: onCopy || undefined,
+          runBriefly: rehearse === false ? undefined : remote.runBriefly,
+        },
+        signal,
+      );
     });
   }
 

@@ -101,6 +101,8 @@ export class StateWriter {
       (layers) => layers[Symbol.asyncDispose](),
     );
     try {
+      // What is kept must not depend on the bucket.
+      await Promise.all(stacks.flat().map((layer) => layer.fetch(signal)));
       const [layers = [], ...diskLayers] = stacks.map(describeStack);
       const manifest: StoredManifest = {
         id,

@@ -4,6 +4,7 @@ import { reporting } from '../base/diagnostics.js';
 import { toVmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
 import type { WaitOptions } from '../base/waiting.js';
+import { checkRemote, type RemoteOptions } from '../remote/options.js';
 import { Blobs } from './blobs/blobs.js';
 import { FlatFiles } from './blobs/flat-files.js';
 import { collectUnused } from './blobs/image-cache.js';
@@ -19,6 +20,7 @@ import { defaultStoreDir, imageCacheDir, prepareDirectory } from './layout.js';
 import { Lineage } from './lineage.js';
 import { OpenStates } from './open-states.js';
 import { checkOrigin, type Origin } from './origin.js';
+import type { Remote } from './remote/remote.js';
 import type { SavedState } from './saved-state.js';
 import type { Snapshot, SnapshotReference } from './snapshot.js';
 import { Snapshots } from './snapshots.js';
@@ -35,6 +37,8 @@ export interface StoreOptions {
   origin?: Origin;
   /** The budget for cached flat memory files. The default is 8 GiB. */
   cacheBytes?: number;
+  /** A bucket for snapshots, such as `s3://bucket/prefix`. By default VMFORK_REMOTE, or else none. */
+  remote?: string | RemoteOptions | false;
 }
 
 export interface GcOptions extends WaitOptions {
@@ -58,6 +62,15 @@ export interface StoreSize {
   suspendedVms: number;
 }
 
+interface Parts {
+  scope: Scope;
+  catalog: Catalog;
+  blobs: Blobs;
+  flatFiles: FlatFiles;
+  origin: Origin | undefined;
+  remote: Remote | undefined;
+}
+
 const defaultCacheBytes = 8 * 2 ** 30;
 const maxLastLockWaitMs = 5000;
 
@@ -68,7 +81,8 @@ export class Store implements AsyncDisposable {
   readonly scratchDir: string;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
-  readonly #scope = new Scope('store');
+  readonly remote: Remote | undefined;
+  readonly #scope: Scope;
   readonly #catalog: Catalog;
   readonly #scratch: Scratch;
   readonly #flatFiles: FlatFiles;
@@ -78,14 +92,16 @@ export class Store implements AsyncDisposable {
   readonly #suspensions: Suspensions;
   #closed: Promise<void> | undefined;
 
-  private constructor(catalog: Catalog, blobs: Blobs, flatFiles: FlatFiles, origin: Origin | undefined) {
-    const [scope, scratch] = [this.#scope, blobs.scratch];
+  private constructor({ scope, catalog, blobs, flatFiles, origin, remote }: Parts) {
+    const { scratch } = blobs;
+    this.#scope = scope;
+    this.remote = remote;
     this.dir = blobs.dir;
     this.scratchDir = scratch.dir;
     this.#catalog = catalog;
     this.#scratch = scratch;
     this.#flatFiles = flatFiles;
-    this.#states = new OpenStates(scope, catalog, blobs);
+    this.#states = new OpenStates(scope, catalog, blobs, remote);
     this.#compactor = new Compactor(catalog, blobs, this.#states);
     this.#writer = new StateWriter(catalog, blobs, this.#states, flatFiles, this.#compactor);
     this.#suspensions = new Suspensions(scope, catalog, scratch, this.#states, this.#writer);
@@ -101,12 +117,14 @@ export class Store implements AsyncDisposable {
       this.#writer,
       verifier,
       importer,
+      remote,
     );
     this.lineage = new Lineage(scope, catalog, scratch, this.#states);
   }
 
   static async open(options: StoreOptions = {}): Promise<Store> {
-    checkOptions('options', options, ['dir', 'origin', 'cacheBytes']);
+    checkOptions('options', options, ['dir', 'origin', 'cacheBytes', 'remote']);
+    const bucket = checkRemote(options.remote);
     const dir = resolve(checkText('dir', options.dir ?? defaultStoreDir()));
     const origin = options.origin && checkOrigin(options.origin);
     const cacheBytes = checkInteger(
@@ -119,9 +137,11 @@ export class Store implements AsyncDisposable {
     await prepareDirectory(dir).catch(writingIn(dir));
     const blobs = new Blobs(dir, await Scratch.open(dir));
     try {
+      const scope = new Scope('store');
+      const remote = bucket && (await (await import('./remote/remote.js')).Remote.open(bucket, scope, blobs));
       const catalog = await Catalog.open(dir);
       const flatFiles = await FlatFiles.open(blobs, (id, signal) => catalog.hasState(id, signal), cacheBytes);
-      return new Store(catalog, blobs, flatFiles, origin);
+      return new Store({ scope, catalog, blobs, flatFiles, origin, remote });
     } catch (error) {
       await blobs.scratch.close().catch(reporting('removing the scratch directory'));
       throw toVmforkError(error);
@@ -221,6 +241,7 @@ export class Store implements AsyncDisposable {
     await this.#suspensions
       .removeWoken({ ownToo: true }, AbortSignal.timeout(maxLastLockWaitMs))
       .catch(reporting("freeing woken VMs' states, which are left to gc"));
+    await this.remote?.close();
     await this.#catalog.close();
     await this.#scratch.close();
     // The room that this process took on a full disk is needed by the next.

@@ -67,6 +67,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object object) {
   exports.add("trimHeap", trimHeap);
   exports.add("drop", drop);
   exportImages(exports);
+  exportPartialLayers(exports);
   exportDisks(exports);
   exportGuests(exports);
   exportFirecracker(exports);

@@ -20,6 +20,7 @@ class Exports {
 };
 
 void exportImages(Exports& exports);
+void exportPartialLayers(Exports& exports);
 void exportDisks(Exports& exports);
 void exportGuests(Exports& exports);
 void exportFirecracker(Exports& exports);
@@ -59,6 +60,9 @@ inline Napi::Value number(Napi::Env env, uint64_t value) {
 inline PageRange pagesOf(const Arguments& arguments) {
   return {static_cast<PageNumber>(integerOf(arguments[1])), static_cast<uint32_t>(integerOf(arguments[2]))};
 }
+
+// All of a NativeLayer that does not depend on an image.
+Napi::Object describeLayer(Napi::Env env, const LayerPtr& layer);
 
 // Reads `{ path }` or `{ dir }`. The function that it returns touches the disk, so it belongs on a pool.
 std::function<LayerTarget()> targetOf(const Napi::Value& value);

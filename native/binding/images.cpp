@@ -12,6 +12,16 @@ std::function<LayerTarget()> targetOf(const Napi::Value& value) {
   return [directory = textOf(object.Get("dir"))] { return LayerTarget::unnamed(directory); };
 }
 
+Napi::Object describeLayer(Napi::Env env, const LayerPtr& layer) {
+  Napi::Object item = Napi::Object::New(env);
+  item.Set("handle", wrap(env, layer));
+  item.Set("id", layer->id());
+  item.Set("fileBytes", number(env, layer->file().status().st_size));
+  item.Set("storedBytes", number(env, bytesIn(layer->storedPages())));
+  item.Set("slots", number(env, layer->slots()));
+  return item;
+}
+
 namespace {
 
 // Pairs of byte offset and length.
@@ -156,11 +166,7 @@ Napi::Value layers(const Arguments& arguments, Runtime&) {
   const Napi::Env env = arguments.Env();
   const PageMapPtr map = unwrap<Image>(arguments[0])->requireMap();
   return arrayOf(env, map->layers(), [&](const PageMap::Use& use) {
-    Napi::Object item = Napi::Object::New(env);
-    item.Set("handle", wrap(env, use.layer));
-    item.Set("id", use.layer->id());
-    item.Set("fileBytes", number(env, use.layer->file().status().st_size));
-    item.Set("storedBytes", number(env, bytesIn(use.layer->storedPages())));
+    Napi::Object item = describeLayer(env, use.layer);
     item.Set("visibleBytes", number(env, bytesIn(use.visiblePages)));
     item.Set("neededBytes", number(env, bytesIn(use.neededPages)));
     return item;
@@ -188,6 +194,7 @@ Napi::Value compact(const Arguments& arguments, Runtime& runtime) {
 Napi::Value saveLayer(const Arguments& arguments, Runtime& runtime) {
   const auto work = [&runtime, layer = unwrap<const Layer>(arguments[0]), path = textOf(arguments[1]),
                      durable = flagOf(arguments[2])] {
+    if (!layer->isHere()) throw Error("INVALID_STATE", "This layer has not been fetched.");
     layer->file().publishAs(path, durable);
     if (!layer->id().empty()) runtime.engine.layers.remember(layer);
     return Delivery();

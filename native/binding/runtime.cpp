@@ -26,6 +26,7 @@ void Runtime::shutDown() {
   errorFactory_.Reset();
   errorListener_.Reset();
   guestListener_.Reset();
+  fetchListener_.Reset();
 }
 
 void Runtime::post(Call call) noexcept {

@@ -46,6 +46,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Napi::Value toJavaScript(Napi::Env env, const Error& error) const;
   void setGuestListener(Napi::Function listener) { guestListener_ = Napi::Persistent(listener); }
   const Napi::FunctionReference& guestListener() const { return guestListener_; }
+  void setFetchListener(Napi::Function listener) { fetchListener_ = Napi::Persistent(listener); }
+  const Napi::FunctionReference& fetchListener() const { return fetchListener_; }
 
  private:
   using Call = std::function<void(Napi::Env)>;
@@ -69,6 +71,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Napi::FunctionReference errorFactory_;
   Napi::FunctionReference errorListener_;
   Napi::FunctionReference guestListener_;
+  Napi::FunctionReference fetchListener_;
 
  public:
   // Last, so that its threads end before anything that they use.

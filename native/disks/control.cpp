@@ -3,6 +3,8 @@
 #include <iterator>
 #include <sstream>
 
+#include "pages/partial-layer.hpp"
+
 namespace vmfork::disks {
 namespace {
 
@@ -12,15 +14,21 @@ PageMapPtr zeros(uint64_t size) {
   return std::make_shared<const PageMap>(pagesFor(size));
 }
 
-}  // namespace
-
-void sendFailure(int socket, const char* kind, uint64_t id, const Error& error) noexcept try {
+template <typename... Words>
+void tell(int socket, const char* kind, const Words&... words) noexcept try {
   std::ostringstream text;
-  text << kind << ' ' << id << ' ' << error.code() << ' ' << error.errorNumber() << ' ' << error.what();
+  text << kind;
+  ((text << ' ' << words), ...);
   sendMessage(socket, text.str());
 } catch (const std::exception&) {
-  // The library would wait for this answer for ever, and learns of an exit at once.
+  // Somebody would wait for this message for ever, and the library learns of an exit at once.
   ::_exit(1);
+}
+
+}  // namespace
+
+void sendFailure(int socket, const char* kind, uint64_t id, const Error& error) noexcept {
+  tell(socket, kind, id, error.code(), error.errorNumber(), error.what());
 }
 
 void Control::greet(int mount) const {
@@ -55,6 +63,31 @@ void Control::answer(Message& message) {
   }
 }
 
+std::vector<LayerPtr> Control::layersIn(Message& message, std::span<const uint64_t> partials) {
+  size_t taken = 0;
+  const auto nextFile = [&] {
+    return std::make_shared<const File>(File::adopt(std::move(message.files.at(taken++))));
+  };
+  std::vector<LayerPtr> layers;
+  for (const uint64_t id : partials) {
+    const LayerPtr layer = layers_.open(nextFile());
+    layers.push_back(
+        id == 0 ? layer : std::make_shared<const Layer>(*layer, fetcherFor(id, nextFile(), layer->slots())));
+  }
+  return layers;
+}
+
+std::shared_ptr<LayerFetcher> Control::fetcherFor(uint64_t id, std::shared_ptr<const File> presence,
+                                                  uint32_t slots) {
+  auto request = [this, id](Slot first, uint32_t count, Outcome::Listener done) {
+    const uint64_t fetch = ++lastFetch_;
+    fetches_.add(fetch, std::make_shared<Outcome::Listener>(std::move(done)));
+    tell(socket_, "fetch", id, fetch, first, count);
+  };
+  return std::make_shared<PresenceFetcher>(std::move(presence), slots, request,
+                                           [this, id] { tell(socket_, "unused", id); });
+}
+
 Control::Answer Control::perform(const std::string& operation, const std::vector<uint64_t>& numbers,
                                  Message& message) {
   const uint64_t id = numbers.at(0);
@@ -62,11 +95,12 @@ Control::Answer Control::perform(const std::string& operation, const std::vector
   if (operation == "zeros") {
     stacks_.add(id, std::make_shared<Stack>(zeros(numbers.at(1))));
   } else if (operation == "settle") {
-    std::vector<LayerPtr> layers;
-    for (Descriptor& file : message.files) {
-      layers.push_back(layers_.open(std::make_shared<const File>(File::adopt(std::move(file)))));
-    }
+    const std::vector<LayerPtr> layers = layersIn(message, std::span(numbers).subspan(2));
     stacks_.get(id)->settle(stacks_.get(numbers.at(1))->map()->with(layers));
+  } else if (operation == "fetched") {
+    Outcome::Failure failure;
+    if (numbers.at(1) == 0) failure = Error("REMOTE_FAILED", "A part of a drive could not be fetched.");
+    if (const auto done = fetches_.remove(id)) (*done)(failure);
   } else if (operation == "finish") {
     answer.layer = stacks_.get(id)->finishTop();
     layers_.remember(answer.layer);

@@ -29,12 +29,16 @@ class Control {
   };
 
   void answer(Message& message);
+  std::vector<LayerPtr> layersIn(Message& message, std::span<const uint64_t> partials);
+  std::shared_ptr<LayerFetcher> fetcherFor(uint64_t id, std::shared_ptr<const File> presence, uint32_t slots);
   Answer perform(const std::string& operation, const std::vector<uint64_t>& numbers, Message& message);
 
   const int socket_;
   const std::string directory_;
   SealFlags flags_;
   LayerCache layers_;
+  Table<Outcome::Listener> fetches_;
+  std::atomic<uint64_t> lastFetch_ = 0;
   Table<Stack> stacks_;
   Table<Drive> drives_;
   // A request may wait for its drive or the host's disk, and must hold up no other.

@@ -49,6 +49,8 @@ void FuseSession::answer() {
   Bytes bytes;
   try {
     bytes = perform(header);
+  } catch (const NotFetched& absent) {
+    return park(absent);
   } catch (const Refusal& refusal) {
     out.error = -refusal.errorNumber;
   } catch (...) {
@@ -61,6 +63,18 @@ void FuseSession::answer() {
   // ENOENT: whoever asked was killed.
   if (::writev(device_, pieces.data(), pieces.size()) < 0 && errno != ENOENT)
     throw systemError("write", "/dev/fuse");
+}
+
+void FuseSession::park(const NotFetched& absent) const {
+  std::vector request(request_.data(), request_.data() + requestBytes_);
+  absent.fetch(
+      [device = device_, &control = control_, request = std::move(request)](const Outcome::Failure& failure) {
+        FuseSession session(device, control);
+        std::ranges::copy(request, session.request_.begin());
+        session.requestBytes_ = request.size();
+        session.failure_ = failure;
+        session.answer();
+      });
 }
 
 FuseSession::Bytes FuseSession::perform(const fuse_in_header& header) {
@@ -122,6 +136,7 @@ FuseSession::Bytes FuseSession::perform(const fuse_in_header& header) {
 FuseSession::Bytes FuseSession::transfer(const fuse_in_header& header) {
   const auto drive = control_.drives().get(header.nodeid);
   try {
+    if (failure_) throw Error(*failure_);
     if (header.opcode == FUSE_READ) {
       const auto read = body<fuse_read_in>();
       return drive->read(read.offset, read.size, reply_);
@@ -129,6 +144,8 @@ FuseSession::Bytes FuseSession::transfer(const fuse_in_header& header) {
     const auto write = body<fuse_write_in>();
     drive->write(write.offset, std::span(request_).subspan(sizeof header + sizeof write, write.size));
     return reply(fuse_write_out{write.size, 0});
+  } catch (const NotFetched&) {
+    throw;
   } catch (...) {
     control_.complain(header.nodeid, currentError());
     throw;

@@ -14,6 +14,7 @@ class FuseSession {
 
   // Returns false if the device, which does not block, has no request.
   bool receive();
+  // A request for a page that is not here yet is answered later, by another session, and holds up no thread.
   void answer();
 
  private:
@@ -23,6 +24,7 @@ class FuseSession {
   Body body() const;
   template <typename Reply>
   Bytes reply(const Reply& value);
+  void park(const NotFetched& absent) const;
   Bytes perform(const fuse_in_header& header);
   Bytes transfer(const fuse_in_header& header);
   fuse_attr attributesOf(uint64_t node) const;
@@ -33,6 +35,8 @@ class FuseSession {
   const Control& control_;
   std::vector<std::byte> request_ = std::vector<std::byte>(kMaxWriteBytes + kPageBytes);
   size_t requestBytes_ = 0;
+  // Of the fetch that this request has waited for.
+  Outcome::Failure failure_;
   std::vector<std::byte> reply_ = std::vector<std::byte>(kPageBytes);
 };
 

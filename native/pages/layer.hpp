@@ -18,8 +18,14 @@ class Layer {
  public:
   // With a fetcher, the file is a partial copy of one that lies elsewhere.
   Layer(std::shared_ptr<const File> file, LayerIndex index, std::shared_ptr<LayerFetcher> fetcher = {});
+  // The same file and index, behind another fetcher.
+  Layer(const Layer& other, std::shared_ptr<LayerFetcher> fetcher)
+      : Layer(other.file_, other.index_, std::move(fetcher)) {}
 
   const File& file() const { return *file_; }
+  const std::shared_ptr<LayerFetcher>& fetcher() const { return fetcher_; }
+  // Those that a drive has freed count too. A file of Firecracker's has none.
+  uint32_t slots() const { return index_.checksums.size(); }
   const LayerIndex& index() const { return index_; }
   // Empty for a file of Firecracker's.
   const std::string& id() const { return id_; }
@@ -29,7 +35,7 @@ class Layer {
 
   std::optional<uint32_t> checksumOf(Slot slot) const;
   bool isHere(Slot first, uint32_t count) const { return !fetcher_ || fetcher_->has(first, count); }
-  bool isHere() const { return isHere(0, storedPages_); }
+  bool isHere() const { return isHere(0, slots()); }
   // Throws NotFetched for slots that are not here yet. It never starts a download, nor waits for one.
   void read(Slot first, uint32_t count, std::byte* out) const;
   // Reads every page, and returns those that cannot be read or fail their checksum.

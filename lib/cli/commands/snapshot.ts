@@ -1,4 +1,4 @@
-import { Argument, type Command } from 'commander';
+import { Argument, type Command, Option } from 'commander';
 import { unless } from '../../base/errors.js';
 import {
   labelOf,
@@ -17,6 +17,7 @@ import { exitCodes } from '../failures.js';
 import { metadataOption, strategyOption } from '../options.js';
 import { counted, formatAge, formatBytes, formatMetadata, plain, table } from '../text.js';
 import { parseDuration, parseName } from '../values.js';
+import { addPush, collectRemote, listRemote, removeRemote } from './remote.js';
 import { addExport, addImport, reportKept } from './transfer.js';
 
 interface CreateOptions {
@@ -34,7 +35,7 @@ export function addSnapshot(program: Command): void {
   const group = program
     .command('snapshot')
     .alias('snapshots')
-    .description('create, list, remove, compare, verify, export and import snapshots')
+    .description('create, list, remove, compare, verify, export, import and push snapshots')
     .addHelpText('after', examples('vmfork snapshot create box logged-in', 'vmfork start logged-in -n 4'));
   group
     .command('create')
@@ -52,6 +53,7 @@ export function addSnapshot(program: Command): void {
     .alias('list')
     .description('list the kept snapshots, images among them')
     .option('-q, --quiet', 'print only their ids')
+    .option('--remote', 'those in the bucket')
     .addHelpText('after', examples('vmfork snapshot ls'))
     .action(action(list));
   group
@@ -59,6 +61,7 @@ export function addSnapshot(program: Command): void {
     .alias('delete')
     .description('remove snapshots; their descendants and running VMs are not harmed')
     .argument('<snapshot...>', 'names, ids or patterns')
+    .option('--remote', 'remove whole names from the bucket')
     .addHelpText('after', examples('vmfork snapshot rm logged-in', "vmfork snapshot rm 'step-*'"))
     .action(action(remove));
   group
@@ -77,6 +80,7 @@ export function addSnapshot(program: Command): void {
     .action(action(verify));
   addExport(group);
   addImport(group);
+  addPush(group);
   group
     .command('gc')
     .description('remove what killed processes left behind, trim the cache and compact')
@@ -85,6 +89,7 @@ export function addSnapshot(program: Command): void {
       'also forget the lineage of what has ended and is older than this',
       parseDuration,
     )
+    .addOption(new Option('--remote', 'free what nothing names in the bucket').conflicts('history'))
     .option('--dry-run', 'only say what would go')
     .addHelpText('after', examples('vmfork snapshot gc --dry-run', 'vmfork snapshot gc --history 7d'))
     .action(action(collectGarbage));
@@ -102,7 +107,11 @@ async function create(
   await reportKept(context, await call(context, 'snapshot', { vm, name, metadata, replace, strategy }));
 }
 
-async function list(context: Context, { quiet }: { quiet?: boolean }): Promise<void> {
+async function list(
+  context: Context,
+  { quiet, remote }: { quiet?: boolean; remote?: boolean },
+): Promise<void> {
+  if (remote) return listRemote(context, quiet);
   await using store = await openStore(context);
   const kept = await store.snapshots.list({ signal: context.signal });
   await context.output.result(kept, () => (quiet ? [...new Set(kept.map(({ id }) => id))] : tabulate(kept)));
@@ -137,7 +146,8 @@ async function select(
   return withFormer((removed) => pickSnapshots<Entry>(words, kept, removed), loadRemoved);
 }
 
-async function remove(context: Context, words: string[]): Promise<number> {
+async function remove(context: Context, words: string[], { remote }: { remote?: boolean }): Promise<number> {
+  if (remote) return removeRemote(context, words);
   await using store = await openStore(context);
   const chosen = await select(store, words, context.signal);
   // An id takes all of its names with it.
@@ -213,10 +223,11 @@ async function verify(context: Context, words: string[]): Promise<number> {
 
 async function collectGarbage(
   context: Context,
-  options: { history?: number; dryRun?: boolean },
+  options: { history?: number; dryRun?: boolean; remote?: boolean },
 ): Promise<void> {
   const { output, signal } = context;
   const { history, dryRun = false } = options;
+  if (options.remote) return collectRemote(context, dryRun);
   await using store = await openStore(context);
   output.progress('Collecting garbage');
   const report = await store.gc({ dryRun, signal });

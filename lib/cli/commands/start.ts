@@ -209,7 +209,13 @@ async function findSources(context: Context, words: string[]): Promise<Source[]>
         ...vm,
         notSuspended: vm.state === 'suspended' ? undefined : vm,
       })),
-  );
+  ).catch((error): Source[] => {
+    const [word = ''] = words;
+    // The daemon looks for it in the bucket.
+    if (store.remote && words.length === 1 && hasCode(error, 'NOT_FOUND'))
+      return [{ id: word, name: word, isSnapshot: true }];
+    throw error;
+  });
   if (sources.every(({ notSuspended }) => notSuspended))
     throw cannotWake(sources[0]?.notSuspended as VmEntry);
   return sources;

@@ -21,6 +21,7 @@ const statuses: Readonly<Record<number, readonly (VmforkErrorCode | typeof inval
     'HOOK_FAILED',
   ],
   429: ['RESOURCE_LIMIT'],
+  502: ['REMOTE_FAILED'],
   503: ['CLOSED'],
   504: ['TIMEOUT'],
   507: ['DISK_FULL'],

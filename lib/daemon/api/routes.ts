@@ -58,6 +58,7 @@ export const routes = {
   listSnapshots: { method: 'GET', path: '/v1/snapshots' },
   getSnapshot: { method: 'GET', path: '/v1/snapshots/{snapshot}' },
   nameSnapshot: { method: 'POST', path: '/v1/snapshots/{snapshot}/names' },
+  pushSnapshot: { method: 'POST', path: '/v1/snapshots/{snapshot}/push' },
   deleteSnapshot: { method: 'DELETE', path: '/v1/snapshots/{snapshot}' },
 
   findRecords: { method: 'POST', path: '/v1/lineage' },

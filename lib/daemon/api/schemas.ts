@@ -316,6 +316,18 @@ export const schemas = {
     args: args({ snapshot }, keeping),
     result: v.snapshotInfo,
   },
+  pushSnapshot: {
+    summary: 'Upload what the bucket lacks of a snapshot or a checkpoint',
+    args: args(
+      { snapshot },
+      {
+        name: v.name,
+        replace: flag,
+        rehearse: flag.describe('Runs it for a moment, to find what a start touches. Default: true.'),
+      },
+    ),
+    result: z.object({ id: z.string(), name: z.string(), uploadedBytes: z.number() }),
+  },
   deleteSnapshot: {
     summary: 'Remove a name, all names of an id, or a checkpoint',
     args: args({ snapshot }),

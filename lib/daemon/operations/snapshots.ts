@@ -1,12 +1,19 @@
 import { unless } from '../../base/errors.js';
 import type { Host, Snapshot, SnapshotReference } from '../../index.js';
+import { Sandbox } from '../../sandbox/index.js';
 import { pickSnapshot } from '../names.js';
 import type { Call, Operations } from './call.js';
 
 const checkpointMs = 3_600_000;
 
 export const snapshots: Operations<
-  'checkpoint' | 'snapshot' | 'listSnapshots' | 'getSnapshot' | 'nameSnapshot' | 'deleteSnapshot'
+  | 'checkpoint'
+  | 'snapshot'
+  | 'listSnapshots'
+  | 'getSnapshot'
+  | 'nameSnapshot'
+  | 'pushSnapshot'
+  | 'deleteSnapshot'
 > = {
   async checkpoint({ manager, signal }, { vm: word, strategy, expiresInMs = checkpointMs }) {
     manager.checkpoints.checkRoom();
@@ -31,6 +38,17 @@ export const snapshots: Operations<
     withSnapshot(call, snapshot, async (handle) =>
       (await handle.keep({ ...options, signal: call.signal })).info(),
     ),
+
+  async pushSnapshot({ manager, binary, signal }, { snapshot: word, rehearse = true, ...naming }) {
+    const options = { ...naming, signal, ...(!rehearse && { rehearse }) };
+    const checkpoint = manager.checkpoints.get(word);
+    const host = checkpoint?.host ?? (await manager.hosts.for(binary));
+    await using opened = checkpoint ? undefined : await host.snapshots.get(word, { signal });
+    const snapshot = checkpoint?.snapshot ?? (opened as Snapshot);
+    return await (Sandbox.isSandbox(snapshot)
+      ? Sandbox.push(host, snapshot, options)
+      : host.snapshots.push(snapshot, options));
+  },
 
   async deleteSnapshot({ manager, signal }, { snapshot }) {
     const wasCheckpoint = await manager.checkpoints.remove(snapshot);

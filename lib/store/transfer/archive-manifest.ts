@@ -41,21 +41,26 @@ function checkedBy<Value>(check: (value: unknown) => Value): z.ZodType<Value, z.
 
 const text = checkedBy((value) => checkName(value, 'It'));
 const size = z.number().int().min(0).max(maxFileBytes);
+export const driveName = z.string().refine(isDriveName, 'Expected only letters, digits, "_", "." and "-"');
 const drive = z.object({
-  name: z.string().refine(isDriveName, 'Expected only letters, digits, "_", "." and "-"'),
+  name: driveName,
   bytes: size,
   /** Has an import keep it in layers. */
   writable: z.boolean().optional(),
 });
 
-const archiveManifest = z.object({
-  vmforkArchive: z.literal(archiveFormat),
+/** What an archive and a bucket both say of a snapshot. */
+export const describedState = z.object({
   id: text,
   name: text.nullable(),
   metadata: checkedBy((value) => checkMetadata(value, 'It')),
   origin: z.object({ firecracker: text, cpu: text, kernel: text }),
   machine: checkedBy((value) => checkJson(value, 'It')),
   memoryBytes: size.positive().max(maxMemoryBytes).multipleOf(4096),
+});
+
+const archiveManifest = describedState.extend({
+  vmforkArchive: z.literal(archiveFormat),
   drives: z
     .array(drive)
     .max(maxDrives)
