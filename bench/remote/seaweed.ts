@@ -28,11 +28,14 @@ export const whyNoBucket: string | undefined = weed ? undefined : "SeaweedFS's w
 
 const url = 's3://snapshots';
 const credentials = { accessKeyId: 'test', secretAccessKey: 'test-secret' };
-const startTimeoutMs = 90_000;
 const services = ['master', 'volume', 'filer', 's3'];
 
 /** Only its S3 port listens on `host`. */
-export async function startBucket({ host = '127.0.0.1', parent = tmpdir() } = {}): Promise<RunningBucket> {
+export async function startBucket({
+  host = '127.0.0.1',
+  parent = tmpdir(),
+  timeoutMs = 90_000,
+} = {}): Promise<RunningBucket> {
   const dir = await mkdtemp(join(parent, 'vmfork-bucket-'));
   const identity = {
     name: 'test',
@@ -84,7 +87,7 @@ export async function startBucket({ host = '127.0.0.1', parent = tmpdir() } = {}
     started.stderr.on('data', (chunk) => {
       log = (log + chunk).slice(-2000);
     });
-    const signal = AbortSignal.timeout(startTimeoutMs);
+    const signal = AbortSignal.timeout(timeoutMs);
     while (!(await takesWrites(options('', { timeoutMs: 2000 }), signal))) {
       if (signal.aborted || started.exitCode !== null) throw new Error(`SeaweedFS did not start:\n${log}`);
       await sleep(100);

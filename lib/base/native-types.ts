@@ -178,6 +178,8 @@ export interface Addon {
   findDamage(layer: Handle<'layer'>): Promise<Float64Array>;
 
   openLayer(path: string, isWritable: boolean): Promise<NativeLayerFile>;
+  /** Gives a new layer, which nobody else uses yet, an id of 16 bytes in place of its random one. */
+  renameLayer(layer: Handle<'layer'>, id: Uint8Array): Promise<NativeLayerFile>;
   cloneLayer(layer: Handle<'layer'>): Handle<'layer'>;
   imageOfLayers(size: number, layers: readonly Handle<'layer'>[]): Promise<Image>;
   /** Nothing is checked. */

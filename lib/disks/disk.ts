@@ -20,18 +20,24 @@ export interface DiskCapture {
   close(): Promise<void>;
 }
 
-/** A drive that a guest writes to. */
-export interface Writable {
+/** A drive that Firecracker does not find in the store. */
+export interface Served {
   /** The file that Firecracker opens. */
   readonly path: string;
   /** Resolves if its VM cannot go on. */
   readonly failed?: Promise<Error>;
+  /** Why a VM that has just ended by itself may have. */
+  whyUnreadable?(): Error | undefined;
   showTo(process: FirecrackerProcess, name: string): Promise<void>;
+  close(): Promise<void>;
+}
+
+/** A drive that a guest writes to. */
+export interface Writable extends Served {
   /** One at a time. */
   prepare(signal: AbortSignal): Promise<DiskCapture>;
   /** Frees what the guest says it does not use. It may go on writing meanwhile, and those writes stay. */
   discard?(listUnused: () => AsyncIterable<readonly ByteRange[]>, signal: AbortSignal): Promise<void>;
-  close(): Promise<void>;
 }
 
 /** A drive's file on the host. */
@@ -40,6 +46,8 @@ export interface Disk {
   path: string;
   /** Set for a read-only file that the store owns. One without it is the user's. */
   shared?: SharedFile;
+  /** Stands in for that file while it is in the bucket. */
+  standIn?: Served;
   writable?: Writable;
   /** Which file the user's path led to when Firecracker opened it. */
   identity?: string;

@@ -10,7 +10,7 @@ import {
   type SavedState,
   type SharedFile,
 } from '../store/index.js';
-import { checkNotReplaced, type Disk, diskInPlace, sharedDisk } from './disk.js';
+import { checkNotReplaced, type Disk, diskInPlace } from './disk.js';
 import { type DriveSpec, fileNameOf, namesOf } from './drive.js';
 import type { DiskProvider } from './provider.js';
 
@@ -47,7 +47,7 @@ export class Disks implements AsyncDisposable {
         const image = drive.readOnly ? undefined : state.diskImage(name, provider.scratchDir);
         if (image) return provider.fromImage(drive, image, signal);
         const [file, link] = [state.files[name], state.linked[name]];
-        if (file) return sharedDisk(drive, file);
+        if (file) return provider.readOnly(drive, file, signal);
         if (!link) {
           throw new VmforkError(
             'INVALID_FILE',
@@ -64,7 +64,11 @@ export class Disks implements AsyncDisposable {
 
   /** Resolves if the VM cannot go on, as when the disk server has ended or a layer is damaged. */
   get failed(): Promise<Error> {
-    return Promise.race(this.list.flatMap(({ writable }) => writable?.failed ?? []));
+    return Promise.race(this.list.flatMap(({ writable, standIn }) => (writable ?? standIn)?.failed ?? []));
+  }
+
+  whyUnreadable(): Error | undefined {
+    return this.list.map(({ standIn }) => standIn?.whyUnreadable?.()).find(Boolean);
   }
 
   /** The user's read-only files, which a jail must know of beforehand. */
@@ -77,9 +81,10 @@ export class Disks implements AsyncDisposable {
   /** Shows a process all the others. */
   async showTo(process: FirecrackerProcess): Promise<void> {
     const { env } = process;
-    for (const { drive, path, shared, writable } of this.list) {
+    for (const { drive, path, shared, writable, standIn } of this.list) {
+      const served = writable ?? standIn;
       for (const name of namesOf(drive, env.owner !== undefined)) {
-        if (writable) await writable.showTo(process, name);
+        if (served) await served.showTo(process, name);
         else if (shared) env.share(name, path, 'read');
       }
     }

@@ -4,10 +4,18 @@ import { cloneFile } from '../base/clone-file.js';
 import { hasCode, rethrow } from '../base/errors.js';
 import { abortable, ended, optional } from '../base/waiting.js';
 import { MemoryImage } from '../memory/index.js';
-import { checkDiskSize, copyPathToLayers, DiskImage, imageBytesFor, SharedFile } from '../store/index.js';
+import {
+  checkDiskSize,
+  copyPathToLayers,
+  DiskImage,
+  imageBytesFor,
+  LayeredSource,
+  SharedFile,
+} from '../store/index.js';
 import { ClonedDrive } from './cloned.js';
-import { type Disk, diskInPlace, newDiskPath, type Writable } from './disk.js';
+import { type Disk, diskInPlace, newDiskPath, sharedDisk, type Writable } from './disk.js';
 import type { DriveSpec } from './drive.js';
+import { MappedImage } from './mapped.js';
 import { ServedDrive } from './served.js';
 import { DiskServer, type ServerSettings } from './server.js';
 
@@ -38,6 +46,22 @@ export class DiskProvider {
     if (server) return diskOf(drive, await ServedDrive.open(server, image, signal));
     const { path } = await image.file(this.scratchDir, signal);
     return this.#clonedFrom(drive, path, signal, image.nearestLayers);
+  }
+
+  /** A file of the store's. One that is still in the bucket is served, so that its VM need not wait for all of it. */
+  async readOnly(drive: DriveSpec, file: SharedFile, signal: AbortSignal): Promise<Disk> {
+    await using image = LayeredSource.imageOf(file)?.clone();
+    const server = image && (await this.#server(signal));
+    if (!image || !server) {
+      await file.fetch(signal);
+      return sharedDisk(drive, file);
+    }
+    const standIn =
+      drive.kind === 'pmem'
+        ? (await MappedImage.of(image, server, signal)).use()
+        : await ServedDrive.open(server, image, signal);
+    const { shared, free } = sharedDisk(drive, file);
+    return { drive, path: standIn.path, shared, standIn, free: () => standIn.close().finally(free) };
   }
 
   /** A private disk that starts with the file's bytes. */
@@ -72,13 +96,17 @@ export class DiskProvider {
 
   /** A pmem drive is mapped into the guest, whose writes to it no server would see. */
   async #serverFor(drive: DriveSpec, signal: AbortSignal): Promise<DiskServer | undefined> {
-    if (this.#mode === 'cloned' || drive.kind === 'pmem') return undefined;
+    return drive.kind === 'pmem' ? undefined : this.#server(signal);
+  }
+
+  async #server(signal: AbortSignal): Promise<DiskServer | undefined> {
+    if (this.#mode === 'cloned') return undefined;
     this.#starting ??= optional(this.#start());
     const starting = this.#starting;
     const server = await abortable(starting, signal);
     if (!server?.end) return server;
     if (this.#starting === starting) this.#starting = undefined;
-    return this.#serverFor(drive, signal);
+    return this.#server(signal);
   }
 
   async #start(): Promise<DiskServer | undefined> {

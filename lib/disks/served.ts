@@ -1,4 +1,3 @@
-import { join } from 'node:path';
 import { report } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
 import { native } from '../base/native.js';
@@ -71,11 +70,8 @@ export class ServedDrive implements Writable {
     return await drive.#open(signal);
   }
 
-  async showTo({ env, pid }: FirecrackerProcess, name: string): Promise<void> {
-    if (!env.owner) return env.share(name, this.path, 'write');
-    // A jail sees this one file of the mount, and so no other VM's disk.
-    const source = join(this.#server.mountDir, `${this.#id}`);
-    await this.#server.inTime(native().bindAcross(this.#server.pid, source, pid, env.newMountPoint(name)));
+  showTo(process: FirecrackerProcess, name: string): Promise<void> {
+    return this.#server.show(this.#id, process, name);
   }
 
   async prepare(signal: AbortSignal): Promise<DiskCapture> {
@@ -129,7 +125,7 @@ export class ServedDrive implements Writable {
     const opening = this.#change(async () => {
       const files = this.#mirror ? [this.#mirror] : [];
       this.#flagOffset = (
-        await this.#server.ask('open', [this.#id, this.#stack.id, this.#image.size], files)
+        await this.#server.ask('open', [this.#id, this.#stack.id, this.#image.size, 0], files)
       ).value;
     });
     await this.#server.inTime(opening, signal).catch(async (error) => {

@@ -11,6 +11,7 @@ import { programPath } from '../base/programs.js';
 import { findOnPath } from '../base/run-tool.js';
 import { abortable, type Deferred, deferred, withTimeout } from '../base/waiting.js';
 import { pump } from '../firecracker/pipe.js';
+import type { FirecrackerProcess } from '../firecracker/process.js';
 import { killTimeoutMs } from '../firecracker/vmm.js';
 
 /**
@@ -28,7 +29,7 @@ interface Requests {
   finish: [stack: number];
   release: [stack: number];
   /** A file that comes with it is the drive's mirror. Gives the offset of its seal flag. */
-  open: [drive: number, stack: number, bytes: number];
+  open: [drive: number, stack: number, bytes: number, isShared: 0 | 1];
   /** Names what was sealed. Gives 1 if that differs from the last, plus 2 if it lacks a write. */
   take: [drive: number, stack: number];
   /** Has the drive note its guest's writes, which a discard with that mark then spares. Mark 0 ends that. */
@@ -133,6 +134,14 @@ export class DiskServer {
 
   pathOf(drive: number): string {
     return `/proc/${this.pid}/fd/${this.#greeting?.value}/${drive}`;
+  }
+
+  async show(drive: number, { env, pid }: FirecrackerProcess, name: string): Promise<void> {
+    if (!env.owner) return env.share(name, this.pathOf(drive), 'write');
+    // A jail sees this one file of the mount, and so no other VM's disk.
+    await this.inTime(
+      native().bindAcross(this.pid, join(this.mountDir, `${drive}`), pid, env.newMountPoint(name)),
+    );
   }
 
   /** It has no deadline, so that the caller's picture of the server stays true. Wait through `inTime`. */

@@ -97,6 +97,7 @@ async function bootVariant(host: Host, image: Snapshot, plan: VariantPlan): Prom
   const { memoryMiB, vcpus, hasNetwork } = plan.machine;
   const label = { ...labelOf(image), recipe };
   const { kernel, initrd } = image.state.files;
+  await Promise.all([kernel?.fetch(signal), initrd?.fetch(signal)]);
   await using stopped = await shutDown(host, image, signal);
   const [vm, agent] = await bootGuest(host, {
     ...{ label, memoryMiB, vcpus, signal },

@@ -10,7 +10,7 @@ import { Reference } from '../base/reference.js';
 import { abortable, ended, throwIfAborted } from '../base/waiting.js';
 import { maxImageBytes } from '../memory/image.js';
 import { MemoryImage } from '../memory/index.js';
-import { SharedFile } from './blobs/shared-file.js';
+import { type FileSource, SharedFile } from './blobs/shared-file.js';
 import { imageBytesFor } from './geometry.js';
 
 /** Where a disk's bytes are until they are in layers. */
@@ -150,6 +150,35 @@ export class DiskImage implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+}
+
+/** A plain file whose bytes are in layers, from which the disk server can show them before they are all here. */
+export class LayeredSource implements FileSource {
+  readonly size: number;
+  readonly image: DiskImage;
+
+  /** Clones the image. */
+  constructor(image: DiskImage) {
+    this.size = image.size;
+    this.image = image.clone();
+  }
+
+  /** Borrowed. Nothing for a file that is at its path. */
+  static imageOf({ source }: SharedFile): DiskImage | undefined {
+    return source instanceof LayeredSource ? source.image : undefined;
+  }
+
+  async write(path: string, signal: AbortSignal | undefined): Promise<void> {
+    const write = async (life: AbortSignal): Promise<Closable> => {
+      await writeDiskFile(await this.image.layers(life), this.size, path, life);
+      return { close: async () => undefined };
+    };
+    await this.image.form(path, write, signal);
+  }
+
+  close(): Promise<void> {
+    return this.image.close();
   }
 }
 

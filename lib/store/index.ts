@@ -6,7 +6,14 @@ export type { Comparison, LineageFilter, MetadataFilter } from './catalog/filter
 export type { Amendment, Ending, NewRecord } from './catalog/history.js';
 export type { LineageRecord, SnapshotInfo, SuspendedVm } from './catalog/records.js';
 export type { Difference, SnapshotDiff } from './diff.js';
-export { checkDiskSize, copyPathToLayers, copyToLayers, DiskImage, tidyLayers } from './disk-image.js';
+export {
+  checkDiskSize,
+  copyPathToLayers,
+  copyToLayers,
+  DiskImage,
+  LayeredSource,
+  tidyLayers,
+} from './disk-image.js';
 export { syncPath } from './file-system.js';
 export { imageBytesFor } from './geometry.js';
 export { defaultStoreDir, imageCacheDir } from './layout.js';

@@ -3,7 +3,7 @@ import { Reference } from '../base/reference.js';
 import type { MemoryImage } from '../memory/index.js';
 import { checkFiles } from './blobs/file-checksums.js';
 import type { SharedFile } from './blobs/shared-file.js';
-import { DiskImage } from './disk-image.js';
+import { DiskImage, LayeredSource } from './disk-image.js';
 import { checkLinkedDrives, type LinkedDrive } from './linked-drives.js';
 import type { Manifest } from './manifest.js';
 import type { Origin } from './origin.js';
@@ -55,6 +55,8 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
   diskImage(name: string, dir: string): DiskImage | undefined {
     const { fileImages } = this.#reference.value;
     const file = this.files[name];
+    const layered = file && LayeredSource.imageOf(file);
+    if (layered) return layered;
     if (file && !fileImages.has(name)) fileImages.set(name, DiskImage.ofFile(file, dir));
     return this.disks[name] ?? fileImages.get(name);
   }
@@ -63,6 +65,11 @@ export class SavedState implements SavedStateFields, AsyncDisposable {
   async checkPlainDrives(signal: AbortSignal): Promise<void> {
     await checkLinkedDrives(this.linked);
     await checkFiles(this.files, signal);
+  }
+
+  /** For whoever reads the files by their paths. */
+  async fetchFiles(signal: AbortSignal | undefined): Promise<void> {
+    await Promise.all(Object.values(this.files).map((file) => file.fetch(signal)));
   }
 
   clone(): SavedState {

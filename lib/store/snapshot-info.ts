@@ -25,8 +25,8 @@ export async function describeState(
     await using stack = await layersOf(await disk.layers(signal), signal);
     for (const { id, fileBytes } of stack) sizes.set(layerFile(id), fileBytes);
   }
-  for (const { id, path } of Object.values(held.files))
-    sizes.set(diskFile(id), allocatedBytes(await stat(path)));
+  for (const { id, path, source } of Object.values(held.files))
+    sizes.set(diskFile(id), source?.size ?? allocatedBytes(await stat(path)));
   const stored = await catalog.storedBlobs([...sizes.keys()], signal);
   const sharedBytes = sum(Array.from(stored, (blob) => sizes.get(blob) ?? 0));
   await catalog.flushHistory(signal);

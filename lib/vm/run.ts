@@ -263,7 +263,10 @@ export class Run implements RunFields {
       this.#diskFailure ??
       killedFor ??
       (await this.#whyUnserved()) ??
-      (intent ? undefined : await diagnose?.().catch(reporting("looking for the cause of a VM's end")));
+      (intent
+        ? undefined
+        : (this.disks.whyUnreadable() ??
+          (await diagnose?.().catch(reporting("looking for the cause of a VM's end")))));
     await attemptAll('freeing a VM', [
       this.vmm.kill(),
       this.tracker.close(),

@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include "binding/exports.hpp"
 #include "pages/image.hpp"
 #include "pages/partial-layer.hpp"
@@ -30,6 +32,20 @@ Napi::Value openLayer(const Arguments& arguments, Runtime& runtime) {
       layer = runtime.engine.layers.open(path, LayerCache::Accept::OwnLayer);
     }
     return [layer](Napi::Env env) { return describeLayer(env, layer); };
+  };
+  return runtime.run(arguments.Env(), runtime.engine.general, std::move(work));
+}
+
+Napi::Value renameLayer(const Arguments& arguments, Runtime& runtime) {
+  auto work = [layer = unwrap<const Layer>(arguments[0]), id = copyOf<uint8_t>(arguments[1])]() -> Delivery {
+    LayerIndex index = layer->index();
+    std::copy_n(id.begin(), std::min(id.size(), index.id.size()), index.id.begin());
+    Descriptor copy(check(::fcntl(layer->file().fd(), F_DUPFD_CLOEXEC, 0), "fcntl"));
+    const auto file = std::make_shared<const File>(File::adopt(std::move(copy)));
+    file->writeAt(bytesIn(layer->slots()), encodeIndex(index));
+    return [renamed = std::make_shared<const Layer>(file, std::move(index))](Napi::Env env) {
+      return describeLayer(env, renamed);
+    };
   };
   return runtime.run(arguments.Env(), runtime.engine.general, std::move(work));
 }
@@ -137,6 +153,7 @@ Napi::Value readLayerSlots(const Arguments& arguments, Runtime& runtime) {
 
 void exportPartialLayers(Exports& exports) {
   exports.add("openLayer", openLayer);
+  exports.add("renameLayer", renameLayer);
   exports.add("setFetchListener", setFetchListener);
   exports.add("partialLayer", partialLayer);
   exports.add("finishFetch", finishFetch);

@@ -107,7 +107,7 @@ Control::Answer Control::perform(const std::string& operation, const std::vector
   } else if (operation == "release") {
     stacks_.remove(id);
   } else if (operation == "open") {
-    Drive::Options options{numbers.at(2), stacks_.get(numbers.at(1)), directory_, {}};
+    Drive::Options options{numbers.at(2), stacks_.get(numbers.at(1)), directory_, {}, numbers.at(3) != 0};
     if (!message.files.empty()) options.mirror = File::adopt(std::move(message.files[0]));
     const auto drive = std::make_shared<Drive>(std::move(options), flags_);
     drives_.add(id, drive);

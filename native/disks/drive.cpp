@@ -15,6 +15,7 @@ PageRange pagesAround(uint64_t offset, size_t length) {
 Drive::Drive(Options options, SealFlags& flags)
     : size_(options.size),
       directory_(std::move(options.directory)),
+      isShared_(options.isShared),
       flag_(flags),
       below_(std::move(options.below)),
       taken_(below_) {

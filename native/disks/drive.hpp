@@ -17,11 +17,14 @@ class Drive {
     StackPtr below;
     std::string directory;  // for its tops
     std::optional<File> mirror;
+    // Read-only, and behind the page cache, so that any number of VMs can map it.
+    bool isShared = false;
   };
 
   Drive(Options options, SealFlags& flags);
 
   uint64_t size() const { return size_; }
+  bool isShared() const { return isShared_; }
   uint32_t flagOffset() const { return flag_.offset(); }
 
   // Gives the bytes, which are somewhere in `buffer`. There are fewer at the end of the disk.
@@ -53,6 +56,7 @@ class Drive {
 
   const uint64_t size_;
   const std::string directory_;
+  const bool isShared_;
   SealFlags::Flag flag_;
   std::mutex mutex_;
   std::optional<Mirror> mirror_;

@@ -1,5 +1,7 @@
 #include "disks/fuse.hpp"
 
+#include <fcntl.h>
+
 #include <charconv>
 
 namespace vmfork::disks {
@@ -107,10 +109,11 @@ FuseSession::Bytes FuseSession::perform(const fuse_in_header& header) {
       return reply(attributes);
     }
     case FUSE_OPEN: {
-      control_.drives().get(header.nodeid);
+      const bool isShared = control_.drives().get(header.nodeid)->isShared();
+      if (isShared && (body<fuse_open_in>().flags & O_ACCMODE) != O_RDONLY) throw Refusal{EROFS};
       // With a page cache, each child would keep its own copy, and a pause would have writes to flush.
       fuse_open_out opened{};
-      opened.open_flags = FOPEN_DIRECT_IO;
+      opened.open_flags = isShared ? FOPEN_KEEP_CACHE : FOPEN_DIRECT_IO;
       return reply(opened);
     }
     case FUSE_LSEEK: {

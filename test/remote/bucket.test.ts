@@ -1,5 +1,6 @@
 import { execFile } from 'node:child_process';
 import { readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { readFile, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
@@ -71,18 +72,26 @@ withBucket((open) => {
 
   testUnless(
     whyNoFuse,
-    'drives come along: a served one lazily, a cloned one, and a read-only file',
+    'drives of each kind load as they are read, or beforehand where they are not served',
     async () => {
       const folder = await open();
       const origin = await folder.host();
       const readOnly = join(scratchDir(), 'read-only');
-      writeFileSync(readOnly, Buffer.concat([Buffer.alloc(9 * mib), patternOf(7, 9)]));
-      const drives = [{ path: newDisk(16 * mib) }, { path: readOnly, readOnly: true }];
+      writeFileSync(readOnly, Buffer.concat([Buffer.alloc(mib), patternOf(7, 1, 9)]));
+      const [pmem, empty] = [join(scratchDir(), 'pmem'), newDisk()];
+      writeFileSync(pmem, patternOf(8, 0, 10));
+      const drives = [
+        { path: newDisk(16 * mib) },
+        { path: readOnly, readOnly: true },
+        { path: empty, readOnly: true },
+        { id: 'image', path: pmem, kind: 'pmem', readOnly: true, copy: true },
+      ];
       const vm = await boot(origin, { drives });
-      await probe(vm).writeDisk({ mib: 12, seed: 3, order: 'random' });
+      await probe(vm).writeDisk({ mib: 12, seed: 3 });
       // Slots that a drive frees stay in its layer, unused.
       await probe(vm).writeDisk({ offsetMiB: 5, mib: 1, seed: 0 });
       await origin.snapshots.push(await vm.checkpoint(), { name: 'disks' });
+      expect((await origin.snapshots.push(await vm.checkpoint())).uploadedBytes).toBeLessThan(mib);
       await origin.close();
       rmSync(readOnly);
 
@@ -90,8 +99,6 @@ withBucket((open) => {
         const other = await folder.host(onDemand, { disks });
         folder.traffic();
         const copy = await ownVm(other, 'disks');
-        expect(await probe(copy).checksumDisk({ length: 4096 })).not.toBe(sumOf(0));
-        expect(folder.traffic().received > 10 * mib).toBe(disks === 'cloned');
         await probe(copy).writeDisk({ offsetMiB: 1, mib: 1, seed: 4 });
         const child = await childOf(copy);
         const sums = [
@@ -99,8 +106,23 @@ withBucket((open) => {
           await diskSum(child, 1),
           await diskSum(child, 5),
           await diskSum(child, 9, 1),
+          await diskSum(child, 0, 2),
         ];
-        expect(sums).toEqual([sumOf(3), sumOf(4, 1), sumOf(0, 5), sumOf(7, 9)]);
+        expect(sums).toEqual([sumOf(3), sumOf(4, 1), sumOf(0, 5), sumOf(7, 9), sumOf(0)]);
+        await using changed = await child.checkpoint();
+        expect((await other.snapshots.push(changed)).uploadedBytes).toBeLessThan(2 * mib);
+        expect(folder.traffic().received > 6 * mib).toBe(disks === 'cloned');
+
+        const [mapped, same] = [copy, child].map(
+          ({ drives }) => drives.find(({ id }) => id === 'image').path,
+        );
+        expect(same).toBe(mapped);
+        expect((await readFile(mapped)).equals(patternOf(8, 0, 10))).toBe(true);
+        if (disks === 'served') await expect(writeFile(mapped, '', { flag: 'r+' })).rejects.toThrow('EROFS');
+        await changed.keep({ name: 'kept' });
+        const alone = await reopen(other, { remote: false });
+        expect(await alone.snapshots.verify('kept')).toMatchObject({ ok: true });
+        expect(await diskSum(await ownVm(alone, 'kept'), 4, 1)).toBe(sumOf(7, 4));
       }
     },
   );

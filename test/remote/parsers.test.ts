@@ -67,7 +67,7 @@ const manifest = {
   },
   layers: [{ id: 'a'.repeat(32), bytes: 4153, slots: 1 }],
   stacks: [{ name: 'drive', bytes: 512, layers: [] }],
-  disks: [{ name: 'root', id: 'b'.repeat(32), bytes: 1, checksum: 1 }],
+  files: [{ name: 'root', layers: [], id: 'b'.repeat(32), bytes: 1, checksum: 1 }],
 };
 
 test('a manifest with any bit changed is the same or is refused', async () => {
@@ -88,13 +88,14 @@ test('no field of a manifest gives a path, or any other error than those for a d
     bytes: fc.integer(),
     slots: fc.integer(),
     checksum: fc.nat(),
+    layers: fc.constant([]),
   });
   const property = fc.asyncProperty(field, fc.oneof(fc.jsonValue(), fc.array(entry)), async (name, value) => {
     const read = await decodeManifest(gzipSync(JSON.stringify({ ...manifest, [name]: value })), 'here').catch(
       ({ code }) => code,
     );
     if (typeof read === 'object')
-      expect(JSON.stringify([read.id, read.layers, read.disks, read.stacks])).not.toContain('..');
+      expect(JSON.stringify([read.id, read.layers, read.files, read.stacks])).not.toContain('..');
     else expect(['LAYER_DAMAGED', 'UNSUPPORTED_VERSION']).toContain(read);
   });
   await fc.assert(property, { seed: 16, numRuns: 500 });

@@ -18,6 +18,7 @@ export function readChecksum(path: string, signal: AbortSignal | undefined): Pro
 
 /** Of the file as it is now. LAYER_DAMAGED if it was stored with another. */
 export async function checksumOf(file: SharedFile, signal: AbortSignal | undefined): Promise<number> {
+  if (file.source) await file.fetch(signal);
   const { dev, ino, size, mtimeNs } = statSync(file.path, { bigint: true });
   const key = `${file.id}:${dev}:${ino}:${size}:${mtimeNs}`;
   await using shared = known.has(key) ? undefined : (reading.get(key)?.tryClone() ?? startReading(key, file));
@@ -32,7 +33,9 @@ export async function checkFiles(
   signal: AbortSignal | undefined,
 ): Promise<void> {
   await Promise.all(
-    Object.values(files).map((file) => file.checksum === undefined || checksumOf(file, signal)),
+    Object.values(files).map(
+      (file) => file.checksum === undefined || file.source || checksumOf(file, signal),
+    ),
   );
 }
 

@@ -21,7 +21,7 @@ const entryName = /^[0-9a-f]{8}-[0-9a-f]{32}$/;
 const spareShare = 0.1;
 
 /**
- * What has been fetched, as a directory for each layer or plain drive, which all processes of the store share.
+ * What has been fetched, as a directory for each layer, which all processes of the store share.
  * Nothing in it is flushed, so an entry only counts until the machine boots again.
  */
 export class Cache {

@@ -6,11 +6,11 @@ import { z } from 'zod/v3';
 import { VmforkError } from '../../base/errors.js';
 import { pageBytes } from '../../memory/options.js';
 import type { Bucket } from '../../remote/bucket.js';
-import { diskFile, layerFile } from '../layout.js';
+import { layerFile } from '../layout.js';
 import { describedState, driveName, maxDrives, maxFileBytes } from '../transfer/archive-manifest.js';
 
 export const remoteFormat = 1;
-/** A layer or a plain drive is a folder of pieces of this size. */
+/** A layer is a folder of pieces of this size. */
 export const pieceBytes = 8 * 2 ** 20;
 export const maxStartPages = 2 ** 16;
 export const slotNumberBytes = 4;
@@ -53,17 +53,11 @@ const manifest = describedState.extend({
   vmstate: z.string().base64(),
   layers,
   stacks: z.array(z.object({ name: driveName, bytes: size, layers })).max(maxDrives),
-  disks: z.array(z.object({ name: driveName, id: hex, bytes: size, checksum: size })).max(maxDrives),
+  files: z.array(z.object({ name: driveName, bytes: size, layers, id: hex, checksum: size })).max(maxDrives),
 });
 
 export type RemoteManifest = z.output<typeof manifest>;
 export type RemoteLayer = z.output<typeof layer>;
-export type RemoteFile = RemoteManifest['disks'][number];
-
-export function foldersOf({ layers, stacks, disks }: RemoteManifest): string[] {
-  const all = [...layers, ...stacks.flatMap((stack) => stack.layers)];
-  return [...all.map(({ id }) => layerFile(id)), ...disks.map(({ id }) => diskFile(id))];
-}
 
 /** The checksum of gzip covers it. */
 export function encodeManifest(value: RemoteManifest): Promise<Buffer> {

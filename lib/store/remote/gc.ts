@@ -8,8 +8,10 @@ import { abortable } from '../../base/waiting.js';
 import type { Bucket, Listed } from '../../remote/bucket.js';
 import { Marker } from '../../remote/marker.js';
 import type { Garbage } from '../file-system.js';
+import { layerFile } from '../layout.js';
 import { inTurns } from './downloads.js';
-import { foldersOf, idKey, type RemoteManifest, readManifest } from './format.js';
+import { idKey, type RemoteManifest, readManifest } from './format.js';
+import { allLayers } from './state-parts.js';
 
 export const holdsFolder = 'holds';
 const sweepsFolder = 'sweeps';
@@ -17,8 +19,7 @@ const sweepSeconds = 60;
 const sweepPollMs = 250;
 const maxHoldBytes = 16 * 2 ** 20;
 /** Anything else below the prefix is somebody else's. Its first group is what a manifest or a hold names. */
-const ownKey =
-  /^(?:((?:layers|disks)\/[0-9a-f]{32})\/(?:\d+|start-[0-9a-f]{32})|snapshots\/snap-[0-9a-f]{16})$/;
+const ownKey = /^(?:(layers\/[0-9a-f]{32})\/(?:\d+|start-[0-9a-f]{32})|snapshots\/snap-[0-9a-f]{16})$/;
 const markerKey = /^(holds|sweeps)\/\d+-[0-9a-f-]{36}$/;
 
 export async function waitForSweeps(bucket: Bucket, signal: AbortSignal): Promise<void> {
@@ -51,7 +52,7 @@ export async function collect(bucket: Bucket, dryRun: boolean, signal: AbortSign
     [...needed].filter((key) => key.startsWith('snapshots/')),
     signal,
   );
-  for (const folder of [...named, ...byId].flatMap(foldersOf)) needed.add(folder);
+  for (const { id } of [...named, ...byId].flatMap(allLayers)) needed.add(layerFile(id));
 
   const unneeded = async (folder: string): Promise<Listed[]> =>
     (await bucket.list(folder, signal)).filter(({ key }) => {
@@ -62,11 +63,7 @@ export async function collect(bucket: Bucket, dryRun: boolean, signal: AbortSign
   // Manifests go before what they name.
   const rounds = [
     await unneeded('snapshots'),
-    [
-      ...(await unneeded('layers')),
-      ...(await unneeded('disks')),
-      ...markers.filter((marker) => !Marker.isLive(marker)),
-    ],
+    [...(await unneeded('layers')), ...markers.filter((marker) => !Marker.isLive(marker))],
   ];
   for (const doomed of dryRun ? [] : rounds) {
     await inTurns(doomed, async ({ key }) => {

@@ -1,26 +1,19 @@
-import { join } from 'node:path';
 import { attemptAll, reporting } from '../../base/diagnostics.js';
 import { unless } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import type { Handle } from '../../base/native-types.js';
 import { Reference } from '../../base/reference.js';
-import { abortable, allOrUndo, ended, optional } from '../../base/waiting.js';
+import { abortable, allOrUndo, optional } from '../../base/waiting.js';
 import { partialLayer } from '../../memory/partial-layer.js';
 import { Marker } from '../../remote/marker.js';
 import type { Blobs } from '../blobs/blobs.js';
-import { SharedFile } from '../blobs/shared-file.js';
-import { linkOrClone } from '../blobs/staging.js';
 import { layerFile } from '../layout.js';
 import type { SavedState } from '../saved-state.js';
-import { type CacheEntry, dataFile } from './cache.js';
-import { holdFile } from './cached-file.js';
 import { CachedLayer } from './cached-layer.js';
 import type { Downloads } from './downloads.js';
-import type { RemoteFile, RemoteLayer, RemoteManifest } from './format.js';
+import type { RemoteLayer, RemoteManifest } from './format.js';
 import { holdsFolder } from './gc.js';
 import { stateOver } from './state-parts.js';
-
-type Shared<Value> = Reference<Promise<Value>>;
 
 const holdSeconds = 3600;
 
@@ -28,9 +21,8 @@ const holdSeconds = 3600;
 export class Loader {
   readonly #downloads: Downloads;
   readonly #blobs: Blobs;
-  readonly #layers = new Map<string, Shared<CachedLayer>>();
-  readonly #files = new Map<string, Shared<CacheEntry>>();
-  /** By folder. */
+  readonly #layers = new Map<string, Reference<Promise<CachedLayer>>>();
+  /** Each with its folder. */
   readonly #open = new Map<CachedLayer, string>();
   /** Keeps gc from what running VMs may yet need, even if its snapshot is deleted. */
   #hold: Marker | undefined;
@@ -44,23 +36,20 @@ export class Loader {
   async open(manifest: RemoteManifest, signal: AbortSignal): Promise<SavedState> {
     const { id, origin, machine } = manifest;
     const fields = { id, origin, machine, vmstate: Buffer.from(manifest.vmstate, 'base64'), linked: {} };
-    // The layers start to load beside the plain drives.
-    const early = manifest.layers.map((layer) => optional(this.#openLayer(layer, signal)));
-    const files = optional(
-      allOrUndo(
-        manifest.disks.map(async (file) => [file.name, await this.#openFile(file, signal)] as const),
-        ([, file]) => file.close(),
-      ),
+    const finding = manifest.files.map((file) =>
+      this.#blobs.openDisk(file).catch(unless('ENOENT', 'FILE_NOT_FOUND')),
     );
+    const own = await allOrUndo(finding, (file) => file?.close());
     try {
-      return await stateOver({ ...fields, files: Object.fromEntries(await files) }, manifest, (layer) =>
+      const files = Object.fromEntries(
+        manifest.files.flatMap(({ name }, index) => (own[index] ? [[name, own[index]]] : [])),
+      );
+      const parts = { ...manifest, files: manifest.files.filter((_, index) => !own[index]) };
+      return await stateOver({ ...fields, files }, parts, this.#blobs.scratch, (layer) =>
         this.#openLayer(layer, signal),
       );
     } finally {
-      await Promise.all([
-        ended(files.then((list) => Promise.all(list.map(([, file]) => file.close())))),
-        ...early.map((opening) => ended(opening.then((handle) => native().release(handle)))),
-      ]);
+      await Promise.all(own.map((file) => file?.close()));
     }
   }
 
@@ -78,13 +67,7 @@ export class Loader {
     const folder = layerFile(layer.id);
     const own = await native().openLayer(this.#blobs.pathOf(folder), false).catch(unless('FILE_NOT_FOUND'));
     if (own) return own.handle;
-    const open = async (stop: AbortSignal): Promise<CachedLayer> => {
-      const cached = await CachedLayer.open(this.#downloads, layer, stop);
-      this.#open.set(cached, folder);
-      if (!cached.isWhole) this.#updateHold();
-      return cached;
-    };
-    await using shared = this.#share(this.#layers, layer.id, open, (cached) => this.#closeLayer(cached));
+    await using shared = this.#layers.get(layer.id)?.tryClone() ?? this.#startOpening(layer);
     const cached = await abortable(shared.value, signal);
     const user = shared.clone();
     return partialLayer(cached.file, cached.presence, {
@@ -99,36 +82,29 @@ export class Loader {
     if (this.#hold) this.#updateHold();
   }
 
-  async #openFile(file: RemoteFile, signal: AbortSignal): Promise<SharedFile> {
-    const own = await this.#blobs.openDisk(file).catch(unless('ENOENT', 'FILE_NOT_FOUND'));
-    if (own) return own;
-    const hold = (stop: AbortSignal): Promise<CacheEntry> => holdFile(this.#downloads, file, stop);
-    await using shared = this.#share(this.#files, file.id, hold, (entry) => entry[Symbol.dispose]());
-    const { dir } = await abortable(shared.value, signal);
-    await using link = new SharedFile(this.#blobs.scratch.newPath('disk'), file.id, file.checksum);
-    await linkOrClone(join(dir, dataFile), link.path);
-    return link.clone();
-  }
-
-  /** One for all users at a time. It is given up with the last, also if it is still opening. */
-  #share<Value>(
-    all: Map<string, Shared<Value>>,
-    id: string,
-    open: (signal: AbortSignal) => Promise<Value>,
-    close: (value: Value) => unknown,
-  ): Shared<Value> {
-    const known = all.get(id)?.tryClone();
-    if (known) return known;
+  /** It is given up with its last user, also if it is still opening. */
+  #startOpening(layer: RemoteLayer): Reference<Promise<CachedLayer>> {
     const { scope, cache } = this.#downloads;
     const unwanted = new AbortController();
-    const opening = optional(scope.run(unwanted.signal, open));
-    const shared = Reference.to('snapshot', opening, () => {
-      all.delete(id);
-      unwanted.abort();
-      const closing = opening.then(close, () => undefined).then(() => scope.isClosed || cache.makeRoom());
-      scope.background('closing what was fetched', closing);
+    const opening = scope.run(unwanted.signal, async (signal) => {
+      const cached = await CachedLayer.open(this.#downloads, layer, signal);
+      this.#open.set(cached, layerFile(layer.id));
+      if (!cached.isWhole) this.#updateHold();
+      return cached;
     });
-    all.set(id, shared);
+    const close = async (cached: CachedLayer): Promise<void> => {
+      await this.#closeLayer(cached);
+      if (!scope.isClosed) await cache.makeRoom();
+    };
+    const shared = Reference.to('snapshot', optional(opening), () => {
+      this.#layers.delete(layer.id);
+      unwanted.abort();
+      scope.background(
+        'closing a fetched layer',
+        opening.then(close, () => undefined),
+      );
+    });
+    this.#layers.set(layer.id, shared);
     return shared;
   }
 

@@ -7,17 +7,18 @@ import type { Bucket, Listed } from '../../remote/bucket.js';
 import { Marker } from '../../remote/marker.js';
 import { idsOf, type Layers, layersOf, toOwnLayer } from '../blobs/layers.js';
 import type { Scratch } from '../blobs/scratch.js';
-import { diskFile, layerFile } from '../layout.js';
+import { layerFile } from '../layout.js';
 import { checkLinkedDrives } from '../linked-drives.js';
 import type { SavedState } from '../saved-state.js';
 import { type Metadata, quoted, sum } from '../values.js';
 import { inTurns } from './downloads.js';
 import { encodeManifest, idKey, nameKey, type RemoteLayer, readManifest, remoteFormat } from './format.js';
 import { holdsFolder, waitForSweeps } from './gc.js';
+import { type PlainFile, plainFilesOf, storedLayer, toLayers } from './plain-files.js';
 import type { Pushed, PushProgress } from './push-options.js';
 import { type Rehearse, recordTouches } from './rehearsal.js';
 import { allLayers, type Stacks } from './state-parts.js';
-import { plainFilesOf, startOf, type Upload, uploadsOfFile, uploadsOfLayer } from './uploads.js';
+import { startOf, type Upload, uploadsOfLayer } from './uploads.js';
 
 export interface PushPlan {
   name: string;
@@ -44,18 +45,26 @@ export async function push(
   const { id, origin, machine } = state;
   const { name, metadata, replace } = plan;
   if (!replace) await checkNameFree(bucket, name, id, signal);
-  await using parts = await stacksOf(state, scratch.dir, signal);
-  const [layers, files] = [allLayers(parts), await plainFilesOf(state, signal)];
-  const folders = [...idsOf(layers).map(layerFile), ...idsOf(files).map(diskFile)];
+  await using own = await stacksOf(state, scratch.dir, signal);
+  const files = await plainFilesOf(state, signal);
+  const ids = [...idsOf(allLayers(own)), ...files.map(({ layerId }) => layerId)];
 
-  await using hold = new Marker(bucket, holdsFolder, holdSeconds, () => [idKey(id), ...folders]);
+  await using hold = new Marker(bucket, holdsFolder, holdSeconds, () => [idKey(id), ...ids.map(layerFile)]);
   await abortable(hold.write(), signal);
   await waitForSweeps(bucket, signal);
   const listings = new Map(
-    await inTurns(folders, async (folder) => [folder, await bucket.list(folder, signal)] as const),
+    await inTurns(ids, async (each) => [each, await bucket.list(layerFile(each), signal)] as const),
   );
-  const stored = (folder: string): Listed[] => listings.get(folder) ?? [];
-  const newPieces = layers.flatMap((layer) => uploadsOfLayer(layer, stored(layerFile(layer.id)), signal));
+  const stored = (layer: string): Listed[] => listings.get(layer) ?? [];
+  const known = await inTurns(files, ({ layerId }) => storedLayer(bucket, layerId, stored(layerId), signal));
+  await using copies = await copiesOf(
+    files.filter((_, index) => !known[index]),
+    scratch.dir,
+    signal,
+  );
+  const parts = { ...own, files: copies };
+  const layers = allLayers(parts);
+  const newPieces = layers.flatMap((layer) => uploadsOfLayer(layer, stored(layer.id), signal));
 
   const rehearse = plan.rehearse ?? (newPieces.length > 0 ? plan.runBriefly : undefined);
   const touched = await (rehearse && recordTouches(state, parts, scratch, rehearse, signal))?.catch(
@@ -66,13 +75,9 @@ export async function push(
     },
   );
   const starts = new Map(
-    layers.map((layer) => [layer.id, startOf(layer, stored(layerFile(layer.id)), touched?.get(layer.id))]),
+    layers.map((layer) => [layer.id, startOf(layer, stored(layer.id), touched?.get(layer.id))]),
   );
-  const uploads = [
-    ...newPieces,
-    ...[...starts.values()].flatMap(({ upload }) => upload ?? []),
-    ...files.flatMap((file) => uploadsOfFile(file, stored(diskFile(file.id)))),
-  ];
+  const uploads = [...newPieces, ...[...starts.values()].flatMap(({ upload }) => upload ?? [])];
   const uploadedBytes = await uploadAll(bucket, uploads, plan, signal);
   await checkLinkedDrives(state.linked);
 
@@ -89,7 +94,10 @@ export async function push(
     memoryBytes: parts.memoryBytes,
     layers: parts.layers.map(describe),
     stacks: parts.stacks.map((stack) => ({ ...stack, layers: stack.layers.map(describe) })),
-    disks: files,
+    files: [
+      ...files.flatMap((file, index) => (known[index] ? { ...file, layers: [known[index]] } : [])),
+      ...copies.map((file) => ({ ...file, layers: file.layers.map(describe) })),
+    ],
   });
   using stop = linkSignals(signal, hold.guard());
   await bucket.put(idKey(id), manifest, stop.signal);
@@ -130,8 +138,25 @@ async function stacksOf(
     memoryBytes: state.memory.size,
     layers: all[0] as Layers,
     stacks: disks.map(([name, { size }], index) => ({ name, bytes: size, layers: all[index + 1] as Layers })),
+    files: [],
     [Symbol.asyncDispose]: async () => void (await Promise.all(all.map(close))),
   };
+}
+
+async function copiesOf(
+  files: readonly PlainFile[],
+  dir: string,
+  signal: AbortSignal,
+): Promise<Stacks<MemoryLayer>['files'] & AsyncDisposable> {
+  const close = ({ layers }: { layers: MemoryLayer[] }): Promise<unknown> =>
+    Promise.all(layers.map((layer) => layer.close()));
+  const copies = await allOrUndo(
+    files.map(async (file) => ({ ...file, layers: await toLayers(file, dir, signal) })),
+    close,
+  );
+  return Object.assign(copies, {
+    [Symbol.asyncDispose]: async () => void (await Promise.all(copies.map(close))),
+  });
 }
 
 async function uploadAll(

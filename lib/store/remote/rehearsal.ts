@@ -62,6 +62,7 @@ export async function recordTouches(
   await using watched = await stateOver(
     { id: newId('snap'), vmstate, machine, origin, linked, files },
     parts,
+    scratch,
     watch,
   );
   await rehearse(watched, whenQuiet, signal);

@@ -117,7 +117,7 @@ export class Remote {
 }
 
 function describe(manifest: RemoteManifest): RemoteSnapshot {
-  const { id, name, pushedAt, metadata, origin, memoryBytes, disks } = manifest;
-  const bytes = sum([...allLayers(manifest), ...disks].map((blob) => blob.bytes));
+  const { id, name, pushedAt, metadata, origin, memoryBytes } = manifest;
+  const bytes = sum(allLayers(manifest).map((layer) => layer.bytes));
   return { id, name: name ?? id, pushedAt, metadata, origin, memoryBytes, bytes };
 }

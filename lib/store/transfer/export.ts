@@ -40,6 +40,7 @@ export async function writeExport(
   { format, to }: Destination,
   signal: AbortSignal,
 ): Promise<Exported> {
+  await state.fetchFiles(signal);
   await state.checkPlainDrives(signal);
   try {
     if (format === 'firecracker') return { format, ...(await writeFirecrackerFiles(state, to, signal)) };

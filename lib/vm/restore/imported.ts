@@ -33,6 +33,7 @@ async function describeImported(
   state: SavedState,
   options: Options,
 ): Promise<SavedState> {
+  await state.fetchFiles(options.signal);
   const config = await inspect(supervisor, state, options).catch(explainRefusal);
   if (config.fileBytes !== state.memory.size) {
     const message = `The vmstate is of a VM with ${config.fileBytes} bytes of memory, and the memory file has ${state.memory.size}. Import the files of one snapshot.`;
