@@ -64,7 +64,7 @@ Options:
   --image <from>        run on a Linux image, given as to "vmfork build", and not on the probe guest
   --kernel <path>       the kernel for --image
   --base <tar>          an uncompressed root as the base in the images suite (default: a made-up one)
-  --baseline <dir>      another built copy of vmfork, whose import the server suite compares with this one's
+  --baseline <dir>      another built copy of vmfork, whose import and exec the server suite compares with
   --endurance <s>       for how many seconds the server suite kills clients (default: 600)
   --firecracker <path>  the binary to measure
   --simulator           use the simulator, whose figures say nothing about Firecracker

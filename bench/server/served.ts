@@ -67,12 +67,7 @@ export async function serve(
 /** A server whose sandboxes start from `image`, and run their commands on this host. */
 export async function serveSimulated(lab: Lab): Promise<Served> {
   const agents = await hostAgents(lab);
-  const served = await serve(lab, agents.firecracker, async (host) => {
-    const labels = toLabels({ envs: {}, settings: {}, positions: [] });
-    // The declarations leave out `labels`, which is internal.
-    await using vm = await host.boot({ ...probeGuest, memoryMiB: 16, vsock: true, labels } as BootOptions);
-    await (await vm.snapshot({ name: 'image' })).close();
-  });
+  const served = await serve(lab, agents.firecracker, keepImage);
   return {
     ...served,
     [Symbol.asyncDispose]: async () => {
@@ -80,6 +75,13 @@ export async function serveSimulated(lab: Lab): Promise<Served> {
       await agents[Symbol.asyncDispose]();
     },
   };
+}
+
+export async function keepImage(host: Host): Promise<void> {
+  const labels = toLabels({ envs: {}, settings: {}, positions: [] });
+  // The declarations leave out `labels`, which is internal.
+  await using vm = await host.boot({ ...probeGuest, memoryMiB: 16, vsock: true, labels } as BootOptions);
+  await (await vm.snapshot({ name: 'image' })).close();
 }
 
 async function nodeProcessesFrom(pid: number): Promise<number[]> {

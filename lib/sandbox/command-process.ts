@@ -52,7 +52,7 @@ export class CommandProcess extends AttachedCommand {
       },
       final: (callback) => void this.closeStdin(patient).then(() => callback(), callback),
       destroy: (error, callback) => {
-        closing.abort();
+        closing.abort('destroyed');
         callback(error);
       },
     });

@@ -1,10 +1,11 @@
-"""commands.py NODE MAIN: for a line "sdk N" or "exec N", runs N commands and prints the cost of one."""
+"""commands.py NODE MAIN [BASELINE...]: for a line "WAY N", runs N commands and prints the cost of one."""
 
 import json
 import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 from e2b import Sandbox
 
@@ -14,17 +15,22 @@ def cpu_seconds(who: int) -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def main(command_line: list[str]) -> None:
+def main(command_line: list[str], baseline: list[str]) -> None:
     sandbox = Sandbox.create("image", timeout=3600)
 
     def through_sdk(script: str) -> str:
         return str(sandbox.commands.run(script).stdout)
 
-    def through_exec(script: str) -> str:
-        words = [*command_line, "exec", sandbox.sandbox_id, "-c", script]
-        return subprocess.check_output(words, stdin=subprocess.DEVNULL, text=True)
+    def through(words: list[str]) -> Callable[[str], str]:
+        return lambda script: subprocess.check_output(
+            [*words, "-c", script], stdin=subprocess.DEVNULL, text=True
+        )
 
-    ways = {"sdk": (through_sdk, resource.RUSAGE_SELF), "exec": (through_exec, resource.RUSAGE_CHILDREN)}
+    ways: dict[str, tuple[Callable[[str], str], int]] = {
+        "sdk": (through_sdk, resource.RUSAGE_SELF),
+        "exec": (through([*command_line, "exec", sandbox.sandbox_id]), resource.RUSAGE_CHILDREN),
+        "baseline": (through(baseline), resource.RUSAGE_CHILDREN),
+    }
     for line in sys.stdin:
         way, count = line.split()
         run, who = ways[way]
@@ -39,4 +45,4 @@ def main(command_line: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:3], sys.argv[3:])

@@ -162,7 +162,8 @@ export class CommandReader implements Dependent {
     if (this.#detached) return this.#detached;
     clearTimeout(this.#timer);
     this.#opening.signal?.removeEventListener('abort', this.#abort);
-    this.#stopping.abort();
+    // Without a reason, each command would pay for an error with its stack.
+    this.#stopping.abort('detached');
     this.#finalPosition = position;
     const [, stdout, stderr] = position;
     this.#detached = this.session
