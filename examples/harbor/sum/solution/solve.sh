@@ -1,0 +1,4 @@
+#!/bin/bash
+sum=0
+while read -r number; do sum=$((sum + number)); done </app/numbers.txt
+echo "$sum" >/app/sum.txt
