@@ -3,6 +3,7 @@ import { defineConfig } from 'vitest/config';
 import { emulatedPool } from './scripts/linux-suite/emulated-pool.mjs';
 
 const common = {
+  env: { VMFORK_REMOTE: '' },
   testTimeout: 600_000,
   hookTimeout: 600_000,
   // Under emulation each new worker takes seconds to start, so all files share one.

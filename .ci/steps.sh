@@ -4,7 +4,7 @@ set -euo pipefail
 
 # Programs that only CI needs, and that package.json should not bring to every contributor.
 tools=$PWD/build-ci/tools
-export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH
+export PATH=$PWD/node_modules/.bin:$tools/node_modules/.bin:$tools/conda/bin:$PATH:$tools
 # The package's steps compile the same sources twice more, in other directories.
 export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$PWD/build-ci/ccache CCACHE_NOHASHDIR=1
 # An install from git adds only this flag, which changes no object that the step "build" has compiled.
@@ -22,6 +22,12 @@ step_system() {
   apt-get -q -o Acquire::Retries=3 update
   apt-get -qq -y -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 \
     install --no-install-recommends "${packages[@]}"
+
+  if ! command -v weed >/dev/null && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$tools/seaweedfs" --channel conda-forge seaweedfs &&
+      ln -sf "$tools/seaweedfs/bin/weed" "$tools/weed"
+  fi
+  command -v weed || echo 'The tests of buckets will be skipped: weed is not on PATH, and micromamba is missing or could not install it.'
 
   local version
   version=$(node --version 2>/dev/null || echo v0)

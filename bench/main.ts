@@ -104,6 +104,8 @@ export async function main(args: readonly string[]): Promise<void> {
     throw new RangeError(`--endurance must be a whole number of seconds, but is "${values.endurance}".`);
   if (values.baseline !== undefined && !existsSync(join(values.baseline, 'dist/index.js')))
     throw new RangeError(`--baseline ${values.baseline} has no dist/index.js. Run "npm run build" there.`);
+  // No suite is to use the user's own bucket.
+  delete process.env.VMFORK_REMOTE;
   setFlagsFromString('--expose-gc');
   globalThis.gc = runInNewContext('gc');
 

@@ -1,5 +1,6 @@
 import { execFile } from 'node:child_process';
-import { readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { createHash } from 'node:crypto';
+import { readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { readFile, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -403,6 +404,24 @@ withBucket((open) => {
       'REMOTE_FAILED',
       /ECONNREFUSED/,
     );
+  });
+
+  test('a bucket of format 1 opens, whole', async () => {
+    const folder = await open();
+    const fixture = fileURLToPath(new URL('../fixtures/bucket-v1', import.meta.url));
+    for (const key of readdirSync(fixture, { recursive: true, encoding: 'utf8' })) {
+      const path = join(fixture, key);
+      if (statSync(path).isFile()) await folder.direct.put(key, await readFile(path), never);
+    }
+    const out = join(scratchDir(), 'out');
+    await (await folder.host()).snapshots.export('stored', out);
+    const sums = readdirSync(out).map((name) => [
+      name,
+      createHash('sha256')
+        .update(readFileSync(join(out, name)))
+        .digest('hex'),
+    ]);
+    expect(Object.fromEntries(sums)).toEqual(JSON.parse(readFileSync(`${fixture}.json`, 'utf8')));
   });
 
   test('a list of more than one page is whole', async () => {
