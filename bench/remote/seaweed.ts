@@ -55,7 +55,12 @@ export async function startBucket({
       '-master.telemetry=false',
     ],
     ...['-s3', `-s3.config=${dir}/s3.json`, `-s3.ip.bind=${host}`, '-s3.port.iceberg=0'],
-    ...['-volume.max=200', '-master.volumeSizeLimitMB=1024', '-volume.preStopSeconds=0'],
+    ...[
+      '-master.peers=none',
+      '-volume.max=200',
+      '-master.volumeSizeLimitMB=1024',
+      '-volume.preStopSeconds=0',
+    ],
     ...[`-filer.localSocket=${dir}/filer`, `-s3.localSocket=${dir}/s3`],
     ...services.flatMap((name, index) => [
       `-${name}.port=${ports[2 * index]}`,
@@ -111,11 +116,12 @@ export async function startBucket({
   return { url, endpoint, env, options, stop, start, [Symbol.asyncDispose]: dispose };
 }
 
-/** The first write makes the bucket. */
+/** The first write makes the bucket, and the second waits for its volumes, which takes 15 s. */
 async function takesWrites(options: RemoteOptions, signal: AbortSignal): Promise<boolean> {
   const bucket = new Bucket(checkRemote(options) as RemoteSettings);
   return bucket
     .put('ready', Buffer.alloc(4096, 1), signal)
+    .then(() => bucket.put('ready', Buffer.alloc(2 ** 16, 1), signal))
     .catch(() => false)
     .finally(() => bucket.close());
 }
