@@ -38,8 +38,8 @@ export async function readNames(bucket: Bucket, signal: AbortSignal): Promise<Re
 
 /** Frees nothing if a manifest cannot be read, since that may name anything. */
 export async function collect(bucket: Bucket, dryRun: boolean, signal: AbortSignal): Promise<Garbage[]> {
-  await using sweep = new Marker(bucket, sweepsFolder, sweepSeconds);
-  if (!dryRun) await abortable(sweep.write(), signal);
+  await using sweep = dryRun ? undefined : new Marker(bucket, sweepsFolder, sweepSeconds);
+  if (sweep) await abortable(sweep.write(), signal);
   const holds = await markersIn(bucket, holdsFolder, signal);
   const needed = new Set(
     (await inTurns(holds.filter(Marker.isLive), ({ key }) => readHold(bucket, key, signal))).flat(),
@@ -65,9 +65,9 @@ export async function collect(bucket: Bucket, dryRun: boolean, signal: AbortSign
     await unneeded('snapshots'),
     [...(await unneeded('layers')), ...markers.filter((marker) => !Marker.isLive(marker))],
   ];
-  for (const doomed of dryRun ? [] : rounds) {
+  for (const doomed of sweep ? rounds : []) {
     await inTurns(doomed, async ({ key }) => {
-      using stop = linkSignals(signal, sweep.guard());
+      using stop = linkSignals(signal, sweep?.guard());
       await bucket.delete(key, stop.signal);
     });
   }
