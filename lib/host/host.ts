@@ -22,6 +22,7 @@ import {
   type GcOptions,
   type GcReport,
   type Lineage,
+  type Origin,
   type Remote,
   type SavedState,
   type Snapshot,
@@ -117,6 +118,8 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** The store's directory. */
   readonly dir: string;
   readonly firecracker: FirecrackerBinary;
+  /** What a snapshot must have been taken on to be restored here. */
+  readonly origin: Readonly<Origin>;
   readonly vms: Vms;
   readonly snapshots: Snapshots;
   readonly lineage: Lineage;
@@ -131,6 +134,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     const { store, context } = supervisor;
     this.dir = store.dir;
     this.firecracker = context.binary;
+    this.origin = { ...supervisor.origin };
     this.vms = new Vms(store);
     this.snapshots = store.snapshots;
     this.lineage = store.lineage;

@@ -22,7 +22,6 @@ export interface Reply {
 }
 
 const credentialsLastMs = 60_000;
-const maxSilenceMs = 10_000;
 const maxErrorBytes = 64 * 1024;
 
 export class Connection {
@@ -37,9 +36,9 @@ export class Connection {
     this.#agent = new this.#protocol.Agent({ keepAlive: true, maxSockets: 256, maxFreeSockets: 64 });
   }
 
-  /** Fails with a VmforkError only if another try cannot help. `onBytes` is called as the reply comes in. */
-  async send(request: Request, signal: AbortSignal, onBytes?: () => void): Promise<Reply> {
-    const { base, region, timeoutMs } = this.#settings;
+  /** Fails with a VmforkError only if another try cannot help. `timeout` is for silence, and `onBytes` is called as the reply comes in. */
+  async send(request: Request, signal: AbortSignal, timeout: number, onBytes?: () => void): Promise<Reply> {
+    const { base, region } = this.#settings;
     const { method, body, maxReplyBytes } = request;
     const own = {
       ...request.headers,
@@ -58,7 +57,6 @@ export class Connection {
       },
       await abortable(this.#currentCredentials(), signal),
     );
-    const timeout = Math.min(maxSilenceMs, Math.ceil(timeoutMs / 2));
     const outgoing = this.#protocol.request(base, {
       agent: this.#agent,
       method,

@@ -7,6 +7,10 @@ import { Connection, type Reply, type Request } from './connection.js';
 import type { RemoteSettings } from './options.js';
 
 const maxCopies = 3;
+/** Copies of larger reads would add to the load that makes them slow. */
+const maxCopiedBytes = 2 * 2 ** 20;
+/** Each try waits twice as long, so that a bucket that is merely slow gets to answer. */
+const firstSilenceMs = 10_000;
 const [minStallMs, maxStallMs] = [200, 2000];
 /** A bucket that has never answered is more likely misspelt than down. */
 const triesWithoutContact = 3;
@@ -35,10 +39,11 @@ export class Requests {
     let why = 'it did not answer';
     try {
       for (let tries = 1; !stop.signal.aborted; tries++) {
+        const silenceMs = Math.min(firstSilenceMs * 2 ** (tries - 1), Math.ceil(timeoutMs / 2));
         try {
-          const reply = await (request.method === 'GET'
-            ? this.#sendCopies(request, stop.signal)
-            : this.#connection.send(request, stop.signal));
+          const reply = await (request.method === 'GET' && !isBulk(request)
+            ? this.#sendCopies(request, stop.signal, silenceMs)
+            : this.#connection.send(request, stop.signal, silenceMs));
           this.#hasAnswered = true;
           if (!mayPass(reply)) return reply;
           why = `it answered with status ${reply.status}`;
@@ -63,7 +68,7 @@ export class Requests {
   }
 
   /** A read that stalls is sent again beside itself, and the first reply wins. */
-  async #sendCopies(request: Request, signal: AbortSignal): Promise<Reply> {
+  async #sendCopies(request: Request, signal: AbortSignal, silenceMs: number): Promise<Reply> {
     using losers = linkSignals(signal);
     const winner = deferred<Reply>();
     let [sent, failed, isStalled] = [0, 0, false];
@@ -75,7 +80,7 @@ export class Requests {
         [began, isStalled] = [undefined, false];
         stall.refresh();
       };
-      this.#connection.send(request, losers.signal, onBytes).then(winner.resolve, (error) => {
+      this.#connection.send(request, losers.signal, silenceMs, onBytes).then(winner.resolve, (error) => {
         if (++failed === sent) winner.reject(error);
       });
     };
@@ -95,6 +100,10 @@ export class Requests {
       losers.abort();
     }
   }
+}
+
+function isBulk({ headers, maxReplyBytes }: Request): boolean {
+  return headers?.range !== undefined && maxReplyBytes > maxCopiedBytes;
 }
 
 function mayPass({ status, body }: Reply): boolean {

@@ -46,7 +46,7 @@ import {
 } from './options.js';
 import { PortForwarder } from './port-forward.js';
 import { Pty } from './pty.js';
-import { variantFor } from './variants.js';
+import { canBootAgain, variantFor } from './variants.js';
 import { VmClient } from './vm-client.js';
 
 const sandboxes = new WeakMap<Vm, Sandbox>();
@@ -130,6 +130,11 @@ export class Sandbox implements AsyncDisposable {
   /** Whether a VM or a snapshot descends from an image, so that `from` or `restore` takes it. */
   static isSandbox(subject: Vm | Snapshot): boolean {
     return hasLabel(subject instanceof Snapshot ? labelsOf(subject) : checkVm(subject).labels);
+  }
+
+  /** Whether `create` and `restore` take it on any host, since it is an image that can be booted again. */
+  static isPortable(snapshot: Snapshot): boolean {
+    return Sandbox.isSandbox(snapshot) && canBootAgain(snapshot);
   }
 
   /**

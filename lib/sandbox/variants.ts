@@ -1,9 +1,10 @@
 // A snapshot's memory, processors and devices are fixed. So an image's drives are booted once more for each
-// other machine that is asked for, and the result is kept beside the image.
+// other machine that is asked for, or on a host that cannot restore it, and the result is kept beside the image.
 import { unless, VmforkError } from '../base/errors.js';
 import { abortable, ended, type WaitOptions } from '../base/waiting.js';
 import type { Host, Snapshot, Vm } from '../index.js';
 import { closedNetwork } from '../network/index.js';
+import { differencesOf } from '../store/index.js';
 import { fromJson, type VmSpec } from '../vm/spec.js';
 import { bootGuest } from './guest.js';
 import { labelOf, labelsOf, type Recipe } from './label.js';
@@ -27,11 +28,18 @@ export async function variantFor(
   wanted: Partial<Machine>,
   { signal }: WaitOptions,
 ): Promise<Snapshot | undefined> {
-  if (!wanted.memoryMiB && !wanted.vcpus && !wanted.hasNetwork) return undefined;
+  const isForeign = !suits(host, image);
+  if (isForeign ? !canBootAgain(image) : !wanted.memoryMiB && !wanted.vcpus && !wanted.hasNetwork)
+    return undefined;
   const spec = fromJson(image.state.machine);
   const { memoryMiB = spec.memoryMiB, vcpus = spec.vcpus } = wanted;
   const hasNetwork = Boolean(spec.network || wanted.hasNetwork);
-  if (memoryMiB === spec.memoryMiB && vcpus === spec.vcpus && hasNetwork === Boolean(spec.network))
+  if (
+    !isForeign &&
+    memoryMiB === spec.memoryMiB &&
+    vcpus === spec.vcpus &&
+    hasNetwork === Boolean(spec.network)
+  )
     return undefined;
   const recipe = recipeOf(image);
   const stem = image.name && image.name.length <= maxStemCharacters ? image.name : image.id;
@@ -57,18 +65,27 @@ export async function variantFor(
   return opening;
 }
 
+export function canBootAgain(image: Snapshot): boolean {
+  const { recipe } = labelOf(image);
+  return recipe !== undefined && recipe.volatile === undefined && image.state.files.kernel !== undefined;
+}
+
+function suits(host: Host, snapshot: Snapshot): boolean {
+  return differencesOf(snapshot.state.origin, host.origin).length === 0;
+}
+
 function recipeOf(image: Snapshot): Recipe {
   const { recipe } = labelOf(image);
-  const isImage = recipe !== undefined && image.state.files.kernel !== undefined;
-  if (isImage && recipe.volatile === undefined) return recipe;
-  const obstacle = isImage
-    ? `That boot would lose ${recipe.volatile}`
-    : 'Only an image from buildImage can be booted again, and not one of vmfork 0.1.0';
+  if (recipe && canBootAgain(image)) return recipe;
+  const obstacle =
+    recipe && image.state.files.kernel
+      ? `That boot would lose ${recipe.volatile}`
+      : 'Only an image from buildImage can be booted again, and not one of vmfork 0.1.0';
   const message = `Another memoryMiB or vcpus, or a first network, needs another boot of ${JSON.stringify(image.name ?? image.id)}. ${obstacle}. Build the image with those options.`;
   throw new VmforkError('UNSUPPORTED', message);
 }
 
-/** One of an image that has been replaced since is not found. */
+/** One of an image that has been replaced since is not found, nor one from before an upgrade of this host. */
 async function findVariant(
   host: Host,
   name: string,
@@ -78,7 +95,7 @@ async function findVariant(
   const found = await host.snapshots.get(name, { local: true, signal }).catch(unless('NOT_FOUND'));
   if (!found) return undefined;
   const variantOf = labelsOf(found)?.variantOf;
-  if (variantOf === image.id) return found;
+  if (variantOf === image.id && suits(host, found)) return found;
   await found.close();
   if (variantOf !== undefined) return undefined;
   const message = `The name ${JSON.stringify(name)} is needed for that image on another machine. Keep its snapshot under another, and delete this one.`;
@@ -98,12 +115,13 @@ async function bootVariant(host: Host, image: Snapshot, plan: VariantPlan): Prom
   const label = { ...labelOf(image), recipe };
   const { kernel, initrd } = image.state.files;
   await Promise.all([kernel?.fetch(signal), initrd?.fetch(signal)]);
-  await using stopped = await shutDown(host, image, signal);
+  // Where it cannot run, its disk is as after a power cut, but its build has flushed that.
+  await using stopped = suits(host, image) ? await shutDown(host, image, signal) : undefined;
   const [vm, agent] = await bootGuest(host, {
     ...{ label, memoryMiB, vcpus, signal },
     kernel: kernel?.path as string,
     initrd: initrd?.path,
-    drivesOf: stopped.state,
+    drivesOf: (stopped ?? image).state,
     network: hasNetwork && (spec.network ?? closedNetwork),
     limits: spec.limits,
     balloon: spec.discards,

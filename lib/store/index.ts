@@ -20,7 +20,13 @@ export { defaultStoreDir, imageCacheDir } from './layout.js';
 export { type DepthOptions, Lineage, type LineageReference, type LineageTree } from './lineage.js';
 export { checkLinkedDrive, describeLinkedDrive, type LinkedDrive } from './linked-drives.js';
 export type { Manifest } from './manifest.js';
-export { checkCompatible, currentOrigin, type Origin, type OriginDifference } from './origin.js';
+export {
+  checkCompatible,
+  currentOrigin,
+  differencesOf,
+  type Origin,
+  type OriginDifference,
+} from './origin.js';
 export { checkPushOptions, type Pushed, type PushOptions, type PushProgress } from './remote/push-options.js';
 export type { Remote, RemoteGcReport, RemoteSnapshot } from './remote/remote.js';
 export { SavedState, type SavedStateFields } from './saved-state.js';

@@ -25,12 +25,16 @@ export async function currentOrigin(firecrackerVersion: string): Promise<Origin>
 }
 
 /** Kernels count as the same within a series, such as 6.1, so that a security update strands nothing. */
-export function checkCompatible(saved: Origin, here: Origin): void {
+export function differencesOf(saved: Origin, here: Origin): OriginDifference[] {
   const essence = (origin: Origin, what: keyof Origin): string =>
     (what === 'kernel' && /^\d+\.\d+/.exec(origin.kernel)?.[0]) || origin[what];
-  const differences: OriginDifference[] = parts
+  return parts
     .filter((what) => essence(saved, what) !== essence(here, what))
     .map((what) => ({ what, saved: saved[what], here: here[what] }));
+}
+
+export function checkCompatible(saved: Origin, here: Origin): void {
+  const differences = differencesOf(saved, here);
   if (differences.length === 0) return;
   const list = differences.map((each) => `${labels[each.what]} was ${each.saved}, and is ${each.here} here`);
   const message = `This snapshot was taken on a different host: ${list.join('; ')}. Restore it on one that matches.`;
