@@ -192,6 +192,11 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     }
   }
 
+  /** The memory that is left for VMs, within the limits of this process's cgroup. */
+  get availableBytes(): number {
+    return this.#supervisor.admission.availableBytes();
+  }
+
   async boot(options: BootOptions): Promise<Vm> {
     const identity = checkIdentity(options ?? {});
     const console = new VmConsole();

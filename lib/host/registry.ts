@@ -1,6 +1,6 @@
 import { checkOptions, checkText } from '../base/arguments.js';
 import type { WaitOptions } from '../base/waiting.js';
-import type { Store, SuspendedVm } from '../store/index.js';
+import type { Snapshot, Store, SuspendedVm } from '../store/index.js';
 import type { Vm } from '../vm/vm.js';
 
 /** The VMs of one host that have not ended. */
@@ -26,6 +26,15 @@ export class Vms {
   /** Every suspended VM in the store, also those of other processes. */
   async suspended(options: WaitOptions = {}): Promise<SuspendedVm[]> {
     return this.#store.listSuspended(checkOptions('options', options, ['signal']));
+  }
+
+  /** A handle of the state that a suspended VM would wake from. The VM stays suspended. Close the handle. */
+  async snapshotOf(idOrName: string, options: WaitOptions = {}): Promise<Snapshot> {
+    await using claim = await this.#store.claimSuspended(
+      idOrName,
+      checkOptions('options', options, ['signal']),
+    );
+    return this.#store.snapshotOf(claim.state);
   }
 
   /** Deletes a suspended VM without waking it. */

@@ -111,7 +111,7 @@ export function planFanOut(
   const identify = (index: number): ChildOptions => {
     const given = each?.(index) ?? {};
     if (given instanceof Promise) throw wrongType('each', 'a function that is not async', each);
-    const { envs: own, ...rest } = checkOptions('The result of each', given, ['envs', ...childNames]);
+    const { envs: own, ...rest } = checkOptions('The result of each', given, ['id', 'envs', ...childNames]);
     perChild.push({ envs: { ...envs, ...checkEnvs(own) }, settings });
     return rest;
   };

@@ -12,7 +12,13 @@ export interface VmIdentity {
   metadata?: Metadata;
 }
 
-export interface ChildOptions extends VmIdentity, VmEnvironment {}
+export interface ChildOptions extends VmIdentity, VmEnvironment {
+  /**
+   * `vm-` and 16 hex digits, for a scheduler that records a VM before it starts, or moves it between
+   * machines. The caller sees to it that no two VMs have the same. Default: a random one.
+   */
+  id?: string;
+}
 
 export interface RestoreOptions extends LaunchOptions, VmEnvironment {
   /** From 1 to 1000. Default: 1. */
@@ -32,6 +38,11 @@ export function checkIdentity({ name, metadata }: VmIdentity): VmIdentity {
     name: name === undefined ? undefined : checkName(name),
     metadata: metadata === undefined ? undefined : checkMetadata(metadata),
   };
+}
+
+function checkId(id: unknown): string | undefined {
+  if (id === undefined || (typeof id === 'string' && /^vm-[0-9a-f]{16}$/.test(id))) return id;
+  throw wrongType('id', '"vm-" and 16 hex digits', id);
 }
 
 export function checkStrategy({ strategy = 'auto' }: CaptureOptions): void {
@@ -57,7 +68,7 @@ export function checkFanOut(options: ForkOptions, ...more: 'strategy'[]): ChildO
   return Array.from({ length: checkInteger('count', count, 1, maxChildren) }, (_, index) => {
     const identity = each?.(index) ?? {};
     if (identity instanceof Promise) throw wrongType('each', 'a function that is not async', each);
-    checkOptions('The result of each', identity, childNames);
-    return { ...checkIdentity(identity), ...common, ...checkEnvironment(identity) };
+    checkOptions('The result of each', identity, ['id', ...childNames]);
+    return { id: checkId(identity.id), ...checkIdentity(identity), ...common, ...checkEnvironment(identity) };
   });
 }

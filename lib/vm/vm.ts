@@ -109,6 +109,7 @@ export interface VmObserver {
 
 /** @internal */
 export interface Birth extends VmIdentity {
+  id?: string;
   heritage?: { parent: string; deadline: number | undefined };
 }
 
@@ -153,7 +154,7 @@ export class Vm implements AsyncDisposable {
   static adopt(home: VmHome, run: Run, identity: Birth, console?: VmConsole): Vm {
     // Closing ends every run, adopted or not.
     home.supervisor.calls.throwIfClosed();
-    const vm = new Vm(home, newId('vm'), run, identity, console);
+    const vm = new Vm(home, identity.id ?? newId('vm'), run, identity, console);
     home.emit('start', vm);
     return vm;
   }
