@@ -26,19 +26,21 @@ export interface CallOptions extends WaitOptions {
   headers?: Record<string, string>;
 }
 
-class SocketAgent extends Agent {
-  readonly #path: string;
+type Connect = () => Promise<Duplex>;
 
-  constructor(path: string) {
+class SocketAgent extends Agent {
+  readonly #connect: Connect;
+
+  constructor(connect: Connect) {
     super({ keepAlive: true, maxFreeSockets: 64 });
-    this.#path = path;
+    this.#connect = connect;
   }
 
   override createConnection(
     _options: unknown,
     done?: (error: Error | null, socket: Duplex) => void,
   ): undefined {
-    connectUnix(this.#path).then(
+    this.#connect().then(
       (socket) => done?.(null, socket),
       (error) => done?.(error, undefined as never),
     );
@@ -54,8 +56,9 @@ export class DaemonClient implements Disposable {
   readonly agent: Agent;
   readonly #headers: Record<string, string>;
 
-  constructor(socketPath: string, headers: Record<string, string> = {}) {
-    this.agent = new SocketAgent(socketPath);
+  /** `to` is the socket's path, or makes connections of another kind. */
+  constructor(to: string | Connect, headers: Record<string, string> = {}) {
+    this.agent = new SocketAgent(typeof to === 'string' ? () => connectUnix(to) : to);
     this.#headers = headers;
   }
 
@@ -64,7 +67,14 @@ export class DaemonClient implements Disposable {
     args: ArgsOf<Name>,
     options: CallOptions = {},
   ): Promise<ResultOf<Name>> {
-    return JSON.parse(await text(guarded(await this.#send(name, args, options), options)));
+    return JSON.parse(await text(guarded(await this.#send(routes[name], args, options), options)));
+  }
+
+  /** For a call that was added with `ApiServer.addCall`. */
+  async post(path: string, args: object, options: CallOptions = {}): Promise<unknown> {
+    return JSON.parse(
+      await text(guarded(await this.#send({ method: 'POST', path }, args, options), options)),
+    );
   }
 
   /** Resolves once the stream has begun. Read it to its end, leave its loop, or abort it. */
@@ -73,18 +83,20 @@ export class DaemonClient implements Disposable {
     args: ArgsOf<Name>,
     options: CallOptions = {},
   ): Promise<AsyncGenerator<ResultOf<Name>, void>> {
-    return parseEvents(guarded<string>((await this.#send(name, args, options)).setEncoding('utf8'), options));
+    return parseEvents(
+      guarded<string>((await this.#send(routes[name], args, options)).setEncoding('utf8'), options),
+    );
   }
 
   /** As `events`. A failure midway cuts the stream short, and gives CLOSED. */
   async readFile(args: ArgsOf<'readFile'>, options: CallOptions = {}): Promise<AsyncGenerator<Buffer, void>> {
-    return guarded(await this.#send('readFile', args, options), options);
+    return guarded(await this.#send(routes.readFile, args, options), options);
   }
 
   /** A connection that can be half closed. The signal is only for its opening. */
   async connectPort(args: ArgsOf<'connectPort'>, options: CallOptions = {}): Promise<Socket> {
     const headers = { ...options.headers, connection: 'upgrade', upgrade: 'tcp' };
-    const { socket } = await this.#send('connectPort', args, { ...options, headers });
+    const { socket } = await this.#send(routes.connectPort, args, { ...options, headers });
     socket.allowHalfOpen = true;
     return socket;
   }
@@ -97,10 +109,9 @@ export class DaemonClient implements Disposable {
     this.close();
   }
 
-  async #send(name: OperationName, args: object, options: CallOptions): Promise<IncomingMessage> {
+  async #send(route: Route, args: object, options: CallOptions): Promise<IncomingMessage> {
     const { signal, input = [] } = options;
     throwIfAborted(signal);
-    const route: Route = routes[name];
     const { path, body } = encode(route, args);
     const type = body ? 'application/json' : route.takes && 'application/octet-stream';
     const headers = { ...this.#headers, ...options.headers, ...(type && { 'content-type': type }) };

@@ -28,7 +28,7 @@ const undoTimeoutMs = 30_000;
 /** Serves VMs on its store's socket, until it is idle or told to leave. */
 export class Daemon {
   readonly left: Promise<void>;
-  readonly #manager: VmManager;
+  readonly manager: VmManager;
   readonly #api: ApiServer;
   readonly #server: Server;
   readonly #connections = new Set<Socket>();
@@ -38,7 +38,7 @@ export class Daemon {
   #idle: NodeJS.Timeout | undefined;
 
   private constructor(manager: VmManager, api: ApiServer, server: Server, release: () => Promise<void>) {
-    this.#manager = manager;
+    this.manager = manager;
     this.#api = api;
     this.#server = server.on('connection', (socket) => this.#track(socket));
     this.left = this.#leaving.promise.then(() => this.#windDown()).finally(release);
@@ -98,9 +98,9 @@ export class Daemon {
 
   #leaveIfIdle(afterMs: number): void {
     clearTimeout(this.#idle);
-    if (this.#isLeaving || this.#manager.settings.stays) return;
+    if (this.#isLeaving || this.manager.settings.stays) return;
     this.#idle = setTimeout(() => {
-      if (this.#connections.size === 0 && this.#manager.running().length === 0) this.leave();
+      if (this.#connections.size === 0 && this.manager.running().length === 0) this.leave();
     }, afterMs);
   }
 
@@ -111,7 +111,7 @@ export class Daemon {
     while (!this.#isLeaving) {
       const isReplaced = await stat(paths.dir).then((now) => now.ino !== ino, isMissing);
       if (isReplaced || (await stat(paths.socket).then(() => false, isMissing))) {
-        this.#isStoreGone = await stat(this.#manager.store.dir).then(() => false, isMissing);
+        this.#isStoreGone = await stat(this.manager.store.dir).then(() => false, isMissing);
         return this.leave();
       }
       await sleep(lookoutMs, undefined, { ref: false });
@@ -119,7 +119,7 @@ export class Daemon {
   }
 
   async #windDown(): Promise<void> {
-    const manager = this.#manager;
+    const manager = this.manager;
     clearTimeout(this.#idle);
     this.#api.cancelAll(leavingError());
     manager.terms.stopTimers();

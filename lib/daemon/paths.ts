@@ -7,6 +7,8 @@ export interface DaemonPaths {
   /** Locked for as long as a daemon lives. */
   dir: string;
   socket: string;
+  /** The same API for all hosts of a fleet, if this is one. */
+  fleetSocket: string;
   log: string;
   consoles: string;
   terms: string;
@@ -20,6 +22,7 @@ export function daemonPaths(store: string): DaemonPaths {
   return {
     dir,
     socket: join(dir, 'socket'),
+    fleetSocket: join(dir, 'fleet'),
     log: join(dir, 'log'),
     consoles: join(dir, 'consoles'),
     terms: join(dir, 'terms'),

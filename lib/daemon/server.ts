@@ -13,14 +13,7 @@ import { otherVersion, statusOf, toFailure } from './api/failures.js';
 import { describeApi } from './api/openapi.js';
 import { headers, type OperationName, type Route, routes } from './api/routes.js';
 import type { Call, Operations, Outlet } from './operations/call.js';
-import { commands } from './operations/commands.js';
-import { files } from './operations/files.js';
-import { guests } from './operations/guests.js';
-import { lineage } from './operations/lineage.js';
-import { machine } from './operations/machine.js';
-import { snapshots } from './operations/snapshots.js';
-import { starts } from './operations/starts.js';
-import { vms } from './operations/vms.js';
+import { operations, type ServedName } from './operations/index.js';
 import type { VmManager } from './vm-manager.js';
 
 const maxBodyBytes = 16 * 2 ** 20;
@@ -44,18 +37,19 @@ export class ApiServer {
   /** Each with the id that its client gave it, if any. */
   readonly #open = new Map<AbortController, unknown>();
   readonly #work = new Scope('daemon');
-  readonly #operations: Operations<OperationName> = {
-    ...{ ...starts, ...vms, ...snapshots, ...lineage, ...commands, ...files, ...guests, ...machine },
-    cancel: async (_call, { request }) => {
-      const [stop] = [...this.#open].find(([, id]) => id === request) ?? [];
-      stop?.abort();
-      return { found: stop !== undefined };
-    },
-  };
+  readonly #operations: Operations<OperationName>;
   #whyClosed: Error | undefined;
 
-  constructor(manager: VmManager) {
+  constructor(manager: VmManager, served: Operations<ServedName> = operations) {
     this.#manager = manager;
+    this.#operations = {
+      ...served,
+      cancel: async (_call, { request }) => {
+        const [stop] = [...this.#open].find(([, id]) => id === request) ?? [];
+        stop?.abort();
+        return { found: stop !== undefined };
+      },
+    };
     const app = this.#app;
     app.setErrorHandler((error: FastifyError, _request, reply) =>
       refuse(
@@ -85,6 +79,13 @@ export class ApiServer {
     app.server.on('upgrade', (request, socket, head) => {
       this.#tunnel(request, socket, head).catch(reporting("forwarding a guest's port"));
     });
+  }
+
+  /** A POST of JSON beside the documented API, which no gateway passes on. Add it before `ready`. */
+  addCall(path: string, work: (call: Call, body: unknown) => Promise<unknown>): void {
+    this.#app.post(path, ({ raw, body }, reply) =>
+      this.#perform(raw, reply.raw, (call) => work(call, body)).catch((error) => refuse(reply, error)),
+    );
   }
 
   /** For the caller to listen with. */

@@ -94,6 +94,7 @@ const held = {
     .optional()
     .describe("The daemon's end suspended it, and its next request wakes it."),
   annotations: metadata.optional(),
+  host: z.string().optional().describe('In a fleet, the id of the host that runs it.'),
 };
 
 export const heldVm = z.object(held).meta({ id: 'RunningVm' });

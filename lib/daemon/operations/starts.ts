@@ -63,7 +63,7 @@ export const starts: Operations<'boot' | 'restore' | 'fork'> = {
   },
 };
 
-function countOf({ count, children }: Pick<FanOut, 'count' | 'children'>): number {
+export function countOf({ count, children }: Pick<FanOut, 'count' | 'children'>): number {
   if (!children || count === undefined || count === children.length) return count ?? children?.length ?? 1;
   throw new RangeError(`count is ${count}, but children has ${children.length} entries. Leave count out.`);
 }
