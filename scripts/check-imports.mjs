@@ -18,6 +18,7 @@ const trees = [
       ['index.ts'],
       ['sandbox'],
       ['daemon'],
+      ['fleet'],
       ['e2b'],
       ['cli'],
     ],
