@@ -6,6 +6,7 @@ import { addLogs, addSend } from './commands/console.js';
 import { addCopy } from './commands/copy.js';
 import { addDemo } from './commands/demo.js';
 import { addExec } from './commands/exec.js';
+import { addDrain, addHosts, addPublish } from './commands/fleet.js';
 import { addForward } from './commands/forward.js';
 import { addDoctor, addSetup } from './commands/host.js';
 import { addInspect, addMeta, addStats } from './commands/inspect.js';
@@ -78,6 +79,8 @@ export function buildProgram(args: readonly string[]): Command {
   for (const add of [addCopy, addForward, addLogs, addSend]) add(program);
   program.commandsGroup('The store:');
   for (const add of [addBuild, addSnapshot, addTree]) add(program);
+  program.commandsGroup('A fleet:');
+  for (const add of [addHosts, addDrain, addPublish]) add(program);
   program.commandsGroup('This machine:');
   for (const add of [addServe, addDemo, addDoctor, addSetup]) add(program);
   addBench(program, args);

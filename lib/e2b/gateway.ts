@@ -37,7 +37,7 @@ export async function startGateway(
   const log = createLog(settings.logLevel, logTo);
   const tokens = new Tokens(settings);
   const listener = new Listener(settings.tls, limits);
-  const daemon = new DaemonClient(daemonPaths(settings.dir).socket);
+  const daemon = new DaemonClient(daemonPaths(settings.dir)[settings.isFleet ? 'fleetSocket' : 'socket']);
   const dispatcher = new Dispatcher({
     ...{ settings, limits, log, tokens, daemon },
     sandboxes: new Sandboxes(daemon),

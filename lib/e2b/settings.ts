@@ -3,6 +3,8 @@ import type { Limits } from './limits.js';
 export interface GatewaySettings {
   /** The store. */
   dir: string;
+  /** Whether its daemon is a host of a fleet, whose sandboxes and templates it then serves. */
+  isFleet?: boolean;
   apiKey: string;
   /** For tokens and signed URLs. It stays the same across restarts. */
   secret: string;

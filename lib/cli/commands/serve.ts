@@ -1,12 +1,14 @@
 import { fstatSync } from 'node:fs';
 import { access, readFile } from 'node:fs/promises';
+import { hostname } from 'node:os';
 import { resolve } from 'node:path';
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { rethrow, VmforkError } from '../../base/errors.js';
 import type { GatewaySettings } from '../../e2b/settings.js';
+import type { FleetSettings } from '../../fleet/settings.js';
 import { action, type Context, examples } from '../context.js';
 import { exitCodes } from '../failures.js';
-import { integerFrom } from '../values.js';
+import { integerFrom, parseDuration, parseMiB, parseName } from '../values.js';
 
 interface ServeFlags {
   port: number;
@@ -20,7 +22,16 @@ interface ServeFlags {
   jailer: boolean;
   limits: boolean;
   logLevel: string;
+  database?: string;
+  remote?: string;
+  advertise?: string;
+  peerPort?: number;
+  name?: string;
+  capacity?: number;
+  lease?: number;
 }
+
+const minLeaseMs = 1000;
 
 export function addServe(program: Command): void {
   const levels = ['debug', 'info', 'warn', 'error'];
@@ -41,6 +52,21 @@ export function addServe(program: Command): void {
     .option('--pool <count>', 'idle Firecracker processes to keep ready (default: 16)', integerFrom(0, 1000))
     .option('--no-jailer', 'as root, run VMs without the jailer')
     .option('--no-limits', 'as root, run VMs without cgroup limits')
+    .option('--database <url>', 'join the fleet of this PostgreSQL database (default: VMFORK_DATABASE)')
+    .option('--remote <url>', 'the bucket, as s3://bucket/prefix (default: VMFORK_REMOTE)')
+    .option('--advertise <address>', "in a fleet, this machine's address for other hosts", parseHost)
+    .option('--peer-port <port>', 'the port for other hosts (default: 8421)', integerFrom(0, 65_535))
+    .option('--name <name>', "its name in the fleet (default: the machine's)", parseName)
+    .option(
+      '--capacity <size>',
+      "the most memory to promise sandboxes (default: 4 times the machine's)",
+      parseMiB,
+    )
+    .option(
+      '--lease <duration>',
+      'how long a host may be silent until it is dead (default: 15s)',
+      parseDuration,
+    )
     .addOption(new Option('--log-level <level>', 'the least that is logged').choices(levels).default('info'))
     .addHelpText(
       'after',
@@ -48,6 +74,7 @@ export function addServe(program: Command): void {
         'vmfork serve',
         'vmfork serve --image debian=./debian.tar',
         'vmfork serve --host :: --port 443 --domain box.example.com --tls-cert chain.pem --tls-key key.pem',
+        'vmfork serve --host :: --advertise 10.0.0.5 --database postgres://db/vmfork --remote s3://bucket/fleet',
       ),
     )
     .action(action(runServer));
@@ -64,6 +91,9 @@ async function runServer({ dir, firecracker, output, signal }: Context, flags: S
       'VMFORK_API_KEY must have 16 to 256 ASCII characters and no spaces. Unset it to have one made.',
     );
   }
+  const fleet = fleetOf(flags);
+  // The daemon opens its hosts with the bucket of its environment.
+  if (flags.remote !== undefined) process.env.VMFORK_REMOTE = flags.remote;
   const tls = await readTls(flags);
   const kernel = flags.kernel === undefined ? undefined : resolve(flags.kernel);
   for (const path of [kernel ?? [], Object.values(images)].flat()) await access(path).catch(rethrow);
@@ -75,6 +105,7 @@ async function runServer({ dir, firecracker, output, signal }: Context, flags: S
       `export E2B_API_KEY=${key}`,
     ];
     if (givenKey) return output.result(urls, lines('"$VMFORK_API_KEY"'));
+    if (fleet && goesToJournal()) return output.result(urls, lines('"$VMFORK_API_KEY"'));
     if (goesToJournal()) return output.result(urls, lines(`"$(cat ${shellWord(apiKeyPath(dir))})"`));
     return output.result({ ...urls, E2B_API_KEY: apiKey }, lines(shellWord(apiKey)));
   }
@@ -82,7 +113,7 @@ async function runServer({ dir, firecracker, output, signal }: Context, flags: S
   const { serve } = await import('../../e2b/serve/serve.js');
   const isRoot = process.geteuid?.() === 0;
   const wasAsked = await serve({
-    ...{ host, port, onReady, signal },
+    ...{ host, port, fleet, onReady, signal },
     daemon: {
       dir,
       firecracker,
@@ -94,6 +125,36 @@ async function runServer({ dir, firecracker, output, signal }: Context, flags: S
     gateway: { apiKey: givenKey, domain, tls, images, logLevel },
   });
   return wasAsked ? 0 : exitCodes.failed;
+}
+
+function fleetOf(flags: ServeFlags): FleetSettings | undefined {
+  const { advertise, peerPort, name, capacity, lease } = flags;
+  const database = flags.database ?? (process.env.VMFORK_DATABASE || undefined);
+  // It may hold a password.
+  delete process.env.VMFORK_DATABASE;
+  if (database === undefined) {
+    if ([advertise, peerPort, name, capacity, lease].every((flag) => flag === undefined)) return undefined;
+    throw new TypeError(
+      '--advertise, --peer-port, --name, --capacity and --lease are for a fleet. Give --database.',
+    );
+  }
+  if (!/^postgres(ql)?:\/\//.test(database))
+    throw new TypeError('--database must be a URL, such as postgres://user@host/vmfork.');
+  if (!(flags.remote ?? process.env.VMFORK_REMOTE))
+    throw new TypeError('A fleet keeps its snapshots in a bucket. Give --remote s3://bucket/prefix.');
+  const address = advertise ?? flags.host;
+  if (address === '::' || address === '0.0.0.0')
+    throw new TypeError('Other hosts need one address for this machine. Give it with --advertise.');
+  const leaseMs = lease ?? 15_000;
+  if (leaseMs < minLeaseMs) throw new RangeError('--lease must be at least 1s.');
+  return {
+    database,
+    address,
+    port: peerPort ?? 8421,
+    name: name ?? hostname(),
+    capacityMiB: capacity,
+    leaseMs,
+  };
 }
 
 async function readTls({ tlsCert, tlsKey }: ServeFlags): Promise<GatewaySettings['tls']> {

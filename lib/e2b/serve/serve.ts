@@ -9,6 +9,8 @@ import { Daemon } from '../../daemon/daemon.js';
 import { daemonPaths } from '../../daemon/paths.js';
 import type { DaemonSettings } from '../../daemon/settings.js';
 import { Cgroups } from '../../firecracker/cgroups.js';
+import type { Fleet } from '../../fleet/fleet.js';
+import type { FleetSettings } from '../../fleet/settings.js';
 import type { GatewaySettings } from '../settings.js';
 import { GatewayProcess } from './gateway-process.js';
 import { openLog } from './log.js';
@@ -18,7 +20,8 @@ export interface ServeOptions {
   host: string;
   port: number;
   daemon: DaemonSettings;
-  /** Without `apiKey`, the store's is used. */
+  fleet?: FleetSettings;
+  /** Without `apiKey`, the store's or the fleet's is used. */
   gateway: Omit<Partial<GatewaySettings>, 'dir' | 'secret'>;
   onReady(access: { url: string; apiKey: string }): Promise<void>;
   /** Ends the service in good order. */
@@ -37,9 +40,16 @@ export async function serve(options: ServeOptions): Promise<boolean> {
     log.fatal({ stack: error.stack }, 'The daemon met a fault');
     crashed.resolve();
   });
+  let fleet: Fleet | undefined;
   try {
-    const apiKey = options.gateway.apiKey ?? (await storedApiKey(dir));
-    const settings = { ...options.gateway, dir, apiKey, secret: await storedSecret(dir) };
+    // One machine loads no PostgreSQL package.
+    fleet =
+      options.fleet &&
+      (await (await import('../../fleet/fleet.js')).Fleet.join(daemon.manager, options.fleet, log));
+    const apiKey =
+      options.gateway.apiKey ?? (fleet ? `e2b_${await fleet.secret('api-key')}` : await storedApiKey(dir));
+    const secret = await (fleet?.secret('tokens') ?? storedSecret(dir));
+    const settings = { ...options.gateway, dir, apiKey, secret, isFleet: fleet !== undefined };
     const listener = await listen(options);
     const address = listener.address() as AddressInfo;
     await using gateway = new GatewayProcess(settings, listener, log);
@@ -54,8 +64,10 @@ export async function serve(options: ServeOptions): Promise<boolean> {
     log.info({ url, dir, jailer, limits }, 'Serving');
     await options.onReady({ url, apiKey });
     await ended(abortable(Promise.race([daemon.left, crashed.promise]), signal));
-    log[signal.aborted ? 'info' : 'error']('Stopping, and suspending every sandbox');
+    log[signal.aborted ? 'info' : 'error'](`Stopping, and ${fleet ? 'moving' : 'suspending'} every sandbox`);
+    await fleet?.drain().catch(reporting('draining this host'));
   } finally {
+    await fleet?.leave();
     daemon.leave();
     await daemon.left;
   }

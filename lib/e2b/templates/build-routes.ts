@@ -3,10 +3,10 @@ import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { Semaphore } from '../../base/waiting.js';
 import { ApiError, type Context } from '../context.js';
 import type { Builds } from './builds.js';
-import { type Build, type Catalog, newBuild, type Template } from './catalog.js';
+import { type Build, newBuild, type Template } from './catalog.js';
 import { missing } from './references.js';
 import * as requests from './requests.js';
-import { checkGrant, type Grant, grantUpload, Uploads } from './uploads.js';
+import { checkGrant, type Grant, grantUpload } from './uploads.js';
 
 interface BuildPath {
   Params: { id: string; build: string };
@@ -23,23 +23,19 @@ const defaultDiskMB = 32_768;
 const uploadsAtOnce = 8;
 const silentUploadMs = 60_000;
 
-export function addBuildRoutes(
-  app: FastifyInstance,
-  context: Context,
-  catalog: Catalog,
-  builds: Builds,
-): void {
+export function addBuildRoutes(app: FastifyInstance, context: Context, builds: Builds): void {
+  const { catalog } = builds;
   const { secret } = context.settings;
   const uploading = new Semaphore(uploadsAtOnce);
 
-  function templateOf(id: string): Template {
-    const template = catalog.find(id);
+  async function templateOf(id: string): Promise<Template> {
+    const template = await catalog.find(id);
     if (!template) throw missing(id);
     return template;
   }
 
-  function buildOf({ params }: FastifyRequest<BuildPath>): [Template, Build] {
-    const template = catalog.find(params.id);
+  async function buildOf({ params }: FastifyRequest<BuildPath>): Promise<[Template, Build]> {
+    const template = await catalog.find(params.id);
     const build = template?.builds.find(({ id }) => id === params.build);
     if (template && build) return [template, build];
     throw new ApiError(404, 'That build was not found. It may have been deleted, so build again.');
@@ -64,12 +60,15 @@ export function addBuildRoutes(
   });
 
   app.get<FilesPath>('/templates/:id/files/:hash', async (request, reply) => {
-    const [template, hash] = [templateOf(request.params.id), requests.filesHash.parse(request.params.hash)];
+    const [template, hash] = [
+      await templateOf(request.params.id),
+      requests.filesHash.parse(request.params.hash),
+    ];
     const scheme = request.headers['x-forwarded-proto'] === 'https' ? 'https' : request.protocol;
     const query = new URLSearchParams({ ...grantUpload(secret, template.id, hash) });
     const url = `${scheme}://${request.host}/templates/${template.id}/files/${hash}?${query}`;
     reply.code(201);
-    return { present: await new Uploads(catalog.dirOf(template)).has(hash), url };
+    return { present: await builds.uploadsOf(template).has(hash), url };
   });
 
   app.register(async (raw) => {
@@ -78,7 +77,7 @@ export function addBuildRoutes(
     raw.put<FilesPath>('/templates/:id/files/:hash', { config: { needsNoKey: true } }, async (request) => {
       const { id, hash } = request.params;
       checkGrant(secret, id, hash, request.query);
-      const uploads = new Uploads(catalog.dirOf(templateOf(id)));
+      const uploads = builds.uploadsOf(await templateOf(id));
       const bytes = Number(request.headers['content-length'] ?? 0);
       await uploading.run(() => uploads.receive(hash, whileSending(request.raw), bytes));
       return {};
@@ -86,14 +85,14 @@ export function addBuildRoutes(
   });
 
   app.post<BuildPath>('/v2/templates/:id/builds/:build', async (request, reply) => {
-    await builds.start(...buildOf(request), requests.buildStart.parse(request.body));
+    await builds.start(...(await buildOf(request)), requests.buildStart.parse(request.body));
     return reply.code(202).send();
   });
 
   app.get<BuildPath>('/templates/:id/builds/:build/status', async (request) => {
-    const [template, build] = buildOf(request);
+    const [template, build] = await buildOf(request);
     const { logsOffset, limit } = requests.logQuery.parse(request.query);
-    const { status, reason } = await builds.stateOf(build);
+    const { status, reason } = await builds.stateOf(template, build);
     const logEntries = (await builds.logOf(template, build)).slice(logsOffset, logsOffset + limit);
     return { templateID: template.id, buildID: build.id, status, logs: [], logEntries, reason };
   });

@@ -1,135 +1,108 @@
-// The life of a build: asked for, started, queued, run, and at last removed.
-import { link, rm } from 'node:fs/promises';
-import { join } from 'node:path';
-import { reporting } from '../../base/diagnostics.js';
+// The life of a build: asked for, started, and at last removed. A subclass queues and runs it.
 import { unless } from '../../base/errors.js';
-import { makeDirectory } from '../../base/make-directory.js';
-import { ended, Semaphore } from '../../base/waiting.js';
 import { ApiError, type Context } from '../context.js';
-import { BuildLog, type LogEntry } from './build-log.js';
-import {
-  type Build,
-  type Catalog,
-  fail,
-  interrupted,
-  moveTags,
-  now,
-  snapshotOf,
-  type Template,
-} from './catalog.js';
-import { archiveName, translate } from './dockerfile.js';
-import { recipeFor, saveRecipe } from './recipes.js';
+import type { LogEntry } from './build-log.js';
+import { type Build, type Catalog, snapshotOf, type Template } from './catalog.js';
+import { type Recipe, type Translation, translate } from './dockerfile.js';
+import { extend, parentOf } from './recipes.js';
 import type { BuildStart } from './requests.js';
-import { explain, type Job, runBuild } from './run-build.js';
-import { Uploads } from './uploads.js';
+import type { UploadStore } from './uploads.js';
 
-const maxRunning = 2;
-const maxQueued = 64;
+export interface BuildOf {
+  template: Template;
+  build: Build;
+}
+
+/** A build that has been checked. */
+export interface Order extends BuildOf {
+  recipe: Recipe;
+  translation: Translation;
+  noCache: boolean;
+  /** For each COPY step, its upload or else the build that it is inherited from. */
+  archives: { index: number; from: string | BuildOf }[];
+}
+
+export const maxRunning = 2;
+export const maxQueued = 64;
 const maxTemplates = 10_000;
 const maxBuildsOfOne = 256;
 const untaggedMs = 24 * 3_600_000;
 
-export class Builds {
-  readonly #context: Context;
-  readonly #catalog: Catalog;
-  readonly #turns = new Semaphore(maxRunning);
-  readonly #jobs = new Map<Build, { job: Job; done: Promise<void> }>();
+export abstract class Builds<Records extends Catalog = Catalog> {
+  readonly catalog: Records;
+  protected readonly context: Context;
 
-  constructor(context: Context, catalog: Catalog) {
-    this.#context = context;
-    this.#catalog = catalog;
+  constructor(context: Context, catalog: Records) {
+    this.context = context;
+    this.catalog = catalog;
   }
+
+  abstract uploadsOf(template: Template): UploadStore;
+  /** A client hears of a build's end only once that would outlast a crash. */
+  abstract stateOf(template: Template, build: Build): Promise<Pick<Build, 'status' | 'reason'>>;
+  abstract logOf(template: Template, build: Build): Promise<LogEntry[]>;
+  abstract close(): Promise<void>;
+  protected abstract checkQueue(): Promise<void> | void;
+  protected abstract enqueue(order: Order): Promise<void>;
+  protected abstract recipeOf(parent: BuildOf): Promise<Recipe>;
+  protected abstract stop(builds: readonly Build[], why: string): Promise<void>;
+  protected abstract removeFiles(template: Template, build: Build): Promise<void>;
 
   /** Gives the template of that name, which is new if need be. */
   async add(name: string, build: Build): Promise<Template> {
-    this.#checkQueue();
-    const earlier = this.#catalog.find(name);
+    const { catalog } = this;
+    await this.checkQueue();
+    const earlier = await catalog.find(name);
     if (earlier) await this.#prune(earlier);
-    const known = this.#catalog.find(name);
-    if (!known && this.#catalog.size >= maxTemplates) {
+    const known = await catalog.find(name);
+    if (!known && (await catalog.count()) >= maxTemplates) {
       throw new ApiError(400, `The server has ${maxTemplates} templates, which is its limit. Delete some.`);
     }
-    const template = known ?? this.#catalog.add(name);
-    if (template.builds.length >= maxBuildsOfOne) {
-      const message = `The template has ${maxBuildsOfOne} builds, which is its limit. Delete it, or use another name.`;
-      throw new ApiError(400, message);
-    }
-    template.builds.push(build);
-    await this.#catalog.save(template);
+    const template = known ?? (await catalog.add(name));
+    await catalog.change(template, ({ builds }) => {
+      if (builds.length >= maxBuildsOfOne) {
+        const message = `The template has ${maxBuildsOfOne} builds, which is its limit. Delete it, or use another name.`;
+        throw new ApiError(400, message);
+      }
+      builds.push(build);
+    });
     return template;
   }
 
   /** Resolves once the build is queued. */
   async start(template: Template, build: Build, request: BuildStart): Promise<void> {
-    const [recipe, parentDir] = await recipeFor(this.#context, this.#catalog, build, request);
-    const translation = translate(recipe, this.#context.settings.images ?? {});
-    const uploads = new Uploads(this.#catalog.dirOf(template));
+    const parent = await parentOf(this.context, this.catalog, request);
+    const recipe = extend(parent && (await this.recipeOf(parent)), build, request);
+    const translation = translate(recipe, this.context.settings.images ?? {});
+    const uploads = this.uploadsOf(template);
     for (const [index, { type, filesHash }] of (request.steps ?? []).entries()) {
       if (type !== 'COPY' || (filesHash && (await uploads.has(filesHash)))) continue;
       throw new ApiError(400, `The files of step ${index + 1} (COPY) were not uploaded. Upload them first.`);
     }
-    if (build.status !== 'waiting' || !template.builds.includes(build)) {
-      throw new ApiError(409, `The build ${build.id} has been started already. Ask for a new one.`);
-    }
-    this.#checkQueue();
-    build.status = 'building';
-    const job: Job = {
-      ...{ template, build, recipe, translation, dir: this.#catalog.dirOf(template, build) },
-      ...{ log: new BuildLog(), stop: new AbortController(), step: 'base' },
-      noCache: Boolean(request.force) && parentDir === undefined,
-    };
-    if (this.#jobs.size >= maxRunning) job.log.add('info', 'Waiting for other builds to end');
-    const preparing = this.#prepare(job, request, parentDir);
-    this.#jobs.set(build, { job, done: this.#run(job, preparing) });
-    await ended(preparing);
-  }
-
-  /** A client hears of a build's end only once that would outlast a crash. */
-  async stateOf(build: Build): Promise<Pick<Build, 'status' | 'reason'>> {
-    const { status, reason } = build;
-    if (status !== 'building') await this.#jobs.get(build)?.done;
-    return { status, reason };
-  }
-
-  async logOf(template: Template, build: Build): Promise<LogEntry[]> {
-    const running = this.#jobs.get(build)?.job.log.entries;
-    return running ?? BuildLog.read(join(this.#catalog.dirOf(template, build), 'log.json'));
+    const archives = recipe.steps.flatMap(({ type }, index) =>
+      type === 'COPY'
+        ? { index, from: request.steps?.[index - recipe.inherited]?.filesHash ?? (parent as BuildOf) }
+        : [],
+    );
+    const noCache = Boolean(request.force) && !parent;
+    await this.enqueue({ template, build, recipe, translation, noCache, archives });
   }
 
   /** Sandboxes that were made from them run on. */
   async remove(template: Template, builds: readonly Build[]): Promise<void> {
     if (builds.length === 0) return;
-    await this.#stop(builds, 'The build was deleted.');
-    const { daemon } = this.#context;
+    await this.stop(builds, wasDeleted);
+    const { daemon } = this.context;
     const own = new Set(builds.map((build) => snapshotOf(template, build)));
     for (const { name } of await daemon.call('listSnapshots', {})) {
       // What follows an @ names the same image on another machine.
       if (!name || !own.has(name.replace(/@[^@]*$/, ''))) continue;
       await daemon.call('deleteSnapshot', { snapshot: name }).catch(unless('NOT_FOUND'));
     }
-    template.builds = template.builds.filter((build) => !builds.includes(build));
-    await this.#catalog.save(template);
-    for (const build of builds)
-      await rm(this.#catalog.dirOf(template, build), { recursive: true, force: true });
-  }
-
-  close(): Promise<void> {
-    return this.#stop([...this.#jobs.keys()], interrupted);
-  }
-
-  async #stop(builds: readonly Build[], why: string): Promise<void> {
-    const running = builds.flatMap((build) => this.#jobs.get(build) ?? []);
-    for (const { job } of running) job.stop.abort(why);
-    await Promise.all(running.map(({ done }) => done));
-  }
-
-  /** Harbor knows these words, and waits on them. */
-  #checkQueue(): void {
-    if (this.#jobs.size < maxRunning + maxQueued) return;
-    throw new ApiError(
-      429,
-      'The server has the maximum number of concurrent builds. Try again when one has ended.',
-    );
+    await this.catalog.change(template, (latest) => {
+      latest.builds = latest.builds.filter(({ id }) => !builds.some((build) => build.id === id));
+    });
+    for (const build of builds) await this.removeFiles(template, build);
   }
 
   async #prune(template: Template): Promise<void> {
@@ -138,41 +111,23 @@ export class Builds {
       (status === 'waiting' || (status !== 'building' && tags.length === 0)) &&
       Date.parse(finishedAt) < before;
     await this.remove(template, template.builds.filter(isStale));
-    await new Uploads(this.#catalog.dirOf(template)).removeOlderThan(before);
+    await this.uploadsOf(template).removeOlderThan(before);
   }
+}
 
-  async #prepare({ template, recipe, dir }: Job, request: BuildStart, parentDir = ''): Promise<void> {
-    await this.#catalog.save(template);
-    await makeDirectory(dir);
-    const uploads = new Uploads(this.#catalog.dirOf(template));
-    for (const [index, { type }] of recipe.steps.entries()) {
-      if (type !== 'COPY') continue;
-      const hash = request.steps?.[index - recipe.inherited]?.filesHash;
-      await link(
-        hash ? uploads.pathOf(hash) : join(parentDir, archiveName(index)),
-        join(dir, archiveName(index)),
-      );
-    }
-    await saveRecipe(dir, recipe);
-  }
+export const wasDeleted = 'The build was deleted.';
 
-  async #run(job: Job, preparing: Promise<void>): Promise<void> {
-    const { template, build, translation, log, stop } = job;
-    try {
-      await preparing;
-      await this.#turns.run(() => runBuild(this.#context.daemon, job), stop.signal);
-      log.add('info', 'The template is ready');
-      Object.assign(build, { status: 'ready', defaults: translation.defaults, finishedAt: now() });
-      moveTags(template, build.tags, build);
-    } catch (error) {
-      const reason = stop.signal.aborted
-        ? { message: String(stop.signal.reason) }
-        : explain(job, error as Error);
-      log.add('error', reason.message);
-      fail(build, reason);
-    }
-    await this.#catalog.save(template).catch(reporting("saving a template's record"));
-    await log.save(join(job.dir, 'log.json')).catch(reporting("saving a build's log"));
-    this.#jobs.delete(build);
-  }
+export function markBuilding({ builds }: Template, id: string): void {
+  const build = builds.find((each) => each.id === id);
+  if (build?.status !== 'waiting')
+    throw new ApiError(409, `The build ${id} has been started already. Ask for a new one.`);
+  build.status = 'building';
+}
+
+/** Harbor knows these words, and waits on them. */
+export function queueIsFull(): ApiError {
+  return new ApiError(
+    429,
+    'The server has the maximum number of concurrent builds. Try again when one has ended.',
+  );
 }

@@ -2,22 +2,25 @@ import { join } from 'node:path';
 import type { FastifyInstance } from 'fastify';
 import type { Context } from '../context.js';
 import { addBuildRoutes } from './build-routes.js';
-import { Builds } from './builds.js';
-import { Catalog } from './catalog.js';
+import { FileCatalog } from './file-catalog.js';
+import { FleetBuilds } from './fleet-builds.js';
+import { FleetCatalog } from './fleet-catalog.js';
+import { LocalBuilds } from './local-builds.js';
 import { addNameRoutes } from './name-routes.js';
 import { findReady, type ResolvedTemplate } from './references.js';
 
 export type { ResolvedTemplate };
 
-const catalogs = new WeakMap<Context['settings'], Promise<Catalog>>();
+const catalogs = new WeakMap<Context['settings'], Promise<FileCatalog>>();
 
 export function registerTemplates(app: FastifyInstance, context: Context): void {
   app.register(async (scope) => {
     const catalog = await catalogOf(context);
-    const builds = new Builds(context, catalog);
+    const builds =
+      catalog instanceof FleetCatalog ? new FleetBuilds(context, catalog) : new LocalBuilds(context, catalog);
     scope.addHook('onClose', () => builds.close());
-    addBuildRoutes(scope, context, catalog, builds);
-    addNameRoutes(scope, context, catalog, builds);
+    addBuildRoutes(scope, context, builds);
+    addNameRoutes(scope, context, builds);
   });
 }
 
@@ -27,8 +30,9 @@ export async function resolveTemplate(context: Context, reference: string): Prom
   return resolved;
 }
 
-function catalogOf({ settings }: Context): Promise<Catalog> {
-  const catalog = catalogs.get(settings) ?? Catalog.open(join(settings.dir, 'gateway', 'templates'));
+async function catalogOf({ settings, daemon }: Context): Promise<FileCatalog | FleetCatalog> {
+  if (settings.isFleet) return new FleetCatalog(daemon);
+  const catalog = catalogs.get(settings) ?? FileCatalog.open(join(settings.dir, 'gateway', 'templates'));
   catalogs.set(settings, catalog);
   return catalog;
 }

@@ -4,7 +4,7 @@ import { ApiError, type Context } from '../context.js';
 import { pageOf, paging } from '../rest/paging.js';
 import { envdVersion } from '../rest/views.js';
 import type { Builds } from './builds.js';
-import { type Build, type Catalog, findBuild, moveTags, type Template } from './catalog.js';
+import { type Build, findBuild, moveTags, type Template } from './catalog.js';
 import { findReady, findSnapshot, missing } from './references.js';
 import * as requests from './requests.js';
 
@@ -12,15 +12,12 @@ interface Path {
   Params: { id: string };
 }
 
-export function addNameRoutes(
-  app: FastifyInstance,
-  context: Context,
-  catalog: Catalog,
-  builds: Builds,
-): void {
+export function addNameRoutes(app: FastifyInstance, context: Context, builds: Builds): void {
+  const { catalog } = builds;
+
   /** For what a plain snapshot lacks. */
   async function templateOf(name: string): Promise<Template> {
-    const template = catalog.find(name);
+    const template = await catalog.find(name);
     if (template) return template;
     if (!(await findSnapshot(context, name))) throw missing(name);
     const message = `${JSON.stringify(name)} is a snapshot or an image of "vmfork build", which has no builds or tags. Use it under its name.`;
@@ -29,7 +26,7 @@ export function addNameRoutes(
 
   app.get<Path>('/templates/aliases/:id', async ({ params: { id } }) => {
     // Harbor asks for the id of a template whose first build is under way.
-    const template = catalog.find(id);
+    const template = await catalog.find(id);
     const isKnown = template?.builds.some(({ status }) => status === 'ready' || status === 'building');
     return {
       templateID: isKnown ? template?.id : (await findReady(context, catalog, id)).templateID,
@@ -38,7 +35,7 @@ export function addNameRoutes(
   });
 
   app.get<Path>('/templates/:id/tags', async ({ params: { id } }) => {
-    if (!catalog.find(id) && (await findSnapshot(context, id))) return [];
+    if (!(await catalog.find(id)) && (await findSnapshot(context, id))) return [];
     const template = await templateOf(id);
     return [...new Set(template.builds.flatMap(({ tags }) => tags))].flatMap((tag) => {
       const build = findBuild(template, tag);
@@ -49,28 +46,30 @@ export function addNameRoutes(
   app.post('/templates/tags', async (request, reply) => {
     const { target, tags } = requests.tagAssignment.parse(request.body);
     const [name, tag = requests.defaultTag] = requests.splitReference(target);
-    const template = await templateOf(name);
-    const build = findBuild(template, tag);
-    if (build?.status !== 'ready') throw missing(target, build);
-    if (new Set([...build.tags, ...tags]).size > requests.maxTags) {
-      throw new ApiError(400, `A build can have at most ${requests.maxTags} tags. Remove some.`);
-    }
-    moveTags(template, tags, build);
-    await catalog.save(template);
-    return reply.code(201).send({ tags, buildID: build.id });
+    let buildID: string | undefined;
+    await catalog.change(await templateOf(name), (template) => {
+      const build = findBuild(template, tag);
+      if (build?.status !== 'ready') throw missing(target, build);
+      if (new Set([...build.tags, ...tags]).size > requests.maxTags) {
+        throw new ApiError(400, `A build can have at most ${requests.maxTags} tags. Remove some.`);
+      }
+      moveTags(template, tags, build);
+      buildID = build.id;
+    });
+    return reply.code(201).send({ tags, buildID });
   });
 
   app.delete('/templates/tags', async (request, reply) => {
     const { name, tags } = requests.tagRemoval.parse(request.body);
-    const template = await templateOf(name);
-    for (const build of template.builds) build.tags = build.tags.filter((tag) => !tags.includes(tag));
-    await catalog.save(template);
+    await catalog.change(await templateOf(name), (template) => {
+      for (const build of template.builds) build.tags = build.tags.filter((tag) => !tags.includes(tag));
+    });
     return reply.code(204).send();
   });
 
   app.delete<Path>('/templates/:id', async ({ params: { id } }, reply) => {
     const [name, tag] = requests.splitReference(id);
-    const template = catalog.find(name);
+    const template = await catalog.find(name);
     const build = template && tag !== undefined && findBuild(template, tag);
     if (template && build) await builds.remove(template, [build]);
     else if (template && tag === undefined) {
@@ -85,9 +84,9 @@ export function addNameRoutes(
     return reply.code(204).send();
   });
 
-  app.get('/templates', async () => catalog.list().flatMap(listed));
+  app.get('/templates', async () => (await catalog.list()).flatMap(listed));
   app.get('/v2/templates', async ({ query }, reply) =>
-    pageOf(catalog.list(), keyOf, paging.parse(query), reply).flatMap(listed),
+    pageOf(await catalog.list(), keyOf, paging.parse(query), reply).flatMap(listed),
   );
 
   app.get<Path>('/v2/templates/:id', async ({ params: { id } }) => {

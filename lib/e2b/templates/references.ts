@@ -24,7 +24,7 @@ const storedDefaults = z.object({ user: z.string().optional(), cwd: z.string().o
 
 export async function findReady(context: Context, catalog: Catalog, reference: string): Promise<Found> {
   const [name, tag = defaultTag] = splitReference(reference);
-  const template = catalog.find(name);
+  const template = await catalog.find(name);
   const build = template && findBuild(template, tag);
   if (template && build?.status === 'ready') {
     const [from, defaults] = [snapshotOf(template, build), build.defaults ?? {}];

@@ -48,7 +48,8 @@ export async function runBuild(daemon: DaemonClient, job: Job): Promise<void> {
 }
 
 /** The lines of the Dockerfile mean nothing to a client, which has never seen it. */
-export function explain(job: Job, error: Error): { message: string; step: string } {
+export function explain(job: Job, error: Error): { message: string; step?: string } {
+  if (job.stop.signal.aborted) return { message: String(job.stop.signal.reason) };
   const line = /Dockerfile:(\d+)/.exec(error.message)?.[1];
   const { step, label } = job.translation.instructions[Number(line) - 2] ?? { step: job.step };
   const message = error.message.replace(/^Dockerfile:\d+: /, '').replace(/ at Dockerfile:\d+/, '');

@@ -40,20 +40,27 @@ function sign(secret: string, ...parts: string[]): string {
 }
 
 /** One template's. A hash is the client's word for the contents, so templates share none. */
-export class Uploads {
+export interface UploadStore {
+  /** Asking counts as a use, so that it is still there when the build starts. */
+  has(hash: string): Promise<boolean>;
+  /** It appears whole or not at all. */
+  receive(hash: string, body: AsyncIterable<Buffer>, declaredBytes: number): Promise<void>;
+  /** Spares those that a build has. */
+  removeOlderThan(timeMs: number): Promise<void>;
+}
+
+export class Uploads implements UploadStore {
   readonly #dir: string;
 
   constructor(templateDir: string) {
     this.#dir = join(templateDir, 'uploads');
   }
 
-  /** Asking counts as a use, so that it is still there when the build starts. */
   async has(hash: string): Promise<boolean> {
     const touching = utimes(this.pathOf(hash), new Date(), new Date());
     return (await touching.then(() => true, unless('ENOENT'))) ?? false;
   }
 
-  /** It appears whole or not at all. */
   async receive(hash: string, body: AsyncIterable<Buffer>, declaredBytes: number): Promise<void> {
     checkSize(declaredBytes);
     await makeDirectory(this.#dir);
@@ -72,7 +79,6 @@ export class Uploads {
     return join(this.#dir, hash);
   }
 
-  /** Spares those that a build has. */
   async removeOlderThan(timeMs: number): Promise<void> {
     for (const name of (await readdir(this.#dir).catch(unless('ENOENT'))) ?? []) {
       const found = await stat(join(this.#dir, name)).catch(unless('ENOENT'));
@@ -101,7 +107,7 @@ export class Uploads {
   }
 }
 
-function checkSize(bytes: number): void {
+export function checkSize(bytes: number): void {
   if (bytes <= maxUploadBytes) return;
   throw new ApiError(413, 'An upload can have at most 4 GiB. Split the COPY, or fetch the files in a RUN.');
 }
