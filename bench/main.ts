@@ -20,6 +20,7 @@ import { busySuite } from './suites/busy.js';
 import { diskSuite } from './suites/disks.js';
 import { axesSuite, dirtySuite } from './suites/experiment.js';
 import { faultSuite } from './suites/faults.js';
+import { fleetSuite } from './suites/fleet.js';
 import { forkSuite } from './suites/fork.js';
 import { imagesSuite } from './suites/images.js';
 import { loadSuite, loopSuite } from './suites/load.js';
@@ -51,6 +52,7 @@ const suites: Readonly<Record<string, Suite>> = {
   busy: busySuite,
   server: serverSuite,
   remote: remoteSuite,
+  fleet: fleetSuite,
 };
 
 const usage = `Usage: vmfork bench [options] [suite...]
