@@ -28,12 +28,8 @@ export class Bucket {
   async upload(snapshot: Snapshot, run: string | null, signal: AbortSignal, rehearse = false): Promise<void> {
     const { id } = snapshot;
     const info = await snapshot.info({ signal });
-    await snapshots.addObject(this.#db, this.#membership.id, {
-      ...info,
-      name: null,
-      keptAt: null,
-      parent: run,
-    });
+    const described = { ...info, name: null, keptAt: null, parent: run };
+    await snapshots.addObject(this.#db, this.#membership.id, described, Sandbox.isPortable(snapshot));
     const options = { name: nameInBucket(id), replace: true, signal };
     // A rehearsal runs a copy, which a template can afford, and a sandbox that must not run twice cannot.
     if (rehearse && Sandbox.isSandbox(snapshot)) await Sandbox.push(this.#host, snapshot, options);

@@ -46,9 +46,10 @@ async function refuse(): Promise<never> {
   );
 }
 
-export function startHere({ owner }: OwnedParts): Handlers<PeerCalls>['start'] {
+export function startHere({ host, owner }: OwnedParts): Handlers<PeerCalls>['start'] {
   return (call, { source, children, launch }) => {
-    const { id, origin, needs } = source;
+    // An image may have come from another kind of host, but its sandboxes belong to this kind.
+    const [{ id, needs }, origin] = [source, originKey(host.origin)];
     const common = { source: id, origin, needs, memoryMiB: launch.options.memoryMiB ?? source.memoryMiB };
     return owner.start(children, common, launch, (each) =>
       daemon.restore(call, { ...launch.options, from: id, children: each }),

@@ -12,6 +12,7 @@ import type { Target } from './peers.js';
 import type { Queries } from './tables/database.js';
 import { choose, type Demand, listHosts } from './tables/hosts.js';
 import { namesUnder, type SandboxRow } from './tables/sandboxes.js';
+import { isPortable } from './tables/snapshots.js';
 
 type Started = ResultOf<'restore'>;
 export type FanOut = Omit<ArgsOf<'restore'>, 'from'>;
@@ -134,9 +135,13 @@ export class Placement {
     }
   }
 
-  async #whyNoHost({ origin, memoryMiB }: Demand): Promise<VmforkError> {
+  async #whyNoHost({ origin, memoryMiB, snapshot }: Demand): Promise<VmforkError> {
     const hosts = await listHosts(this.#db);
-    if (hosts.length > 0 && hosts.every((host) => host.origin !== origin)) {
+    if (
+      hosts.length > 0 &&
+      hosts.every((host) => host.origin !== origin) &&
+      !(await isPortable(this.#db, snapshot))
+    ) {
       const message = `No host matches this snapshot's ${origin}. Add one that does, or build the image again. See "vmfork hosts".`;
       return new VmforkError('INCOMPATIBLE', message);
     }

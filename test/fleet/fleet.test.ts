@@ -10,6 +10,7 @@ import { gunzipSync } from 'node:zlib';
 import { Sandbox, Template } from 'e2b';
 import { afterEach, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { VmforkError } from 'vmfork';
+import { Sandbox as LocalSandbox } from 'vmfork/sandbox';
 import { abortable, deferred } from '#lib/base/waiting.js';
 import { operations } from '#lib/daemon/operations/index.js';
 import { Bucket } from '#lib/fleet/bucket.js';
@@ -203,15 +204,23 @@ describe.skipIf(whyNoFleet)(`three hosts${whyNoFleet ? ` (skipped: ${whyNoFleet}
     expect(await read(stranger.client, await start({ from: 'earlier' }))).toBe(10);
   });
 
-  test('a snapshot of another machine is placed nowhere', async () => {
+  test('a snapshot of another machine is placed only if it can boot again, and its sandbox then moves', async () => {
     const { db } = fleet();
-    await db.query(`UPDATE vmfork.hosts SET origin = 'other ' || origin`);
-    const failure = await start().catch((error) => error);
-    await db.query('UPDATE vmfork.hosts SET origin = substr(origin, 7)');
-    expect(failure).toMatchObject({
-      code: 'INCOMPATIBLE',
-      message: expect.stringContaining('No host matches'),
-    });
+    const parent = await start();
+    const startForeign = async () => {
+      const { id } = await api('snapshot', { vm: parent });
+      await db.query(
+        `UPDATE vmfork.objects SET info = jsonb_set(info, '{origin,cpu}', '"other"') WHERE id = $1`,
+        id,
+      );
+      return start({ from: id });
+    };
+    await expect(startForeign()).rejects.toMatchObject({ code: 'INCOMPATIBLE' });
+    // Only the database takes it for foreign, since the simulator could boot no image.
+    const spy = vi.spyOn(LocalSandbox, 'isPortable').mockReturnValue(true);
+    const vm = await startForeign().finally(() => spy.mockRestore());
+    await api('suspend', { vm });
+    expect(await api('wake', { vm })).toMatchObject({ woken: true });
   });
 
   test("a host takes connections only with the fleet's secret, and only those meant for it", async () => {

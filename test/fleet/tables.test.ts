@@ -100,6 +100,17 @@ describe.skipIf(whyNoPostgres)(`the tables${whyNoPostgres ? ` (skipped: ${whyNoP
     expect(beside).toEqual({ id: 'middle', room: 100 });
   });
 
+  test('an image that can boot again goes last to a host that has yet to do so', async () => {
+    await addHost('matching', { availableMiB: 100 });
+    await addHost('fresh', { origin: 'y', availableMiB: 9000 });
+    await addHost('booted', { origin: 'y' });
+    await snapshots.addObject(db, 'booted', { id: 'snap-0' }, true);
+    const order = [];
+    const next = () => hosts.choose(db, { origin: 'x', memoryMiB: 10, snapshot: 'snap-0' }, order);
+    for (let best = await next(); best; best = await next()) order.push(best.id);
+    expect(order).toEqual(['booted', 'matching', 'fresh']);
+  });
+
   test('the deadline of a paused sandbox ends it, or only ends its waking', async () => {
     await addHost('a');
     const due = { expiresAt: new Date(1000).toISOString(), interrupted: true };

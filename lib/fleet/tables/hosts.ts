@@ -87,6 +87,7 @@ export function listHosts(db: Queries, withDead = false): Promise<HostRow[]> {
 /**
  * The best host for a sandbox, and for how many it has room. It reserves nothing: the host's own claim does,
  * and may fail. Available memory is scaled by the unreserved share, since a new VM has yet to touch its own.
+ * A host that would first have to boot the image again comes last.
  */
 export async function choose(
   db: Queries,
@@ -96,9 +97,10 @@ export async function choose(
   const [best] = await db.query<{ id: string; room: number }>(
     `SELECT id, (capacity_mib - reserved_mib) / $2 AS room
       FROM vmfork.hosts LEFT JOIN vmfork.cached ON host = id AND object = $3
-      WHERE state = 'ready' AND lease_ends > now() AND origin = $1 AND capacity_mib - reserved_mib >= $2
-        AND id <> ALL ($4)
-      ORDER BY id <> $5, available_mib::float8 * (capacity_mib - reserved_mib) / capacity_mib
+      WHERE state = 'ready' AND lease_ends > now() AND capacity_mib - reserved_mib >= $2 AND id <> ALL ($4)
+        AND (origin = $1 OR (SELECT is_portable FROM vmfork.objects o WHERE o.id = $3))
+      ORDER BY id <> $5, origin <> $1 AND host IS NULL,
+        available_mib::float8 * (capacity_mib - reserved_mib) / capacity_mib
         * CASE WHEN host IS NULL THEN 1 ELSE ${cacheBonus} END DESC
       LIMIT 1`,
     ...[origin, memoryMiB, snapshot, except, beside],

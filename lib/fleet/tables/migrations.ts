@@ -46,7 +46,12 @@ CREATE INDEX ON vmfork.sandboxes (host) WHERE host IS NOT NULL;
 CREATE INDEX ON vmfork.sandboxes ((facts->>'expiresAt') COLLATE "C") WHERE state = 'paused';
 
 -- The snapshots that the fleet has put in the bucket, or is putting there.
-CREATE TABLE vmfork.objects (id text PRIMARY KEY, info jsonb NOT NULL, unused_since timestamptz);
+CREATE TABLE vmfork.objects (
+  id text PRIMARY KEY,
+  info jsonb NOT NULL,
+  is_portable boolean NOT NULL,
+  unused_since timestamptz
+);
 CREATE TABLE vmfork.names (
   name text PRIMARY KEY,
   object text NOT NULL REFERENCES vmfork.objects,

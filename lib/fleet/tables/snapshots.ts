@@ -28,14 +28,24 @@ const used = `SELECT object FROM vmfork.names
   UNION SELECT saved FROM vmfork.sandboxes WHERE reason = 'lost' AND saved IS NOT NULL`;
 
 /** Comes before the upload, so that one which is cut short is still swept. */
-export async function addObject(db: Queries, host: string, info: SnapshotInfo): Promise<void> {
+export async function addObject(
+  db: Queries,
+  host: string,
+  info: SnapshotInfo,
+  isPortable = false,
+): Promise<void> {
   await db.query(
-    `WITH added AS (INSERT INTO vmfork.objects VALUES ($1, $2)
+    `WITH added AS (INSERT INTO vmfork.objects VALUES ($1, $2, $4)
         ON CONFLICT (id) DO UPDATE SET unused_since = NULL RETURNING id)
     INSERT INTO vmfork.cached SELECT added.id, hosts.id FROM added, vmfork.hosts WHERE hosts.id = $3
       ON CONFLICT DO NOTHING`,
-    ...[info.id, info, host],
+    ...[info.id, info, host, isPortable],
   );
+}
+
+/** Whether it is an image that a host which does not match it can boot again. */
+export async function isPortable(db: Queries, id: string): Promise<boolean> {
+  return (await db.query('SELECT FROM vmfork.objects WHERE id = $1 AND is_portable', id)).length > 0;
 }
 
 /** The snapshot must be in the bucket. */
