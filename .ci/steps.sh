@@ -16,7 +16,7 @@ step_system() {
     build-essential ccache python3 python3-numpy python3-pip python3-venv git cmake libgtest-dev
     clang-format clang-tidy shellcheck
     qemu-system-x86 busybox-static e2fsprogs fakeroot skopeo cpio zstd xz-utils lz4 bzip2 debootstrap
-    kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates
+    kmod iproute2 nftables xfsprogs fuse3 strace graphviz procps ca-certificates postgresql
   )
   export DEBIAN_FRONTEND=noninteractive
   apt-get -q -o Acquire::Retries=3 update
@@ -72,7 +72,7 @@ step_clang-format() {
 }
 
 step_workflow() {
-  shellcheck .ci/run .ci/steps.sh scripts/sanitize.sh
+  shellcheck .ci/run .ci/steps.sh scripts/*.sh
   if ! command -v actionlint >/dev/null && command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge actionlint || true
   fi

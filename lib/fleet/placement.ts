@@ -81,7 +81,7 @@ export class Placement {
     beside?: string,
   ): Promise<Started> {
     const memoryMiB = launch.options.memoryMiB ?? source.memoryMiB;
-    const demand = { origin: source.origin, memoryMiB, snapshot: source.id, beside };
+    const demand = { origin: source.origin, memoryMiB, snapshot: source.id, ancestors: source.needs, beside };
     const sent = new Map<string, Target>();
     const parts: Started[] = [];
     try {
@@ -112,7 +112,12 @@ export class Placement {
 
   /** Gives nothing if it is no longer paused. */
   async wake(call: Call, row: SandboxRow, args: Omit<ArgsOf<'wake'>, 'vm'>): Promise<HeldVm | undefined> {
-    const demand = { origin: row.origin, memoryMiB: row.memoryMiB, snapshot: row.saved as string };
+    const demand = {
+      origin: row.origin,
+      memoryMiB: row.memoryMiB,
+      snapshot: row.saved as string,
+      ancestors: row.source ? [row.source] : [],
+    };
     return (await this.#onBestHost(demand, (target) => target.ask('claim', call, { ...args, vm: row.id })))
       .vm;
   }

@@ -1,18 +1,15 @@
 // A real `vmfork serve` with its defaults, which as root are the jailer and limits, and both of E2B's SDKs.
-import { type ChildProcess, execFile, execFileSync, spawn } from 'node:child_process';
+import { type ChildProcess, execFile } from 'node:child_process';
 import { once } from 'node:events';
 import * as fs from 'node:fs';
-import { dirname, join } from 'node:path';
-import { createInterface } from 'node:readline';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { afterAll, beforeAll, expect, test, vi } from 'vitest';
-import { findTool } from '#lib/base/run-tool.js';
-import { firecrackerPath, fixtures, guestTimeoutMs, runDir } from './fixtures.js';
+import { guestTimeoutMs, runDir } from './fixtures.js';
 import { isRoot, program } from './sandboxes.js';
+import { serve, writeRoot } from './server.js';
 
-const main = fileURLToPath(new URL('../../dist/cli/main.js', import.meta.url));
 const patient = { timeoutMs: guestTimeoutMs, requestTimeoutMs: guestTimeoutMs };
 /** The emulated host takes minutes to load two Node programs and boot three guests, if the machine is busy. */
 const setupTimeoutMs = 1_800_000;
@@ -21,46 +18,13 @@ const python = process.env.VMFORK_TEST_PYTHON;
 let server: ChildProcess;
 let e2b: typeof import('e2b');
 
-/** BusyBox, and this machine's bash, which the SDKs run. Its profile replaces PATH, as Debian's does. */
-async function writeRoot(root: string): Promise<void> {
-  const busybox = await findTool({ program: 'busybox', debianPackage: 'busybox-static' });
-  const libraries = execFileSync('ldd', ['/bin/bash'], { encoding: 'utf8' }).match(/\/\S+/g) ?? [];
-  const copies = [[busybox, '/bin/busybox'], ...['/bin/bash', ...libraries].map((path) => [path, path])];
-  for (const [from, to] of copies as [string, string][]) {
-    fs.mkdirSync(dirname(join(root, to)), { recursive: true });
-    fs.copyFileSync(from, join(root, to));
-  }
-  for (const name of ['sh', 'cat', 'id', 'httpd', 'sleep', 'mkdir', 'chown', 'chmod', 'tail']) {
-    fs.symlinkSync('busybox', join(root, 'bin', name));
-  }
-  fs.mkdirSync(join(root, 'etc'));
-  fs.writeFileSync(
-    join(root, 'etc/profile'),
-    'PATH=/bin\nfor file in /etc/profile.d/*.sh; do . "$file"; done\n',
-  );
-}
-
 beforeAll(async () => {
   const dir = join(runDir(), 'e2b');
   await writeRoot(join(dir, 'root'));
   fs.writeFileSync(join(dir, 'index.html'), 'hello');
-  // Refilling a pool, like frequent polling, takes the emulated host's only processor from the guests.
-  const args = ['serve', '--json', '--port', '0', '--pool', '0', '--dir', join(dir, 'store')];
-  args.push(
-    '--firecracker',
-    firecrackerPath(),
-    '--kernel',
-    fixtures().vmlinux,
-    '--image',
-    `busybox=${dir}/root`,
-  );
-  server = spawn(process.execPath, [main, ...args], { stdio: ['ignore', 'pipe', 'inherit'] });
-  let printed = '';
-  for await (const line of createInterface(server.stdout as NodeJS.ReadableStream)) {
-    printed += line;
-    if (line === '}') break;
-  }
-  for (const [name, value] of Object.entries({ ...JSON.parse(printed), E2B_DOMAIN: 'localhost' })) {
+  const started = await serve(join(dir, 'store'), ['--image', `busybox=${dir}/root`]);
+  server = started.server;
+  for (const [name, value] of Object.entries({ ...started.variables, E2B_DOMAIN: 'localhost' })) {
     vi.stubEnv(name, value as string);
   }
 

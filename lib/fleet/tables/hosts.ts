@@ -24,6 +24,8 @@ export interface Demand {
   origin: string;
   memoryMiB: number;
   snapshot: string;
+  /** The snapshots whose layers it shares. */
+  ancestors?: readonly string[];
   /** The host of a fork's parent, which comes first. */
   beside?: string;
 }
@@ -91,19 +93,19 @@ export function listHosts(db: Queries, withDead = false): Promise<HostRow[]> {
  */
 export async function choose(
   db: Queries,
-  { origin, memoryMiB, snapshot, beside = '' }: Demand,
+  { origin, memoryMiB, snapshot, ancestors = [], beside = '' }: Demand,
   except: readonly string[],
 ): Promise<{ id: string; room: number } | undefined> {
   const [best] = await db.query<{ id: string; room: number }>(
     `SELECT id, (capacity_mib - reserved_mib) / $2 AS room
-      FROM vmfork.hosts LEFT JOIN vmfork.cached ON host = id AND object = $3
+      FROM vmfork.hosts LEFT JOIN (SELECT DISTINCT host FROM vmfork.cached WHERE object = ANY ($6)) c ON host = id
       WHERE state = 'ready' AND lease_ends > now() AND capacity_mib - reserved_mib >= $2 AND id <> ALL ($4)
         AND (origin = $1 OR (SELECT is_portable FROM vmfork.objects o WHERE o.id = $3))
       ORDER BY id <> $5, origin <> $1 AND host IS NULL,
         available_mib::float8 * (capacity_mib - reserved_mib) / capacity_mib
         * CASE WHEN host IS NULL THEN 1 ELSE ${cacheBonus} END DESC
       LIMIT 1`,
-    ...[origin, memoryMiB, snapshot, except, beside],
+    ...[origin, memoryMiB, snapshot, except, beside, [snapshot, ...ancestors]],
   );
   return best;
 }
