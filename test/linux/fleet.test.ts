@@ -1,11 +1,13 @@
 // Two servers with their defaults, which as root are the jailer and limits, as one service for E2B's SDK.
 import { once } from 'node:events';
+import { setPriority } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { startPostgres, whyNoPostgres } from '#lib/bench/fleet/postgres.js';
 import { startBucket, whyNoBucket } from '../support/bucket.js';
 import { guestTimeoutMs, runDir } from './fixtures.js';
+import { isRoot } from './sandboxes.js';
 import { serve, writeRoot } from './server.js';
 
 const whyNot = whyNoPostgres ?? whyNoBucket;
@@ -14,6 +16,9 @@ const title = `a template builds in a fleet, and its sandbox outlives its host${
 test.skipIf(whyNot)(title, { tags: ['long'], timeout: 3_600_000 }, async () => {
   await using postgres = await startPostgres();
   await using bucket = await startBucket({ timeoutMs: guestTimeoutMs });
+  // In the emulated host, guests would otherwise keep the database from answering in time.
+  setPriority(10);
+  onTestFinished(() => void (isRoot && setPriority(0)));
   const dir = join(runDir(), 'fleet');
   await writeRoot(join(dir, 'root'));
   const env = { ...process.env, ...bucket.env, VMFORK_DATABASE: postgres.url };
@@ -45,8 +50,9 @@ test.skipIf(whyNot)(title, { tags: ['long'], timeout: 3_600_000 }, async () => {
     memoryMB: 192,
     ...patient,
   });
-  const state = () => e2b.Template.getBuildStatus(build, patient);
-  while (['building', 'waiting'].includes((await state()).status)) await sleep(5000);
+  const retrying = { timeout: 5 * guestTimeoutMs, interval: 5000 };
+  const state = () => vi.waitFor(() => e2b.Template.getBuildStatus(build, patient), retrying);
+  while (['building', 'waiting'].includes((await state()).status)) await sleep(10_000);
   const { status, logEntries } = await state();
   expect(status, logEntries.join('\n')).toBe('ready');
 
