@@ -96,6 +96,21 @@ const refusal = (status, message) => ({
   body: { code: status, message: expect.stringMatching(message) },
 });
 
+test('a copy of dir/* keeps its directories, and its links even if they lead nowhere', async () => {
+  const { builds } = await setup();
+  const fileContextPath = writeFiles(scratch(), { 'app/a.txt': 'a', 'app/deep/b.txt': 'b' });
+  symlinkSync('a.txt', join(fileContextPath, 'app/near'));
+  symlinkSync(join(fileContextPath, 'app/a.txt'), join(fileContextPath, 'app/far'));
+  symlinkSync('missing', join(fileContextPath, 'app/broken'));
+  await Template.build(local({ fileContextPath }).copy('app/*', '/srv'), 'app');
+
+  const [file, link] = [expect.stringMatching('^100'), expect.stringMatching('^120')];
+  expect(await listing(builds[0])).toMatchObject({
+    ...{ 'srv/a.txt': file, 'srv/deep/b.txt': file },
+    ...{ 'srv/near': link, 'srv/far': link, 'srv/broken': link },
+  });
+});
+
 test("the SDK's steps become an image, with their text unchanged", async () => {
   const { builds } = await setup();
   const fileContextPath = writeFiles(scratch(), { 'app/a b.txt': 'a', 'app/deep/b.py': 'b', "it's $X": 'c' });

@@ -166,8 +166,9 @@ class Writer {
       { text: `FROM scratch AS ${stage}`, step: this.step },
       { text: `ADD ${archiveName(index)} /`, step: this.step },
     );
-    // Docker's patterns lack ** and braces. The upload holds only what matched, so its directory will do.
-    const isBeyondDocker = /\*\*|\{/.test(checkPath(source));
+    // Docker's patterns lack ** and braces, and its dir/* follows links, which the SDKs upload as links.
+    // The upload holds only what matched, so its directory will do.
+    const isBeyondDocker = /\*\*|\{|^([^*?[]*\/)?\*$/.test(checkPath(source));
     const from = posix.join('/', isBeyondDocker ? source.replace(/[^/]*[*?[{].*$/s, '') : source);
     const paths = [literal(from), expanding(checkPath(target))];
     const chown = owner ? checkOwner(this.#expand(owner)) : this.user;
