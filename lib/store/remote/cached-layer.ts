@@ -6,7 +6,7 @@ import { hasCode, VmforkError } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import type { Handle } from '../../base/native-types.js';
 import { Scope } from '../../base/scope.js';
-import { ended, type Semaphore } from '../../base/waiting.js';
+import { deferred, ended, type Semaphore } from '../../base/waiting.js';
 import { pageBytes } from '../../memory/options.js';
 import { slotsFrom } from '../../memory/partial-layer.js';
 import { privateFile } from '../file-system.js';
@@ -19,8 +19,8 @@ import { pieceBytes, piecesOf, type RemoteLayer, readRange, slotNumberBytes, sta
 const chunkSlots = 64;
 const startRangeSlots = 512;
 const pieceSlots = pieceBytes / pageBytes;
-/** The rest would take bandwidth from a guest that has only just started. */
-const restDelayMs = 1000;
+/** The rest would take bandwidth and CPU from a guest that has just started, which waits longer if it lacks nothing. */
+const [minRestDelayMs, maxRestDelayMs] = [1000, 5000];
 
 /** A layer of the bucket, as a sparse file in the cache that is filled in while it is used. */
 export class CachedLayer {
@@ -35,6 +35,7 @@ export class CachedLayer {
   readonly #running = new Map<string, Promise<void>>();
   /** By slot: the range of the start's pages that will bring it. */
   readonly #coming = new Map<number, Promise<void>>();
+  readonly #firstMiss = deferred();
   #startIsListed: Promise<void> = Promise.resolve();
 
   private constructor(downloads: Downloads, layer: RemoteLayer, entry: CacheEntry, parts: Parts) {
@@ -72,6 +73,7 @@ export class CachedLayer {
       await Promise.all(new Set(Array.from(slotsFrom(first, count), (slot) => this.#coming.get(slot))));
       const absent = slotsFrom(first, count).filter((slot) => !this.#present[slot]);
       const chunks = new Set(absent.map((slot) => slot - (slot % chunkSlots)));
+      if (chunks.size > 0) this.#firstMiss.resolve();
       await Promise.all(Array.from(chunks, (chunk) => this.#fetchSlots(chunk, chunkSlots)));
     });
   }
@@ -90,7 +92,11 @@ export class CachedLayer {
     const loading = this.#scope.run(undefined, async (signal) => {
       await Promise.all((await listing.catch(reportUnlessOver)) ?? []);
       this.#coming.clear();
-      await sleep(restDelayMs, undefined, { signal, ref: false });
+      const wait = (ms: number): Promise<void> => sleep(ms, undefined, { signal, ref: false });
+      await Promise.all([
+        wait(minRestDelayMs),
+        Promise.race([this.#firstMiss.promise, wait(maxRestDelayMs)]),
+      ]);
       await spare.layers.run(async () => {
         const absent = this.#present.reduce((count, mark) => count + 1 - mark, 0);
         if (await cache.makeRoom(absent * pageBytes)) await this.#fetchAll(spare.pieces, signal);
