@@ -99,29 +99,17 @@ export function addCalls<Calls>(server: ApiServer, handlers: Handlers<Calls>): v
     server.addCall(`/fleet/${name}`, (call, body) => handlers[name](call, body as never));
 }
 
-export function askPeer<Name extends keyof PeerCalls>(
+type Asker<Calls> = <Name extends keyof Calls & string>(
   client: DaemonClient,
   name: Name,
-  args: ArgsIn<PeerCalls, Name>,
-  options: WaitOptions,
-): Promise<ResultIn<PeerCalls, Name>> {
-  return client.post(`/fleet/${name}`, args, options) as Promise<never>;
+  args: ArgsIn<Calls, Name>,
+  options?: WaitOptions,
+) => Promise<ResultIn<Calls, Name>>;
+
+function askerOf<Calls>(): Asker<Calls> {
+  return (client, name, args, options = {}) => client.post(`/fleet/${name}`, args, options) as Promise<never>;
 }
 
-export function askAdmin<Name extends keyof AdminCalls>(
-  client: DaemonClient,
-  name: Name,
-  args: ArgsIn<AdminCalls, Name>,
-  options: WaitOptions,
-): Promise<ResultIn<AdminCalls, Name>> {
-  return client.post(`/fleet/${name}`, args, options) as Promise<never>;
-}
-
-export function askShelf<Name extends keyof ShelfCalls>(
-  client: DaemonClient,
-  name: Name,
-  args: ArgsIn<ShelfCalls, Name>,
-  options: WaitOptions = {},
-): Promise<ResultIn<ShelfCalls, Name>> {
-  return client.post(`/fleet/${name}`, args, options) as Promise<never>;
-}
+export const askPeer = askerOf<PeerCalls>();
+export const askAdmin = askerOf<AdminCalls>();
+export const askShelf = askerOf<ShelfCalls>();

@@ -3,6 +3,7 @@ import { hasCode, VmforkError } from '../base/errors.js';
 import { newId } from '../base/ids.js';
 import type { ArgsOf, ResultOf } from '../daemon/client.js';
 import type { HeldVm } from '../daemon/inventory.js';
+import { numbered, stemOf } from '../daemon/numbering.js';
 import type { Call } from '../daemon/operations/call.js';
 import { countOf } from '../daemon/operations/starts.js';
 import { changed, type Terms } from '../daemon/terms.js';
@@ -54,8 +55,7 @@ export class Placement {
       { length: count },
       (_, index) => given[index]?.name ?? (count === 1 ? name : undefined),
     );
-    // A name has at most 255 characters, and grows with each generation.
-    const stem = wanted.includes(undefined) ? [...(name ?? heritage.name ?? '')].slice(-240).join('') : '';
+    const stem = wanted.includes(undefined) ? stemOf(name ?? heritage.name ?? '') : '';
     for (let attempt = 1; ; attempt++) {
       const names = stem ? numbered(wanted, stem, await namesUnder(this.#db, stem)) : wanted;
       const children = names.map((own, index): Child => {
@@ -166,13 +166,4 @@ export class Placement {
 /** Nothing was started, and another host may do better. */
 export function isRefusal(error: unknown): boolean {
   return hasCode(error, 'RESOURCE_LIMIT') || (error as VmforkError).unstarted === true;
-}
-
-function numbered(wanted: readonly (string | undefined)[], stem: string, inUse: readonly string[]): string[] {
-  const taken = new Set([...inUse, ...wanted]);
-  let number = 1;
-  return wanted.map((name) => {
-    while (taken.has(`${stem}-${number}`)) number++;
-    return name ?? `${stem}-${number++}`;
-  });
 }

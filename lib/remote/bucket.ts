@@ -51,7 +51,7 @@ export class Bucket {
       { method: 'GET', path: this.#pathOf(key), headers, maxReplyBytes: length },
       signal,
     );
-    if (isMissing(reply)) throw this.lacks(key);
+    if (isMissing(reply)) throw this.#lacks(key);
     if (reply.status >= 300 && reply.status !== 416) throw this.#refusal(`read ${key}`, reply);
     if (reply.status < 300 && reply.body.length === length) return reply.body;
     throw new VmforkError(
@@ -110,7 +110,7 @@ export class Bucket {
     }
   }
 
-  lacks(key: string): VmforkError {
+  #lacks(key: string): VmforkError {
     const message = `${this.url} lacks ${key}, so its snapshot has been deleted or is damaged. Push it again.`;
     return new VmforkError('REMOTE_FAILED', message);
   }

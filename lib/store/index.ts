@@ -27,7 +27,7 @@ export {
   type Origin,
   type OriginDifference,
 } from './origin.js';
-export { checkPushOptions, type Pushed, type PushOptions, type PushProgress } from './remote/push-options.js';
+export type { Pushed, PushOptions, PushProgress } from './remote/push-options.js';
 export type { Remote, RemoteGcReport, RemoteSnapshot } from './remote/remote.js';
 export { SavedState, type SavedStateFields } from './saved-state.js';
 export { type KeepOptions, Snapshot, type SnapshotReference, toKeepRequest } from './snapshot.js';

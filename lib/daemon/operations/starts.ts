@@ -4,6 +4,7 @@ import { throwIfAborted } from '../../base/waiting.js';
 import type { Fork, Host, Snapshot, Vm } from '../../index.js';
 import { Sandbox, type SandboxFanOutOptions } from '../../sandbox/index.js';
 import type { ArgsOf, ResultOf } from '../api/schemas.js';
+import { numbered, stemOf } from '../numbering.js';
 import { changed, type Terms } from '../terms.js';
 import { checkSandboxOptions } from '../vm-manager.js';
 import type { Call, Operations } from './call.js';
@@ -119,11 +120,11 @@ async function reserveNames(
   parentName?: string,
 ): Promise<Disposable & { list: (string | undefined)[] }> {
   const [count, stem] = [countOf(args), args.name ?? parentName];
-  const list = Array.from(
+  const given = Array.from(
     { length: count },
     (_, index) => args.children?.[index]?.name ?? (count === 1 ? args.name : undefined),
   );
-  if (stem === undefined && !list.some(Boolean)) return { list, [Symbol.dispose]: () => undefined };
+  if (stem === undefined && !given.some(Boolean)) return { list: given, [Symbol.dispose]: () => undefined };
 
   await manager.flush();
   const { store, reserved } = manager;
@@ -132,7 +133,7 @@ async function reserveNames(
     ...(await store.listSuspended({ signal })),
   ];
   const taken = new Set([...[...stored, ...manager.running()].map(({ name }) => name), ...reserved]);
-  for (const wanted of list.filter(Boolean)) {
+  for (const wanted of given.filter(Boolean)) {
     if (taken.has(wanted)) {
       throw new VmforkError(
         'ALREADY_EXISTS',
@@ -141,12 +142,7 @@ async function reserveNames(
     }
     taken.add(wanted);
   }
-  // A name has at most 255 characters, and grows with each generation.
-  const prefix = stem && [...stem].slice(-240).join('');
-  for (let [index, number] = [0, 1]; prefix && index < count; index++) {
-    while (taken.has(`${prefix}-${number}`)) number++;
-    list[index] ??= `${prefix}-${number++}`;
-  }
+  const list = stem ? numbered(given, stemOf(stem), taken) : given;
   const chosen = list.filter((name) => name !== undefined);
   for (const name of chosen) reserved.add(name);
   return {

@@ -5,7 +5,7 @@ import { checkName } from '../values.js';
 
 export interface PushProgress {
   uploadedBytes: number;
-  /** Of what the bucket lacks. It shrinks as parts turn out to be zeros. */
+  /** Of what the bucket lacks. */
   totalBytes: number;
 }
 

@@ -165,13 +165,12 @@ async function uploadAll(
   { onProgress }: PushPlan,
   signal: AbortSignal,
 ): Promise<number> {
-  let [uploadedBytes, totalBytes] = [0, sum(uploads.map(({ bytes }) => bytes))];
+  const totalBytes = sum(uploads.map(({ bytes }) => bytes));
+  let uploadedBytes = 0;
   const tell = (): void => isolated(() => onProgress?.({ uploadedBytes, totalBytes }));
   const upload = async ({ key, bytes, read }: Upload): Promise<void> => {
-    const body = await read();
-    await bucket.put(key, body, signal);
-    uploadedBytes += body.length;
-    totalBytes -= bytes - body.length;
+    await bucket.put(key, await read(), signal);
+    uploadedBytes += bytes;
     tell();
   };
   tell();
