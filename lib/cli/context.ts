@@ -3,10 +3,10 @@ import { setMaxListeners } from 'node:events';
 import { resolve } from 'node:path';
 import type { Command } from 'commander';
 import { describeDiagnostic } from '../base/diagnostics.js';
+import { programPath } from '../base/programs.js';
 import { throwIfAborted } from '../base/waiting.js';
 import type { Store } from '../index.js';
 import { defaultStoreDir } from '../store/layout.js';
-import { simulator } from '../testing/index.js';
 import { exitCodeFor, exitCodeForSignal, reportFailure } from './failures.js';
 import { Output } from './output.js';
 
@@ -78,7 +78,9 @@ export function action<Args extends unknown[]>(
 
 function locate(options: GlobalOptions): Pick<Context, 'dir' | 'firecracker'> {
   if (options.dir === '') throw new TypeError('--dir must name a directory.');
-  const binary = options.simulator ? simulator : (options.firecracker ?? process.env.VMFORK_FIRECRACKER);
+  const binary = options.simulator
+    ? programPath('vmfork-simulator')
+    : (options.firecracker ?? process.env.VMFORK_FIRECRACKER);
   return {
     dir: resolve(options.dir ?? defaultStoreDir()),
     firecracker: binary?.includes('/') ? resolve(binary) : binary || undefined,

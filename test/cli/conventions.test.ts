@@ -104,8 +104,8 @@ test("the library's messages name flags, and leave the user's text alone", () =>
   expect(withFlagNames('network.allow[0] must be a range')).toBe('--allow must be a range');
 });
 
-test('every command has examples in its help', () => {
-  const commands = [buildProgram([])];
+test('every command has examples in its help', async () => {
+  const commands = [await buildProgram([])];
   for (const command of commands) commands.push(...command.commands);
   expect(commands.length).toBeGreaterThan(20);
   // The benchmark prints a help of its own.
