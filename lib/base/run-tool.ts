@@ -3,7 +3,6 @@ import { access, constants, stat } from 'node:fs/promises';
 import { delimiter, isAbsolute, join } from 'node:path';
 import { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
-import { currentDistribution, installCommands } from './distribution.js';
 import { hasCode, toVmforkError, unless, VmforkError } from './errors.js';
 import { optional, throwIfAborted, type WaitOptions } from './waiting.js';
 
@@ -42,6 +41,7 @@ export async function findOnPath(program: string): Promise<string | undefined> {
 export async function findTool({ program, debianPackage }: Tool): Promise<string> {
   const found = await findOnPath(program);
   if (found) return found;
+  const { currentDistribution, installCommands } = await import('./distribution.js');
   const how = installCommands(await currentDistribution(), [debianPackage]).join(' && ');
   const message = `${program} is not installed. Install it (${how || `Debian has it in ${debianPackage}`}).`;
   throw new VmforkError('TOOL_MISSING', message, { tool: program, debianPackage });

@@ -22,6 +22,8 @@ export interface Vmm {
   writeInput(bytes: Uint8Array): Promise<void>;
   /** Resolves once the process has gone and all that it held is freed. */
   kill(): Promise<void>;
+  /** Leaves it running. Only one that somebody else started has this. */
+  detach?(): Promise<void>;
 }
 
 /** Freeing a large guest's memory takes a while, however short the deadline of a request is. */

@@ -31,7 +31,7 @@ import {
   Store,
 } from '../store/index.js';
 import { Admission } from '../vm/admission.js';
-import { type AttachOptions, attach } from '../vm/attach.js';
+import type { AttachOptions } from '../vm/attach.js';
 import { type BootOptions, boot } from '../vm/boot.js';
 import { VmConsole } from '../vm/console.js';
 import {
@@ -41,14 +41,13 @@ import {
   maxChildren,
   type RestoreOptions,
 } from '../vm/options.js';
-import { runBriefly } from '../vm/restore/brief-run.js';
 import { startEach } from '../vm/restore/fan-out.js';
 import type { LaunchOptions } from '../vm/restore/memory-choice.js';
 import { Supervisor } from '../vm/supervisor.js';
 import { type ChildResult, type Fork, type HostEvents, Vm, type VmHome } from '../vm/vm.js';
 import { HostMemory } from './available-memory.js';
 import { Vms } from './registry.js';
-import { type HostStats, sharedBytesOf, usageOf } from './stats.js';
+import type { HostStats } from './stats.js';
 import { wake } from './wake.js';
 
 export interface HostOptions extends WaitOptions {
@@ -139,7 +138,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
     this.snapshots = store.snapshots;
     this.lineage = store.lineage;
     this.remote = store.remote;
-    if (this.remote) this.remote.runBriefly = (...args) => runBriefly(supervisor, ...args);
+    if (this.remote) {
+      this.remote.runBriefly = async (...args) =>
+        (await import('../vm/restore/brief-run.js')).runBriefly(supervisor, ...args);
+    }
     this.#supervisor = supervisor;
     this.#home = { supervisor, emit: (name, ...args) => this.#announce(name, args) };
     this.#poolSize = poolSize;
@@ -248,9 +250,10 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** Takes on a Firecracker that somebody else started, so that it can be forked by copy. */
   async attach(options: AttachOptions): Promise<Vm> {
     const identity = checkIdentity(options ?? {});
-    return this.#call(options, async (signal) =>
-      Vm.adopt(this.#home, await attach(this.#supervisor, options, signal), identity),
-    );
+    return this.#call(options, async (signal) => {
+      const { attach } = await import('../vm/attach.js');
+      return Vm.adopt(this.#home, await attach(this.#supervisor, options, signal), identity);
+    });
   }
 
   /** Resolves when that many Firecracker processes stand ready. The pool also fills by itself. */
@@ -269,14 +272,17 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** What the VMs, the pool, the drains and the store cost just now. */
   async stats(options: WaitOptions = {}): Promise<HostStats> {
     const { pool, drains, store, admission } = this.#supervisor;
-    return this.#call(checkOptions('options', options, ['signal']), async (signal) => ({
-      store: await store.size({ signal }),
-      vms: await usageOf(this.vms.list(), signal),
-      sharedBytes: sharedBytesOf(this.vms.list()),
-      pool: pool.stats(),
-      drains: drains.stats(),
-      availableBytes: admission.availableBytes(),
-    }));
+    return this.#call(checkOptions('options', options, ['signal']), async (signal) => {
+      const { sharedBytesOf, usageOf } = await import('./stats.js');
+      return {
+        store: await store.size({ signal }),
+        vms: await usageOf(this.vms.list(), signal),
+        sharedBytes: sharedBytesOf(this.vms.list()),
+        pool: pool.stats(),
+        drains: drains.stats(),
+        availableBytes: admission.availableBytes(),
+      };
+    });
   }
 
   /** Removes what dead processes left in the store, and compacts it. */

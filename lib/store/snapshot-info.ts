@@ -15,32 +15,31 @@ export async function describeState(
   name: string | undefined,
   signal: AbortSignal,
 ): Promise<SnapshotInfo> {
-  await using held = state.clone();
-  const kept = await catalog.describeSnapshot(held.id, name ?? null, signal);
+  const kept = await catalog.describeSnapshot(state.id, name ?? null, signal);
   if (kept) return kept;
 
-  await using layers = await layersOf(held.memory, signal);
+  await using layers = await layersOf(state.memory, signal);
   const sizes = new Map(layers.map(({ id, fileBytes }) => [layerFile(id), fileBytes]));
-  for (const disk of Object.values(held.disks)) {
+  for (const disk of Object.values(state.disks)) {
     await using stack = await layersOf(await disk.layers(signal), signal);
     for (const { id, fileBytes } of stack) sizes.set(layerFile(id), fileBytes);
   }
-  for (const { id, path, source } of Object.values(held.files))
+  for (const { id, path, source } of Object.values(state.files))
     sizes.set(diskFile(id), source?.size ?? allocatedBytes(await stat(path)));
   const stored = await catalog.storedBlobs([...sizes.keys()], signal);
   const sharedBytes = sum(Array.from(stored, (blob) => sizes.get(blob) ?? 0));
   await catalog.flushHistory(signal);
-  const [record] = (await catalog.getRecord(held.id, signal).catch(unless('NOT_FOUND'))) ?? [];
+  const [record] = (await catalog.getRecord(state.id, signal).catch(unless('NOT_FOUND'))) ?? [];
   return {
-    id: held.id,
+    id: state.id,
     name: null,
     parent: record?.parent ?? null,
     createdAt: record?.createdAt ?? null,
     keptAt: null,
     metadata: record?.metadata ?? {},
-    origin: { ...held.origin },
-    memoryBytes: held.memory.size,
-    ownBytes: sum(sizes.values()) - sharedBytes + held.vmstate.length,
+    origin: { ...state.origin },
+    memoryBytes: state.memory.size,
+    ownBytes: sum(sizes.values()) - sharedBytes + state.vmstate.length,
     sharedBytes,
     layers: layers.length,
   };

@@ -1,39 +1,44 @@
+import { EventEmitter } from 'node:events';
 import type { Writable } from 'node:stream';
 import { checkBoolean, checkOptions } from '../base/arguments.js';
-import { attemptAll } from '../base/diagnostics.js';
+import { attemptAll, reporting } from '../base/diagnostics.js';
 import { unless, VmforkError } from '../base/errors.js';
 import type { Scope } from '../base/scope.js';
 import { abortable, type WaitOptions } from '../base/waiting.js';
+import type { Blobs } from './blobs/blobs.js';
+import type { FlatFiles } from './blobs/flat-files.js';
 import type { Catalog } from './catalog/catalog.js';
 import { toAmendEntry } from './catalog/history.js';
 import type { SnapshotInfo } from './catalog/records.js';
-import { diffStates, type SnapshotDiff } from './diff.js';
+import type { SnapshotDiff } from './diff.js';
 import { noSuchSnapshot, type OpenStates } from './open-states.js';
+import type { Origin } from './origin.js';
 import { checkPushOptions, type Pushed, type PushOptions } from './remote/push-options.js';
 import type { Remote } from './remote/remote.js';
 import type { SavedState } from './saved-state.js';
 import { checkReference, Snapshot, type SnapshotOwner, type SnapshotReference } from './snapshot.js';
-import { describeState } from './snapshot-info.js';
 import type { StateWriter } from './state-writer.js';
-import { checkDestination, type Exported, type ExportOptions, writeExport } from './transfer/export.js';
-import type { Importer, ImportOptions } from './transfer/import.js';
+import type { Exported, ExportOptions } from './transfer/export.js';
+import type { ImportArchiveOptions, ImportOptions } from './transfer/import.js';
 import { checkName } from './values.js';
-import type { Verification, Verifier } from './verify.js';
+import type { Verification } from './verify.js';
 
 export interface GetSnapshotOptions extends WaitOptions {
   /** Does not look in the bucket. */
   local?: boolean;
 }
 
+// What no fork or restore needs is loaded by its first call, so that importing vmfork stays quick.
+
 /** The kept snapshots of a store. */
 export class Snapshots {
   readonly #scope: Scope;
   readonly #catalog: Catalog;
-  readonly #scratchDir: string;
+  readonly #blobs: Blobs;
   readonly #states: OpenStates;
   readonly #writer: StateWriter;
-  readonly #verifier: Verifier;
-  readonly #importer: Importer;
+  readonly #flatFiles: FlatFiles;
+  readonly #origin: Origin | undefined;
   readonly #remote: Remote | undefined;
   readonly #owner: SnapshotOwner;
 
@@ -41,26 +46,29 @@ export class Snapshots {
   constructor(
     scope: Scope,
     catalog: Catalog,
-    scratchDir: string,
+    blobs: Blobs,
     states: OpenStates,
     writer: StateWriter,
-    verifier: Verifier,
-    importer: Importer,
+    flatFiles: FlatFiles,
+    origin: Origin | undefined,
     remote: Remote | undefined,
   ) {
     this.#scope = scope;
     this.#catalog = catalog;
-    this.#scratchDir = scratchDir;
+    this.#blobs = blobs;
     this.#states = states;
     this.#writer = writer;
-    this.#verifier = verifier;
-    this.#importer = importer;
+    this.#flatFiles = flatFiles;
+    this.#origin = origin;
     this.#remote = remote;
     this.#owner = {
       scope,
       handles: new Set(),
       keep: (state, request, signal) => writer.keep(state, request, signal),
-      describe: (state, name, signal) => describeState(catalog, state, name, signal),
+      describe: async (state, name, signal) => {
+        await using held = state.clone();
+        return await (await import('./snapshot-info.js')).describeState(catalog, held, name, signal);
+      },
     };
   }
 
@@ -100,13 +108,18 @@ export class Snapshots {
     return this.#run(options, async (signal) => {
       await using first = await this.stateOf(a, signal);
       await using second = await this.stateOf(b, signal);
-      return await diffStates(first, second, this.#scratchDir, signal);
+      const { diffStates } = await import('./diff.js');
+      return await diffStates(first, second, this.#blobs.scratch.dir, signal);
     });
   }
 
   /** Reads every page of a kept snapshot, and names what is damaged. */
   verify(snapshot: SnapshotReference, options: WaitOptions = {}): Promise<Verification> {
-    return this.#run(options, (signal) => this.#verifier.verify(checkReference(snapshot), signal));
+    return this.#run(options, async (signal) => {
+      const reference = checkReference(snapshot);
+      const { Verifier } = await import('./verify.js');
+      return new Verifier(this.#catalog, this.#blobs, this.#flatFiles).verify(reference, signal);
+    });
   }
 
   /** Writes a directory that Firecracker loads without vmfork, or one gzip tar. Never overwrites. */
@@ -115,9 +128,12 @@ export class Snapshots {
     destination: string | Writable,
     options: ExportOptions = {},
   ): Promise<Exported> {
-    const target = checkDestination(destination, options);
+    checkOptions('options', options, ['format', 'signal']);
+    listenTo(destination, 'writing to the stream of an export');
     return this.#scope.run(options.signal, async (signal) => {
       await using state = await this.stateOf(snapshot, signal);
+      const { checkDestination, writeExport } = await import('./transfer/export.js');
+      const target = checkDestination(destination, options);
       const wanted = typeof snapshot === 'string' ? snapshot : (snapshot.name ?? null);
       const info = await this.#catalog.describeSnapshot(state.id, wanted, signal);
       const name = info && info.name !== state.id ? info.name : null;
@@ -170,7 +186,10 @@ export class Snapshots {
   import(options: ImportOptions): Promise<Snapshot> {
     const given = options?.signal instanceof AbortSignal ? options.signal : undefined;
     return this.#scope.run(given, async (signal) => {
-      const { request, details, ...imported } = await this.#importer.read(options, signal);
+      listenTo((options as ImportArchiveOptions | undefined)?.archive, 'reading the stream of an import');
+      const { Importer } = await import('./transfer/import.js');
+      const importer = new Importer(this.#catalog, this.#blobs, this.#origin);
+      const { request, details, ...imported } = await importer.read(options, signal);
       await using state = imported.state;
       const name = await this.#writer.keep(state, request, signal);
       this.#catalog.addHistory(toAmendEntry(state.id, { details }));
@@ -200,4 +219,9 @@ export class Snapshots {
   async #run<Result>(options: WaitOptions, work: (signal: AbortSignal) => Promise<Result>): Promise<Result> {
     return this.#scope.run(checkOptions('options', options, ['signal']).signal, work);
   }
+}
+
+/** A stream that fails before its transfer has begun must fail that transfer, and not the process. */
+function listenTo(stream: unknown, during: string): void {
+  if (stream instanceof EventEmitter) stream.on('error', reporting(during));
 }

@@ -26,9 +26,7 @@ import type { Snapshot, SnapshotReference } from './snapshot.js';
 import { Snapshots } from './snapshots.js';
 import { StateWriter } from './state-writer.js';
 import { type Claim, Suspensions } from './suspensions.js';
-import { Importer } from './transfer/import.js';
 import { checkName, type Json, sum } from './values.js';
-import { Verifier } from './verify.js';
 
 export interface StoreOptions {
   /** By default VMFORK_DIR, or else vmfork in the XDG data directory. */
@@ -105,18 +103,14 @@ export class Store implements AsyncDisposable {
     this.#compactor = new Compactor(catalog, blobs, this.#states);
     this.#writer = new StateWriter(catalog, blobs, this.#states, flatFiles, this.#compactor);
     this.#suspensions = new Suspensions(scope, catalog, scratch, this.#states, this.#writer);
-    const [verifier, importer] = [
-      new Verifier(catalog, blobs, flatFiles),
-      new Importer(catalog, blobs, origin),
-    ];
     this.snapshots = new Snapshots(
       scope,
       catalog,
-      scratch.dir,
+      blobs,
       this.#states,
       this.#writer,
-      verifier,
-      importer,
+      flatFiles,
+      origin,
       remote,
     );
     this.lineage = new Lineage(scope, catalog, scratch, this.#states);

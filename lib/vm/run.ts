@@ -5,7 +5,6 @@ import { native } from '../base/native.js';
 import { abortable, deferred, ended } from '../base/waiting.js';
 import type { Disks } from '../disks/index.js';
 import type { CaptureRequest, PauseResult } from '../firecracker/api.js';
-import { AttachedProcess } from '../firecracker/attached.js';
 import { spareAsParent } from '../firecracker/oom-killer.js';
 import { FirecrackerProcess } from '../firecracker/process.js';
 import { memoryLimitError } from '../firecracker/process-env.js';
@@ -116,7 +115,7 @@ export class Run implements RunFields {
 
   /** Whether its process is somebody else's. */
   get isAttached(): boolean {
-    return this.vmm instanceof AttachedProcess;
+    return this.vmm.detach !== undefined;
   }
 
   get intent(): Intent | undefined {
@@ -215,7 +214,7 @@ export class Run implements RunFields {
   async end(intent: Intent): Promise<VmExit> {
     this.#intent ??= intent;
     const { vmm } = this;
-    await (this.#intent === 'detached' && vmm instanceof AttachedProcess ? vmm.detach() : vmm.kill());
+    await (this.#intent === 'detached' && vmm.detach ? vmm.detach() : vmm.kill());
     return this.ended;
   }
 

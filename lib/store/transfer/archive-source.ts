@@ -2,7 +2,7 @@ import { createReadStream } from 'node:fs';
 import { Readable } from 'node:stream';
 import { ReadableStream } from 'node:stream/web';
 
-/** The bytes of an archive. It listens from the start, so that a stream that fails early cannot end the process. */
+/** The bytes of an archive. */
 export class ArchiveSource implements Disposable {
   readonly stream: Readable;
   /** What the stream itself has reported. Any other failure is a fault of the archive. */
@@ -12,6 +12,7 @@ export class ArchiveSource implements Disposable {
     this.stream = toReadable(archive).on('error', (error) => {
       this.error ??= error;
     });
+    this.error = this.stream.errored ?? undefined;
   }
 
   [Symbol.dispose](): void {

@@ -1,7 +1,6 @@
 import { resolve } from 'node:path';
 import type { Writable } from 'node:stream';
-import { checkChoice, checkOptions, checkText, wrongType } from '../../base/arguments.js';
-import { reporting } from '../../base/diagnostics.js';
+import { checkChoice, checkText, wrongType } from '../../base/arguments.js';
 import type { WaitOptions } from '../../base/waiting.js';
 import { writingIn } from '../file-system.js';
 import { checkLinkedDrives } from '../linked-drives.js';
@@ -21,7 +20,6 @@ export type Destination =
   { format: 'firecracker'; to: string } | { format: 'archive'; to: string | Writable };
 
 export function checkDestination(destination: string | Writable, options: ExportOptions): Destination {
-  checkOptions('options', options, ['format', 'signal']);
   const to = typeof destination === 'string' ? resolve(checkText('destination', destination)) : destination;
   const isPath = typeof to === 'string';
   if (!isPath && typeof to?.write !== 'function') throw wrongType('destination', 'a path or a Writable', to);
@@ -29,8 +27,6 @@ export function checkDestination(destination: string | Writable, options: Export
   const format = checkChoice('format', options.format ?? usual, ['firecracker', 'archive']);
   if (isPath) return { format, to };
   if (format === 'firecracker') throw wrongType('destination', "a path for Firecracker's files", to);
-  // A stream that fails before the writing starts must fail the export, and not the process.
-  to.on('error', reporting('writing to the stream of an export'));
   return { format, to };
 }
 
