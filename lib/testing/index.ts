@@ -7,6 +7,8 @@ export type {
   ProbeOptions,
   ProbeTarget,
   RangeOptions,
+  ReplayOptions,
+  ReplayResult,
   TouchOptions,
   TouchResult,
   WriteDiskOptions,
@@ -15,6 +17,7 @@ export type {
 } from './probe.js';
 export { Probe } from './probe.js';
 export type { ArenaRange, TouchPlan } from './ranges.js';
+export { encodeScript, type ScriptStep } from './script.js';
 export { checksumOf, fillPattern, touchPattern } from './twins.js';
 
 /** The path of an executable that stands in for Firecracker, and needs neither KVM nor privileges. */

@@ -15,6 +15,7 @@ import {
   type TouchPlan,
   touchKeys,
 } from './ranges.js';
+import { stepBytes } from './script.js';
 import { formatChecksum } from './twins.js';
 
 /** A VM that runs the probe guest. A `Vm` is one. */
@@ -54,6 +55,18 @@ export interface WriteDiskOptions extends DiskOptions {
 export interface WriterOptions extends RangeOptions {
   /** Also rewrite the first 64 KiB of this drive, in step with memory. */
   disk?: number;
+}
+
+/** The range holds the script. */
+export interface ReplayOptions extends RangeOptions {
+  /** The drive for its requests. The default is 0. */
+  disk?: number;
+}
+
+export interface ReplayResult {
+  ms: number;
+  /** Of the first 32-bit word of each page of the arena, as each touch found it, modulo 2 ** 32. */
+  sum: number;
 }
 
 export interface ProbeInfo {
@@ -153,6 +166,19 @@ export class Probe {
       signal,
     });
     return { ms: microseconds / 1000, pages };
+  }
+
+  /** Runs a script from `encodeScript`. Its disk requests move their bytes through the arena's first MiB. */
+  async replay(options: ReplayOptions): Promise<ReplayResult> {
+    const { disk = 0, signal } = checkOptions('options', options, [...rangeOptionKeys, 'disk']);
+    const [microseconds = 0, sum = 0] = await this.#channel.call({
+      name: 'replay',
+      letter: 'y',
+      numbers: [...encodeRange(checkRange(options, stepBytes)), checkDisk(disk)],
+      limits: [anyCount, anyWord],
+      signal,
+    });
+    return { ms: microseconds / 1000, sum };
   }
 
   /** Has every vCPU rewrite its slice of the range without rest, in a pattern that `verifyWriter` checks. */

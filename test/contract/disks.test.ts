@@ -1,7 +1,7 @@
-import { copyFileSync, readFileSync, rmSync } from 'node:fs';
+import { copyFileSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
-import { checksumOf, fillPattern } from 'vmfork/testing';
+import { checksumOf, encodeScript, fillPattern, touchPattern } from 'vmfork/testing';
 import { benches, titleOf } from './by-hand.js';
 import {
   balloon,
@@ -55,6 +55,48 @@ for (const bench of benches) {
       await probe.writeDisk({ ...range, seed: 2, disk: 1 });
       expect([checksumOfFile(root), checksumOfFile(data)]).toEqual([diskFilledWith(1), diskFilledWith(2)]);
       expect(await probe.checksumDisk({ disk: 1 })).toBe(diskFilledWith(2));
+    });
+
+    test('carry a script, whose replay touches pages and blocks in its order', async () => {
+      const script = encodeScript([
+        ['write', 600, 3],
+        ['read', 602, 2],
+        ['read', 5, 0],
+        ['disk-write', 512, 300],
+        ['disk-read', 256, 1],
+      ]);
+      const [disk, bytes] = [newDisk(), Buffer.alloc(4 * mib)];
+      script.copy(bytes, mib);
+      writeFileSync(disk, bytes);
+      const { probe } = await boot(binary, { devices: drive('data', disk) });
+      await probe.fill({ mib: 4, seed: 1 });
+      await probe.readDisk({ offsetMiB: 1, length: page });
+      const model = Buffer.alloc(4 * mib);
+      fillPattern(model, 0, 1);
+      const tile = Buffer.from(model.subarray(0, mib));
+      const wordsOf = (...pages) => pages.reduce((sum, each) => sum + model.readUInt32LE(each * page), 0);
+      const written = wordsOf(600, 601, 602);
+      touchPattern(model, 0, { offset: 600 * page, length: 3 * page, write: true });
+      for (const at of [0, mib]) bytes.copy(model, at, mib, mib + page);
+      tile.copy(bytes, 512 * page);
+      tile.copy(bytes, 768 * page, 0, 44 * page);
+
+      const { sum } = await probe.replay({ offsetMiB: 1, length: script.length });
+      expect(sum).toBe((written + wordsOf(602, 603)) % 2 ** 32);
+      expect(await probe.checksum({ mib: 4 })).toBe(checksumOf(model, 0));
+      expect(checksumOfFile(disk)).toBe(checksumOf(bytes, 0));
+    });
+
+    test.each([
+      ['write', /within the arena/],
+      ['disk-write', /more of the disk/],
+    ])('refuse a script whose %s lies outside', async (kind, message) => {
+      const disk = newDisk();
+      writeFileSync(disk, Buffer.concat([encodeScript([[kind, 2 ** 32 - 1, 2]])], mib));
+      const { probe } = await boot(binary, { devices: drive('data', disk) });
+      await probe.readDisk({ length: page });
+      await expect(probe.replay({ length: 8 })).rejects.toThrow(message);
+      await probe.ping();
     });
 
     test('dirty the pages that they read into', async () => {

@@ -17,6 +17,16 @@ enum class Refusal : uint8_t {
   DiskFailed
 };
 
+// lib/testing/script.ts writes these.
+struct ScriptStep {
+  enum Kind : uint8_t { Read, Write, DiskRead, DiskWrite };
+  static constexpr uint64_t kBytes = 8;
+
+  uint64_t page;
+  uint32_t count;
+  Kind kind;
+};
+
 uint64_t smaller(uint64_t first, uint64_t second) {
   return first < second ? first : second;
 }
@@ -48,6 +58,8 @@ class Step {
         return inRange(4, &Step::read);
       case 't':
         return inRange(kPageBytes, &Step::touch);
+      case 'y':
+        return inRange(ScriptStep::kBytes, &Step::replay);
       case 'd':
         return inRange(kPageBytes, &Step::discard);
       case 'w':
@@ -109,15 +121,42 @@ class Step {
       return reply({elapsedMicroseconds(), progress_.done});
     auto index = static_cast<uint32_t>(progress_.done++);
     if (argument(4) != 0) index = shuffled(index, count, static_cast<uint32_t>(argument(4) - 1));
-    const uint64_t offset = offset_ + index * stride * kPageBytes;
-    if (argument(2) != 0) {
-      // One instruction, so that the page takes a write fault and no read fault before it.
-      __atomic_fetch_add(machine_.writable(offset), kGolden, __ATOMIC_RELAXED);
-    } else {
-      [[maybe_unused]] const uint32_t word =
-          *static_cast<const volatile uint32_t*>(machine_.readable(offset));
-    }
+    touchPage(offset_ + index * stride * kPageBytes, argument(2) != 0);
     return Activity::Busy;
+  }
+
+  // Gives the page's first word as it was.
+  uint32_t touchPage(uint64_t offset, bool writes) {
+    // One instruction, so that the page takes a write fault and no read fault before it.
+    if (writes) return __atomic_fetch_add(machine_.writable(offset), kGolden, __ATOMIC_RELAXED);
+    return *static_cast<const volatile uint32_t*>(machine_.readable(offset));
+  }
+
+  // The range holds the script. After it: the disk.
+  Activity replay() {
+    if (progress_.done == length_) return reply({elapsedMicroseconds(), progress_.checksum.sum});
+    const uint32_t* words = machine_.readable(cursor());
+    const ScriptStep step{words[0], words[1] >> 2, static_cast<ScriptStep::Kind>(words[1] & 3)};
+    if (progress_.part >= step.count) {
+      progress_.done += ScriptStep::kBytes;
+      progress_.part = 0;
+      return Activity::Busy;
+    }
+    const uint64_t offset = (step.page + progress_.part) * kPageBytes;
+    if (step.kind >= ScriptStep::DiskRead) return replayRequest(step, offset);
+    if (offset >= machine_.arenaBytes()) return refuse(Refusal::OutsideArena);
+    progress_.checksum.sum += touchPage(offset, step.kind == ScriptStep::Write);
+    ++progress_.part;
+    return Activity::Busy;
+  }
+
+  Activity replayRequest(const ScriptStep& step, uint64_t offset) {
+    const uint64_t bytes = smaller((step.count - progress_.part) * kPageBytes, kTileBytes);
+    if (machine_.arenaBytes() < kTileBytes) return refuse(Refusal::OutsideArena);
+    if (offset + bytes > diskBytes(argument(2))) return refuse(Refusal::OutsideDisk, diskBytes(argument(2)));
+    progress_.part += bytes / kPageBytes;
+    return transferTile(step.kind == ScriptStep::DiskRead ? Transfer::FromDisk : Transfer::ToDisk, offset,
+                        bytes);
   }
 
   Activity discard() {
@@ -161,8 +200,13 @@ class Step {
     if (length_ - progress_.done < kTileBytes) return reply({});
     const uint64_t offset = cursor();
     progress_.done += kTileBytes;
-    return machine_.writeTile(static_cast<uint32_t>(argument(2)), offset) ? Activity::Busy
-                                                                          : refuse(Refusal::DiskFailed);
+    return transferTile(Transfer::ToDisk, offset, kTileBytes);
+  }
+
+  Activity transferTile(Transfer transfer, uint64_t offset, uint64_t bytes) {
+    const auto disk = static_cast<uint32_t>(argument(2));
+    const bool wasMoved = machine_.transferTile(transfer, disk, offset, static_cast<uint32_t>(bytes));
+    return wasMoved ? Activity::Busy : refuse(Refusal::DiskFailed);
   }
 
   bool transferPage(Transfer transfer, uint32_t* page) {

@@ -10,6 +10,7 @@ namespace vmfork::probe {
 struct Progress {
   bool active;
   uint64_t done;  // in the command's own unit
+  uint32_t part;  // the pages that are done of a script's step
   uint64_t startedAt;
   Checksum checksum;
 };

@@ -41,11 +41,12 @@ class Machine {
   virtual uint64_t diskBytes(uint32_t disk) = 0;
   // The disk must be present. `offset` is on the disk.
   virtual bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) = 0;
-  // Writes the first kTileBytes of the arena to a disk. A real device takes them in one request.
-  virtual bool writeTile(uint32_t disk, uint64_t offset) {
-    for (uint64_t done = 0; done < kTileBytes; done += kPageBytes) {
-      if (!transferPage(Transfer::ToDisk, disk, offset + done, const_cast<uint32_t*>(readable(done))))
-        return false;
+  // Moves up to kTileBytes at the start of the arena. A real device takes them in one request.
+  virtual bool transferTile(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t bytes) {
+    for (uint64_t done = 0; done < bytes; done += kPageBytes) {
+      uint32_t* page =
+          transfer == Transfer::FromDisk ? writable(done) : const_cast<uint32_t*>(readable(done));
+      if (!transferPage(transfer, disk, offset + done, page)) return false;
     }
     return true;
   }

@@ -22,6 +22,8 @@ constexpr uint64_t kTrampolineAddress = 0x10000;
 
 // These match the gates in entry.S.
 constexpr uint8_t kFirstPicVector = 0x20;
+constexpr uint32_t kUartLine = 4;
+constexpr uint32_t kLastLine = 7;
 constexpr uint32_t kWakeVector = 0x28;
 constexpr uint32_t kSpuriousVector = 0x2F;
 
@@ -36,6 +38,7 @@ struct alignas(32) KvmClock {
 
 [[gnu::section(".directories")]] alignas(4096) uint64_t directories[kMappedGiB][512];
 volatile KvmClock kvmClock;
+uint8_t closedLines = 0xFF;
 
 void writeApic(uint64_t offset, uint32_t value) {
   *physical<volatile uint32_t>(kApic + offset) = value;
@@ -62,10 +65,16 @@ void enableUartInterrupt() {
   writeApic(kApicLine0, kDeliverFromPic);
   writePort(0x20, 0x11);  // initialise the PIC
   writePort(0x21, kFirstPicVector);
-  writePort(0x21, 0x04);   // its slave is on line 2
-  writePort(0x21, 0x03);   // it ends interrupts by itself
-  writePort(0x21, 0xEF);   // only line 4, the UART's, is open
+  writePort(0x21, 0x04);  // its slave is on line 2
+  writePort(0x21, 0x03);  // it ends interrupts by itself
+  openInterruptLine(kUartLine);
   writePort(0x3F9, 0x01);  // the UART interrupts on input
+}
+
+bool openInterruptLine(uint32_t line) {
+  if (line < kUartLine || line > kLastLine) return false;
+  if ((closedLines >> line & 1) != 0) writePort(0x21, closedLines &= ~(1U << line));
+  return true;
 }
 
 void startOtherCpus() {

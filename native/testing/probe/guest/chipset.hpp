@@ -11,6 +11,8 @@ MemoryLayout mapMemory(MemoryLayout layout);
 
 void enableLocalApic();
 void enableUartInterrupt();
+// Lets a device's interrupts end a halt. Only the first three devices have a line that can.
+bool openInterruptLine(uint32_t line);
 void startOtherCpus();
 void interruptOtherCpus();
 void resetMachine();

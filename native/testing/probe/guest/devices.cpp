@@ -18,7 +18,7 @@ void Balloon::inflate(uint64_t address, uint64_t bytes) {
   for (uint32_t index = 0; index < count; ++index) {
     pageNumbers_[index] = static_cast<uint32_t>(address / kPageBytes) + index;
   }
-  device_.request({{pageNumbers_, count * 4, false}});
+  device_.request({{pageNumbers_, count * 4, false}}, Wait::Poll);
 }
 
 bool Disk::attach(const char* commandLine, uint32_t nth) {
@@ -29,11 +29,12 @@ uint64_t Disk::bytes() const {
   return (uint64_t{device_.readConfig(4)} << 32 | device_.readConfig(0)) * kSectorBytes;
 }
 
-bool Disk::transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes) {
+bool Disk::transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes, Wait wait) {
   const bool reads = direction == Transfer::FromDisk;
   const volatile uint64_t typeAndSector[2] = {reads ? 0U : 1U, offset / kSectorBytes};
   volatile uint8_t status = 1;
-  device_.request({{typeAndSector, sizeof typeAndSector, false}, {words, bytes, reads}, {&status, 1, true}});
+  device_.request({{typeAndSector, sizeof typeAndSector, false}, {words, bytes, reads}, {&status, 1, true}},
+                  wait);
   return status == 0;
 }
 

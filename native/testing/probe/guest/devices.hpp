@@ -21,7 +21,7 @@ class Disk {
  public:
   bool attach(const char* commandLine, uint32_t nth);
   uint64_t bytes() const;
-  bool transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes);
+  bool transfer(Transfer direction, uint64_t offset, uint32_t* words, uint32_t bytes, Wait wait);
 
  private:
   VirtioDevice device_;

@@ -131,6 +131,7 @@ privileged haltUnlessWoken
 
 onUartInterrupt:
   movb $1, uartSignalled
+onDeviceInterrupt:
   lock incl wakeCount
 onSpuriousInterrupt:
   iretq
@@ -195,7 +196,9 @@ gdtEnd:
 idt:
   gate 0x06, onInvalidOpcode
   gate 0x24, onUartInterrupt
-  gate 0x27, onSpuriousInterrupt
+  gate 0x25, onDeviceInterrupt
+  gate 0x26, onDeviceInterrupt
+  gate 0x27, onDeviceInterrupt
   gate 0x28, onWakeInterrupt
   gate 0x2f, onSpuriousInterrupt
 idtEnd:

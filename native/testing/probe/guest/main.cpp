@@ -59,11 +59,11 @@ class VirtualMachine final : public Machine {
   }
 
   bool transferPage(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t* page) override {
-    return disks_[disk].transfer(transfer, offset, page, kPageBytes);
+    return disks_[disk].transfer(transfer, offset, page, kPageBytes, Wait::Poll);
   }
 
-  bool writeTile(uint32_t disk, uint64_t offset) override {
-    return disks_[disk].transfer(Transfer::ToDisk, offset, writable(0), kTileBytes);
+  bool transferTile(Transfer transfer, uint32_t disk, uint64_t offset, uint32_t bytes) override {
+    return disks_[disk].transfer(transfer, offset, writable(0), bytes, Wait::Halt);
   }
 
  private:

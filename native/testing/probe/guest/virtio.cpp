@@ -1,5 +1,6 @@
 #include "testing/probe/guest/virtio.hpp"
 
+#include "testing/probe/guest/chipset.hpp"
 #include "testing/probe/guest/entry.hpp"
 
 namespace vmfork::probe {
@@ -47,8 +48,12 @@ bool VirtioDevice::attach(const char* commandLine, uint32_t type, uint32_t nth) 
   do {
     base_ = nextDeviceAddress(commandLine);
   } while (base_ != 0 && (reg(kDeviceId) != type || nth-- > 0));
-  if (base_ != 0) start();
-  return base_ != 0;
+  if (base_ == 0) return false;
+  for (++commandLine; *commandLine >= '0' && *commandLine <= '9'; ++commandLine) {
+    line_ = line_ * 10 + (*commandLine - '0');
+  }
+  start();
+  return true;
 }
 
 void VirtioDevice::start() {
@@ -71,7 +76,8 @@ void VirtioDevice::start() {
   reg(kStatus) = kDriverReady;
 }
 
-void VirtioDevice::request(std::initializer_list<Buffer> buffers) {
+void VirtioDevice::request(std::initializer_list<Buffer> buffers, Wait wait) {
+  const bool halts = wait == Wait::Halt && openInterruptLine(line_);
   uint16_t next = 0;
   for (const Buffer& buffer : buffers) {
     auto& descriptor = queue_.descriptors[next++];
@@ -81,7 +87,10 @@ void VirtioDevice::request(std::initializer_list<Buffer> buffers) {
   }
   const uint16_t submitted = __atomic_add_fetch(&queue_.available.index, 1, __ATOMIC_SEQ_CST);
   reg(kQueueNotify) = 0;
-  while (__atomic_load_n(&queue_.used.index, __ATOMIC_ACQUIRE) != submitted) __builtin_ia32_pause();
+  for (uint32_t seen = wakeCount; __atomic_load_n(&queue_.used.index, __ATOMIC_ACQUIRE) != submitted;
+       seen = wakeCount) {
+    halts ? haltUnlessWoken(seen) : __builtin_ia32_pause();
+  }
 }
 
 uint32_t VirtioDevice::readConfig(uint64_t offset) const {

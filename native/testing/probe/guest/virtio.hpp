@@ -5,7 +5,10 @@
 
 namespace vmfork::probe {
 
-// Just enough of a virtio-mmio driver for one request at a time on the first queue. It polls.
+// Polling is quicker. Halting leaves the CPU to other VMs, as Linux does.
+enum class Wait : uint8_t { Poll, Halt };
+
+// Just enough of a virtio-mmio driver for one request at a time on the first queue.
 class VirtioDevice {
  public:
   struct Buffer {
@@ -17,7 +20,7 @@ class VirtioDevice {
   // Starts the n-th device of that type on the kernel command line, and tells whether there is one.
   bool attach(const char* commandLine, uint32_t type, uint32_t nth);
   // Returns once the device has dealt with the buffers, of which there may be four.
-  void request(std::initializer_list<Buffer> buffers);
+  void request(std::initializer_list<Buffer> buffers, Wait wait);
   uint32_t readConfig(uint64_t offset) const;
 
  private:
@@ -44,6 +47,7 @@ class VirtioDevice {
   volatile uint32_t& reg(uint64_t offset) const;
 
   uint64_t base_ = 0;
+  uint32_t line_ = 0;
   Queue queue_{};
   Queue spare_{};  // shared by the queues that are never used
 };

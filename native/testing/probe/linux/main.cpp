@@ -1,6 +1,6 @@
 // The probe as a program inside a Linux guest, so that benchmarks can run on any image.
 //
-//   vmfork-probe-linux TERMINAL ARENA_MIB
+//   vmfork-probe-linux TERMINAL ARENA_MIB [DISK]
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -12,6 +12,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "testing/probe/loop.hpp"
 
@@ -22,8 +23,12 @@ volatile std::sig_atomic_t inputSignalled = 1;
 
 class LinuxProcess final : public Machine {
  public:
-  LinuxProcess(int terminal, char* arena, uint64_t bytes)
-      : terminal_(terminal), arena_(arena), bytes_(bytes) {}
+  LinuxProcess(int terminal, int disk, char* arena, uint64_t bytes)
+      : terminal_(terminal),
+        disk_(disk),
+        diskBytes_(std::max<off_t>(::lseek(disk, 0, SEEK_END), 0)),
+        arena_(arena),
+        bytes_(bytes) {}
 
   uint64_t arenaBytes() const override { return bytes_; }
   uint32_t cpuCount() const override { return 1; }
@@ -57,14 +62,30 @@ class LinuxProcess final : public Machine {
   bool hasBalloon() override { return false; }
   void discard(uint64_t /*offset*/, uint64_t /*bytes*/) override {}
   void reboot() override { ::_exit(0); }
-  uint64_t diskBytes(uint32_t /*disk*/) override { return 0; }
-  bool transferPage(Transfer /*transfer*/, uint32_t /*disk*/, uint64_t /*offset*/,
-                    uint32_t* /*page*/) override {
-    return false;
+  uint64_t diskBytes(uint32_t disk) override { return disk == 0 ? diskBytes_ : 0; }
+
+  bool transferPage(Transfer transfer, uint32_t /*disk*/, uint64_t offset, uint32_t* page) override {
+    alignas(kPageBytes) static char aligned[kPageBytes];
+    if (transfer == Transfer::ToDisk) std::memcpy(aligned, page, kPageBytes);
+    if (!move(transfer, offset, aligned, kPageBytes)) return false;
+    if (transfer == Transfer::FromDisk) std::memcpy(page, aligned, kPageBytes);
+    return true;
+  }
+
+  bool transferTile(Transfer transfer, uint32_t /*disk*/, uint64_t offset, uint32_t bytes) override {
+    return move(transfer, offset, arena_, bytes);
   }
 
  private:
+  bool move(Transfer transfer, uint64_t offset, char* buffer, ssize_t bytes) const {
+    const auto at = static_cast<off_t>(offset);
+    return bytes == (transfer == Transfer::ToDisk ? ::pwrite(disk_, buffer, bytes, at)
+                                                  : ::pread(disk_, buffer, bytes, at));
+  }
+
   int terminal_;
+  int disk_;
+  uint64_t diskBytes_;
   char* arena_;
   uint64_t bytes_;
 };
@@ -84,16 +105,18 @@ bool prepare(int terminal) {
 
 int main(int argc, char** argv) {
   using namespace vmfork::probe;
-  if (argc != 3) return 2;
+  if (argc != 3 && argc != 4) return 2;
   const uint64_t bytes = std::strtoull(argv[2], nullptr, 10) << 20;
   const int terminal = ::open(argv[1], O_RDWR | O_NOCTTY);
+  // Direct, or the guest's page cache would take the requests.
+  const int disk = argc == 4 ? ::open(argv[3], O_RDWR | O_DIRECT) : -1;
   void* arena =
       ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (terminal < 0 || arena == MAP_FAILED || !prepare(terminal)) {
+  if (terminal < 0 || (argc == 4 && disk < 0) || arena == MAP_FAILED || !prepare(terminal)) {
     std::perror("vmfork-probe-linux");
     return 1;
   }
-  LinuxProcess machine(terminal, static_cast<char*>(arena), bytes);
+  LinuxProcess machine(terminal, disk, static_cast<char*>(arena), bytes);
   static State state{};
   announce(state);
   for (;;) {
