@@ -31,12 +31,12 @@ export async function simulatedGuests() {
   return guests;
 }
 
-/** Keeps a snapshot named "image" that passes for a sandbox's. */
-export async function storeImage(dir, firecracker) {
+/** Keeps a snapshot that passes for a sandbox's. */
+export async function storeImage(dir, firecracker, name = 'image') {
   await using host = await Host.open({ dir, firecracker, pool: 0 });
   const labels = toLabels({ envs: {}, settings: {}, positions: [] });
   const vm = await host.boot({ ...probeGuest, memoryMiB: 16, vsock: true, labels });
-  await (await vm.snapshot({ name: 'image' })).close();
+  await (await vm.snapshot({ name })).close();
 }
 
 export async function simulatedSandbox(options = {}) {
