@@ -65,7 +65,7 @@ export class CommandReader implements Dependent {
     const { op, fields, timeoutMs, signal, requestTimeoutMs } = opening;
     const reader = session.newNumber();
     try {
-      const reply = await session.request(op, { ...fields, reader, timeoutMs }, { signal, requestTimeoutMs });
+      const reply = await session.request(op, { reader, timeoutMs, ...fields }, { signal, requestTimeoutMs });
       return new CommandReader(session, opening, reader, reply);
     } catch (error) {
       const mayHaveRun = hasCode(error, 'ABORTED', 'TIMEOUT', 'GUEST_PROTOCOL');
@@ -95,7 +95,7 @@ export class CommandReader implements Dependent {
     signal?.addEventListener('abort', this.#abort);
     this.session.adopt(this);
     if (signal?.aborted) this.#abort();
-    Promise.all([this.#pump(0, stdout), this.#pump(1, stderr)])
+    Promise.all(this.session.inOneWrite(() => [this.#pump(0, stdout), this.#pump(1, stderr)] as const))
       .then(([last]) => this.#finish(last))
       .catch((error: Error) => this.fail(error));
     return this.#outcome.promise;

@@ -57,7 +57,7 @@ export function starting<Options extends LaunchOptions>(
   const common = following(options, ['cwd', 'user', 'envs', ...others]);
   const cwd = optionalText('cwd', options.cwd);
   const user = optionalText('user', options.user);
-  return { ...common, op: 'start', fields: { ...fields, cwd, user, envs: checkEnvs(options.envs) } };
+  return { op: 'start', fields: { cwd, user, envs: checkEnvs(options.envs), ...fields }, ...common };
 }
 
 export function attaching<Options extends FollowOptions>(
@@ -73,7 +73,7 @@ function following<Options extends FollowOptions>(
   others: readonly (keyof Options & string)[],
 ): RequestOptions & { timeoutMs: number } {
   const request = checkRequestOptions(options, [...others, 'timeoutMs']);
-  return { ...request, timeoutMs: checkDuration('timeoutMs', options.timeoutMs ?? 0) };
+  return { timeoutMs: checkDuration('timeoutMs', options.timeoutMs ?? 0), ...request };
 }
 
 export async function killCommand(session: Session, pid: number, options: KillOptions): Promise<boolean> {

@@ -17,11 +17,14 @@ const prefixBytes = 8;
 export const noBytes: Buffer = Buffer.alloc(0);
 
 export function encodeFrame(fields: object, body: Uint8Array = noBytes): Buffer {
-  const header = Buffer.from(JSON.stringify(fields));
-  const prefix = Buffer.alloc(prefixBytes);
-  prefix.writeUInt32BE(header.length, 0);
-  prefix.writeUInt32BE(body.length, 4);
-  return Buffer.concat([prefix, header, body]);
+  const header = JSON.stringify(fields);
+  const headerBytes = Buffer.byteLength(header);
+  const frame = Buffer.allocUnsafe(prefixBytes + headerBytes + body.length);
+  frame.writeUInt32BE(headerBytes, 0);
+  frame.writeUInt32BE(body.length, 4);
+  frame.write(header, prefixBytes);
+  frame.set(body, prefixBytes + headerBytes);
+  return frame;
 }
 
 /** Cuts a byte stream into frames. It never holds more than one. */

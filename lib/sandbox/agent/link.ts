@@ -28,9 +28,19 @@ export class Link {
     return this.#socket !== undefined && !this.#closing.signal.aborted;
   }
 
-  send(id: number, fields: object, body?: Uint8Array): void {
-    this.#unanswered.add(id);
-    this.#socket?.write(encodeFrame({ ...fields, id }, body));
+  send(header: { id: number; [field: string]: unknown }, body?: Uint8Array): void {
+    this.#unanswered.add(header.id);
+    this.#socket?.write(encodeFrame(header, body));
+  }
+
+  inOneWrite<Result>(sendAll: () => Result): Result {
+    const socket = this.#socket;
+    socket?.cork();
+    try {
+      return sendAll();
+    } finally {
+      socket?.uncork();
+    }
   }
 
   /** Nothing is sent or reported afterwards, but the guest still has the connection. */

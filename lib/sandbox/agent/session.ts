@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { report } from '../../base/diagnostics.js';
 import { VmforkError } from '../../base/errors.js';
-import { abortError, type Deferred, deferred, optional, throwIfAborted } from '../../base/waiting.js';
+import { abortError, optional, throwIfAborted } from '../../base/waiting.js';
 import { baseCapabilities, baseGreeting, capabilitiesIn, missingCapability } from './capabilities.js';
 import type { Dial } from './dial.js';
 import { guestError } from './guest-error.js';
@@ -24,12 +24,14 @@ export interface Dependent {
   position?(): StreamPositions[number];
 }
 
-interface Request extends SendOptions, Deferred<Reply> {
+interface Request {
   id: number;
   op: string;
   fields: object;
+  body: Uint8Array | undefined;
   timeoutMs: number;
-  timer?: NodeJS.Timeout;
+  timer: NodeJS.Timeout | undefined;
+  settle(outcome: Reply | Error): void;
 }
 
 const helloId = 0;
@@ -93,23 +95,35 @@ export class Session {
       await this.request('ping', {}, { signal, requestTimeoutMs: timeoutMs });
       return this.request(op, fields, options);
     }
-    const request: Request = {
-      ...options,
-      ...deferred<Reply>(),
-      id: this.newNumber(),
-      op,
-      fields,
-      timeoutMs,
-    };
-    this.#pending.set(request.id, request);
-    this.#startTimer(request);
-    if (request.bulk) this.#queuedBulk.add(request);
-    else this.#send(request);
-    this.#proceed();
+    return new Promise((resolve, reject) => {
+      const abort = (): void => this.#settle(request, abortError(signal as AbortSignal));
+      const settle = (outcome: Reply | Error): void => {
+        signal?.removeEventListener('abort', abort);
+        if (outcome instanceof Error) reject(outcome);
+        else resolve(outcome);
+      };
+      const { body, bulk } = options;
+      const request: Request = {
+        id: this.newNumber(),
+        op,
+        fields,
+        body,
+        timeoutMs,
+        timer: undefined,
+        settle,
+      };
+      signal?.addEventListener('abort', abort);
+      this.#pending.set(request.id, request);
+      this.#startTimer(request);
+      if (bulk) this.#queuedBulk.add(request);
+      else this.#send(request);
+      this.#proceed();
+    });
+  }
 
-    const abort = (): void => this.#settle(request, abortError(signal as AbortSignal));
-    signal?.addEventListener('abort', abort);
-    return request.promise.finally(() => signal?.removeEventListener('abort', abort));
+  /** The requests that `sendAll` makes wake the guest only once. */
+  inOneWrite<Result>(sendAll: () => Result): Result {
+    return this.#link ? this.#link.inOneWrite(sendAll) : sendAll();
   }
 
   /** For cleaning up, which has no caller. The end of the session does the same work. */
@@ -168,7 +182,8 @@ export class Session {
 
   #send({ id, op, fields, body }: Request): void {
     if (!this.#link?.isOpen) return;
-    this.#link.send(id, { ...fields, op, done: this.#done.splice(0) }, body);
+    // An object that begins with a spread and then grows gets a hidden class of its own, each time.
+    this.#link.send({ id, op, done: this.#done.splice(0), ...fields }, body);
   }
 
   #settle(request: Request, outcome: Reply | Error): void {
@@ -186,8 +201,7 @@ export class Session {
     clearTimeout(request.timer);
     this.#activeBulk.delete(request);
     if (!this.#queuedBulk.delete(request) && this.#link?.isOpen) this.#done.push(request.id);
-    if (outcome instanceof Error) request.reject(outcome);
-    else request.resolve(outcome);
+    request.settle(outcome);
   }
 
   /** Brings the connection, the heartbeat and the transfers into line with what is pending. */
@@ -223,7 +237,8 @@ export class Session {
   /** The requests follow without waiting, so a new connection costs no round trip. */
   #greet(): void {
     const requests = [...this.#pending.values()].filter((request) => !this.#queuedBulk.has(request));
-    this.#link?.send(helloId, {
+    this.#link?.send({
+      id: helloId,
       ...baseGreeting,
       session: this.#name,
       resume: this.#greeted,
