@@ -1,8 +1,7 @@
 import { Agent, type ClientRequest, type IncomingMessage, request } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { text } from 'node:stream/consumers';
-import { pipeline } from 'node:stream/promises';
+import { finished, pipeline } from 'node:stream/promises';
 import { VmforkError } from '../base/errors.js';
 import { connectUnix } from '../base/unix-socket.js';
 import { abortError, optional, throwIfAborted, type WaitOptions } from '../base/waiting.js';
@@ -67,14 +66,12 @@ export class DaemonClient implements Disposable {
     args: ArgsOf<Name>,
     options: CallOptions = {},
   ): Promise<ResultOf<Name>> {
-    return JSON.parse(await text(guarded(await this.#send(routes[name], args, options), options)));
+    return JSON.parse(await textOf(await this.#send(routes[name], args, options), options));
   }
 
   /** For a call that was added with `ApiServer.addCall`. */
   async post(path: string, args: object, options: CallOptions = {}): Promise<unknown> {
-    return JSON.parse(
-      await text(guarded(await this.#send({ method: 'POST', path }, args, options), options)),
-    );
+    return JSON.parse(await textOf(await this.#send({ method: 'POST', path }, args, options), options));
   }
 
   /** Resolves once the stream has begun. Read it to its end, leave its loop, or abort it. */
@@ -83,9 +80,7 @@ export class DaemonClient implements Disposable {
     args: ArgsOf<Name>,
     options: CallOptions = {},
   ): Promise<AsyncGenerator<ResultOf<Name>, void>> {
-    return parseEvents(
-      guarded<string>((await this.#send(routes[name], args, options)).setEncoding('utf8'), options),
-    );
+    return parseEvents(await this.#send(routes[name], args, options), options);
   }
 
   /** As `events`. A failure midway cuts the stream short, and gives CLOSED. */
@@ -114,7 +109,7 @@ export class DaemonClient implements Disposable {
     throwIfAborted(signal);
     const { path, body } = encode(route, args);
     const type = body ? 'application/json' : route.takes && 'application/octet-stream';
-    const headers = { ...this.#headers, ...options.headers, ...(type && { 'content-type': type }) };
+    const headers = Object.assign({}, this.#headers, options.headers, type && { 'content-type': type });
     const outgoing = request({ agent: this.agent, method: route.method, path, headers });
     const abort = (): void => void outgoing.destroy();
     signal?.addEventListener('abort', abort);
@@ -137,7 +132,7 @@ export class DaemonClient implements Disposable {
     // A refusal can come before the end of the input, which nobody will then read.
     if (!outgoing.writableEnded) reply.once('end', abort);
     if ((reply.statusCode as number) < 400) return reply;
-    throw fromFailure(JSON.parse(await text(guarded(reply, options))));
+    throw fromFailure(JSON.parse(await textOf(reply, options)));
   }
 }
 
@@ -170,10 +165,7 @@ function replyTo(outgoing: ClientRequest): Promise<IncomingMessage> {
   });
 }
 
-async function* guarded<Chunk = Buffer>(
-  reply: IncomingMessage,
-  options: WaitOptions,
-): AsyncGenerator<Chunk, void> {
+async function* guarded(reply: IncomingMessage, options: WaitOptions): AsyncGenerator<Buffer, void> {
   try {
     yield* reply;
   } catch (cause) {
@@ -181,16 +173,33 @@ async function* guarded<Chunk = Buffer>(
   }
 }
 
-async function* parseEvents<Event>(chunks: AsyncIterable<string>): AsyncGenerator<Event, void> {
+async function textOf(reply: IncomingMessage, options: WaitOptions): Promise<string> {
+  let text = '';
+  reply.setEncoding('utf8').on('data', (chunk) => {
+    text += chunk;
+  });
+  await finished(reply).catch((cause) => Promise.reject(lost(cause, options)));
+  return text;
+}
+
+async function* parseEvents<Event>(
+  reply: IncomingMessage,
+  options: WaitOptions,
+): AsyncGenerator<Event, void> {
   let rest = '';
-  for await (const chunk of chunks) {
-    const lines = (rest + chunk).split('\n');
-    rest = lines.pop() as string;
-    for (const line of lines) {
-      const event = JSON.parse(line) as Event | Failure;
-      if (Object.hasOwn(event as object, 'error')) throw fromFailure(event as Failure);
-      yield event as Event;
+  try {
+    for await (const chunk of reply.setEncoding('utf8')) {
+      const lines = (rest + chunk).split('\n');
+      rest = lines.pop() as string;
+      for (const line of lines) {
+        const event = JSON.parse(line) as Event | Failure;
+        if (Object.hasOwn(event as object, 'error')) throw fromFailure(event as Failure);
+        yield event as Event;
+      }
     }
+  } catch (error) {
+    const isDaemons = error instanceof VmforkError || error instanceof TypeError;
+    throw isDaemons ? error : lost(error, options);
   }
 }
 

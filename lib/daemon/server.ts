@@ -151,7 +151,9 @@ export class ApiServer {
     client.once('close', abort);
     this.#open.set(stop, request.headers[headers.request]);
     const call: Call = {
-      ...{ manager: this.#manager, signal, openRequests: this.#open.size },
+      manager: this.#manager,
+      signal,
+      openRequests: this.#open.size,
       binary: binary && JSON.parse(decodeURIComponent(String(binary))),
       input: () => abortableChunks(request, signal),
     };

@@ -108,9 +108,14 @@ export class Commands {
 
   /** Starts a command with byte streams for stdin, stdout and stderr. */
   async spawn(cmd: CommandLine, options: SpawnOptions = {}): Promise<CommandProcess> {
+    return new CommandProcess(await this.startReader(cmd, options));
+  }
+
+  /** @internal As `spawn`, for a caller with sinks of its own. */
+  startReader(cmd: CommandLine, options: SpawnOptions): Promise<CommandReader> {
     const opening = starting(options, ['stdin'], commandFields(cmd));
-    opening.fields = { ...opening.fields, stdin: checkBoolean('stdin', options.stdin ?? true) };
-    return new CommandProcess(await CommandReader.open(this.#client.session, opening));
+    opening.fields = { stdin: checkBoolean('stdin', options.stdin ?? true), ...opening.fields };
+    return CommandReader.open(this.#client.session, opening);
   }
 
   /**
@@ -124,7 +129,12 @@ export class Commands {
 
   /** Like `connect`, but with the byte streams of `spawn`. */
   async attach(pid: number, options: FollowOptions = {}): Promise<CommandProcess> {
-    return new CommandProcess(await CommandReader.open(this.#client.session, attaching(pid, options, [])));
+    return new CommandProcess(await this.attachReader(pid, options));
+  }
+
+  /** @internal As `attach`, for a caller with sinks of its own. */
+  attachReader(pid: number, options: FollowOptions): Promise<CommandReader> {
+    return CommandReader.open(this.#client.session, attaching(pid, options, []));
   }
 
   /** The running commands and terminals, inherited ones included, oldest first. */

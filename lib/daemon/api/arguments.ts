@@ -27,7 +27,7 @@ export function readArguments<Name extends OperationName>(
   if (typeof given !== 'object' || given === null || Array.isArray(given)) {
     throw new TypeError('The body must be a JSON object, with the content type application/json.');
   }
-  const { data, error } = schema.safeParse({ ...given, ...Object.fromEntries(typed(params)) });
+  const { data, error } = schema.safeParse(Object.fromEntries([...Object.entries(given), ...typed(params)]));
   if (!error) return data as ArgsOf<Name>;
   const [{ path, message }] = error.issues as [z.core.$ZodIssue];
   throw new TypeError(

@@ -1,16 +1,8 @@
-import type { Readable } from 'node:stream';
 import { unless } from '../../base/errors.js';
-import { abortable, deferred } from '../../base/waiting.js';
-import {
-  type CommandExit,
-  CommandExitError,
-  type CommandProcess,
-  type CommandResult,
-} from '../../sandbox/index.js';
-import type { ResultOf } from '../api/schemas.js';
-import type { Operations, Outlet } from './call.js';
-
-type Events = Outlet<ResultOf<'startCommand'>>;
+import { deferred } from '../../base/waiting.js';
+import { type CommandExit, CommandExitError, type CommandResult } from '../../sandbox/index.js';
+import type { Operations } from './call.js';
+import { relay } from './relay.js';
 
 export const commands: Operations<
   'run' | 'listCommands' | 'startCommand' | 'followCommand' | 'sendInput' | 'signalCommand' | 'resizeTerminal'
@@ -32,11 +24,12 @@ export const commands: Operations<
     const box = await manager.sandbox(vm, signal);
     if (!terminal) {
       if (cmd === undefined) throw new TypeError('Give cmd, or terminal for a shell.');
-      const command = await box.commands.spawn(cmd, { ...launch, stdin });
-      await relay(command, events, signal).finally(() =>
-        killOnDisconnect ? command.close() : command.disconnect(),
+      return relay(
+        await box.commands.startReader(cmd, { stdin, ...launch }),
+        events,
+        signal,
+        killOnDisconnect,
       );
-      return;
     }
     const announced = deferred();
     const onData = (bytes: Uint8Array): Promise<void> =>
@@ -57,8 +50,8 @@ export const commands: Operations<
   },
 
   async followCommand({ manager, signal }, { vm, pid }, events) {
-    await using command = await (await manager.sandbox(vm, signal)).commands.attach(pid, { signal });
-    await relay(command, events, signal);
+    const { commands } = await manager.sandbox(vm, signal);
+    await relay(await commands.attachReader(pid, { signal }), events, signal);
   },
 
   async sendInput({ manager, signal, input }, { vm, pid, close }) {
@@ -79,24 +72,6 @@ export const commands: Operations<
     return {};
   },
 };
-
-async function relay(command: CommandProcess, events: Events, signal: AbortSignal): Promise<void> {
-  const pass = async (
-    source: Readable,
-    toEvent: (text: string) => ResultOf<'startCommand'>,
-  ): Promise<void> => {
-    // A stream that is destroyed would discard the rest, which a later reader is to get.
-    for await (const chunk of source.iterator({ destroyOnReturn: false }))
-      await events.send(toEvent(toBase64(chunk)));
-  };
-  await events.send({ pid: command.pid, skippedBytes: command.skippedBytes });
-  const passing = [
-    pass(command.stdout, (stdout) => ({ stdout })),
-    pass(command.stderr, (stderr) => ({ stderr })),
-  ];
-  await abortable(Promise.all(passing), signal);
-  await events.send({ exit: await command.wait({ signal }) });
-}
 
 function toBase64({ buffer, byteOffset, length }: Uint8Array): string {
   return Buffer.from(buffer, byteOffset, length).toString('base64');
