@@ -5,11 +5,11 @@ import { type Exchange, splitUrl } from '../http.js';
 import { isPaused, MissingSandbox } from '../sandboxes.js';
 import type { Services } from '../services.js';
 import { download } from './download.js';
-import { filesystem } from './filesystem.js';
+import { filesystem, filesystemStreams } from './filesystem.js';
 import { Filesystem } from './generated/filesystem_pb.js';
 import { Process } from './generated/process_pb.js';
 import { type Guest, userIn } from './guest.js';
-import { processes } from './processes.js';
+import { processes, processStreams } from './processes.js';
 import { Rpcs } from './rpcs.js';
 import { Signatures } from './signatures.js';
 import { upload } from './upload.js';
@@ -28,7 +28,8 @@ export class Envd {
     this.#services = services;
     this.#signatures = new Signatures(services);
     this.#watchers = new Watchers(services.streams);
-    this.#rpcs = new Rpcs(services, (router) =>
+    const streams = [...processStreams(services), ...filesystemStreams(services)];
+    this.#rpcs = new Rpcs(services, streams, (router) =>
       router.service(Process, processes(services)).service(Filesystem, filesystem(services, this.#watchers)),
     );
   }

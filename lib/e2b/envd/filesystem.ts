@@ -10,13 +10,13 @@ import type { Services } from '../services.js';
 import {
   type EntrySchema,
   EventType,
-  type Filesystem,
+  Filesystem,
   FileType,
   type ReportSchema,
   type Watch,
 } from './generated/filesystem_pb.js';
 import { fileArgs, type Guest, guestOf, required, resolvePath } from './guest.js';
-import { withKeepalive } from './keepalive.js';
+import { type ServerStream, serverStream } from './server-streams.js';
 import type { Change, Watchers } from './watchers.js';
 
 type Entry = MessageInitShape<typeof EntrySchema>;
@@ -27,15 +27,26 @@ const maxDepth = 2048;
 const [earliestMs, latestMs] = [Date.parse('0001-01-02'), Date.parse('9999-12-31')];
 const ping: Report = { kind: { case: 'keepalive', value: {} } };
 
-export function filesystem({ daemon }: Services, watchers: Watchers): ServiceImpl<typeof Filesystem> {
+export function filesystemStreams({ daemon }: Services): ServerStream[] {
+  const watchDir = serverStream(Filesystem.method.watchDir, {
+    ping,
+    async run(watch, { guest, signal, send }) {
+      const changes = await openWatch(daemon, guest, watch, signal);
+      await send({ kind: { case: 'start', value: {} } });
+      for await (const value of changes) await send({ kind: { case: 'filesystem', value } });
+      return undefined;
+    },
+  });
+  return [watchDir];
+}
+
+export function filesystem(
+  { daemon }: Services,
+  watchers: Watchers,
+): Omit<ServiceImpl<typeof Filesystem>, 'watchDir'> {
   const stat = async ({ path }: { path: string }, call: HandlerContext): Promise<{ entry: Entry }> => ({
     entry: toEntry(await daemon.call('fileInfo', fileArgs(guestOf(call), path), { signal: call.signal })),
   });
-  async function* report(watch: Watch, call: HandlerContext): AsyncGenerator<Report, void> {
-    const changes = await openWatch(daemon, guestOf(call), watch, call.signal);
-    yield { kind: { case: 'start', value: {} } };
-    for await (const value of changes) yield { kind: { case: 'filesystem', value } };
-  }
 
   return {
     stat,
@@ -64,8 +75,6 @@ export function filesystem({ daemon }: Services, watchers: Watchers): ServiceImp
       });
       return { entries: entries.map(toEntry) };
     },
-
-    watchDir: (watch, call) => withKeepalive(report(watch, call), ping, call),
 
     async createWatcher(watch, call) {
       const guest = guestOf(call);

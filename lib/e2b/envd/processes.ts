@@ -9,7 +9,7 @@ import type { Services } from '../services.js';
 import {
   type Bytes,
   type Launch,
-  type Process,
+  Process,
   type Report_EndedSchema,
   type ReportSchema,
   type Selector,
@@ -17,7 +17,7 @@ import {
   type Terminal,
 } from './generated/process_pb.js';
 import { guestOf, resolvePath } from './guest.js';
-import { withKeepalive } from './keepalive.js';
+import { type ServerStream, type StreamCall, serverStream } from './server-streams.js';
 
 type Report = MessageInitShape<typeof ReportSchema>;
 type Event = ResultOf<'startCommand'>;
@@ -30,14 +30,22 @@ const ping: Report = { event: { kind: { case: 'keepalive', value: {} } } };
 const deathTimeoutMs = 5000;
 const signalWords: Readonly<Record<string, string>> = { SIGKILL: 'killed', SIGTERM: 'terminated' };
 
-export function processes({ daemon }: Services): ServiceImpl<typeof Process> {
+export function processStreams({ daemon }: Services): ServerStream[] {
+  return [
+    serverStream(Process.method.start, { ping, run: (launch, call) => start(daemon, launch, call) }),
+    serverStream(Process.method.connect, { ping, run: ({ process }, call) => follow(daemon, process, call) }),
+  ];
+}
+
+export function processes({ daemon }: Services): Omit<ServiceImpl<typeof Process>, 'start' | 'connect'> {
   const target = async (
     selector: Selector | undefined,
     call: HandlerContext,
-  ): Promise<{ vm: string; pid: number }> => ({
-    vm: guestOf(call).id,
-    pid: selector?.by.case === 'pid' ? selector.by.value : (await find(daemon, selector, call)).pid,
-  });
+  ): Promise<{ vm: string; pid: number }> => {
+    const vm = guestOf(call).id;
+    if (selector?.by.case === 'pid') return { vm, pid: selector.by.value };
+    return { vm, pid: (await find(daemon, vm, selector, call.signal)).pid };
+  };
   const feed = (
     to: { vm: string; pid: number },
     bytes: Bytes | undefined,
@@ -46,10 +54,6 @@ export function processes({ daemon }: Services): ServiceImpl<typeof Process> {
     daemon.call('sendInput', to, { signal, input: bytes?.stream.value ? [bytes.stream.value] : [] });
 
   return {
-    start: (launch, call) => withKeepalive(start(daemon, launch, call), ping, call),
-
-    connect: ({ process }, call) => withKeepalive(follow(daemon, process, call), ping, call),
-
     async list(_nothing, call) {
       const commands = await daemon.call('listCommands', { vm: guestOf(call).id }, { signal: call.signal });
       return {
@@ -101,50 +105,70 @@ export function processes({ daemon }: Services): ServiceImpl<typeof Process> {
   };
 }
 
-async function* start(
+async function start(
   daemon: DaemonClient,
   launch: Launch,
-  call: HandlerContext,
-): AsyncGenerator<Report, void> {
-  const guest = guestOf(call);
+  call: StreamCall<Report>,
+): Promise<Report | undefined> {
+  const { guest, timeoutMs, signal } = call;
   const { process: program, pty, tag, stdin = true } = launch;
   if (!program?.cmd) throw new ApiError(400, 'The field process.cmd is missing. Name a program.');
-  const own = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: guest.id, E2B_TEMPLATE_ID: guest.notes.templateID };
-  const timeoutMs = call.timeoutMs();
   const args = {
-    ...{ vm: guest.id, cmd: [program.cmd, ...program.args], user: guest.user },
+    vm: guest.id,
+    cmd: [program.cmd, ...program.args],
+    user: guest.user,
     cwd: resolvePath(guest, program.cwd ?? ''),
-    envs: { ...own, ...program.envs, ...(tag && { [tagVariable]: tag }) },
+    envs: {
+      E2B_SANDBOX: 'true',
+      E2B_SANDBOX_ID: guest.id,
+      E2B_TEMPLATE_ID: guest.notes.templateID,
+      ...program.envs,
+      ...(tag && { [tagVariable]: tag }),
+    },
     // The guest keeps this time, so it holds after the client has gone.
     timeoutMs: timeoutMs === undefined ? undefined : Math.max(Math.ceil(timeoutMs), 1),
     ...(pty ? { terminal: sizeOf(pty) } : { stdin }),
   };
-  const events = await daemon.events('startCommand', args, { signal: call.signal }).catch((error) => {
+  const events = await daemon.events('startCommand', args, { signal }).catch((error) => {
     // A missing directory or program. The SDKs would read not_found as a missing sandbox.
     throw hasCode(error, 'FILE_NOT_FOUND') ? new ApiError(400, error.message) : error;
   });
-  for await (const event of events) yield toReport(event, pty !== undefined);
+  return relay(events, pty !== undefined, call);
 }
 
-async function* follow(
+async function follow(
   daemon: DaemonClient,
   selector: Selector | undefined,
-  call: HandlerContext,
-): AsyncGenerator<Report, void> {
-  const { pid, pty } = await find(daemon, selector, call);
-  const events = await daemon.events('followCommand', { vm: guestOf(call).id, pid }, { signal: call.signal });
-  for await (const event of events) yield toReport(event, pty);
+  call: StreamCall<Report>,
+): Promise<Report | undefined> {
+  const { guest, signal } = call;
+  const { pid, pty } = await find(daemon, guest.id, selector, signal);
+  return relay(await daemon.events('followCommand', { vm: guest.id, pid }, { signal }), pty, call);
+}
+
+/** Gives the report of the exit, which is the last. Leaving the loop there would cost the connection. */
+async function relay(
+  events: AsyncIterable<Event>,
+  isTerminal: boolean,
+  { send }: StreamCall<Report>,
+): Promise<Report | undefined> {
+  let last: Report | undefined;
+  for await (const event of events) {
+    if ('exit' in event) last = toReport(event, isTerminal);
+    else await send(toReport(event, isTerminal));
+  }
+  return last;
 }
 
 async function find(
   daemon: DaemonClient,
+  vm: string,
   selector: Selector | undefined,
-  call: HandlerContext,
+  signal: AbortSignal,
 ): Promise<Command> {
   const by = selector?.by;
   if (!by?.case) throw new ApiError(400, 'The field process is missing. Give a pid or a tag.');
-  const args = { vm: guestOf(call).id, includeFinished: true };
-  const found = (await daemon.call('listCommands', args, { signal: call.signal })).findLast(
+  const found = (await daemon.call('listCommands', { vm, includeFinished: true }, { signal })).findLast(
     ({ pid, envs }) => (by.case === 'pid' ? pid : envs[tagVariable]) === by.value,
   );
   if (!found) throw noSuchProcess();

@@ -15,14 +15,9 @@ import { bodyOf, type Exchange, write } from '../http.js';
 import { MissingSandbox } from '../sandboxes.js';
 import type { Services } from '../services.js';
 import { type Guest, guestKey } from './guest.js';
+import { type ServerStream, serveStream, timeoutIn } from './server-streams.js';
 
-const passedHeaders = [
-  'content-type',
-  'content-encoding',
-  'connect-content-encoding',
-  'keepalive-ping-interval',
-];
-const maxTimerMs = 2 ** 31 - 1;
+const passedHeaders = ['content-type', 'content-encoding', 'connect-content-encoding'];
 
 const codes: Readonly<Record<number, Code>> = {
   400: Code.InvalidArgument,
@@ -41,9 +36,11 @@ const codes: Readonly<Record<number, Code>> = {
 export class Rpcs {
   readonly #services: Services;
   readonly #handlers: Map<string, UniversalHandler>;
+  readonly #streams: Map<unknown, ServerStream>;
 
-  constructor(services: Services, register: (router: ConnectRouter) => void) {
+  constructor(services: Services, streams: ServerStream[], register: (router: ConnectRouter) => void) {
     this.#services = services;
+    this.#streams = new Map(streams.map((stream) => [stream.method, stream]));
     const router = createConnectRouter({
       ...{ grpc: false, grpcWeb: false, readMaxBytes: services.limits.bodyBytes },
       interceptors: [this.#translating],
@@ -60,8 +57,21 @@ export class Rpcs {
     const { request, response, signal } = exchange;
     const handler = this.#handlers.get(path) as UniversalHandler;
     if (handler.method.methodKind !== 'unary') this.#services.streams.hold(signal);
+    const stream = this.#streams.get(handler.method);
+    if (stream) {
+      const translate = (error: unknown, hasBegun: boolean): ConnectError =>
+        this.#translate(guest.id, error, hasBegun);
+      return serveStream(
+        stream,
+        { guest, maxMessageBytes: this.#services.limits.bodyBytes, translate },
+        exchange,
+      );
+    }
     const reply = await handler({
-      ...{ httpVersion: request.httpVersion, method: 'POST', url: `http://envd${path}`, signal },
+      httpVersion: request.httpVersion,
+      method: 'POST',
+      url: `http://envd${path}`,
+      signal,
       header: headersOf(request.headers),
       body: bodyOf(exchange, this.#services.limits.uploadBytes),
       contextValues: createContextValues().set(guestKey, guest),
@@ -72,32 +82,21 @@ export class Rpcs {
     response.end();
   }
 
-  readonly #translating: Interceptor = (next) => async (call) => {
-    const { id } = call.contextValues.get(guestKey) as Guest;
-    let hasBegun = false;
-    const fail = (error: unknown): never => {
+  readonly #translating: Interceptor = (next) => (call) =>
+    next(call).catch((error) => {
       if (call.signal.aborted && call.signal.reason instanceof ConnectError) throw call.signal.reason;
-      const failure = this.#toConnectError(guestFailure(id, error));
-      if (!hasBegun || !failure.rawMessage.includes(new MissingSandbox(id).message)) throw failure;
-      // Without the words "was not found", the SDKs ask /health, and say that it ended during the call.
-      throw new ConnectError(
-        `The sandbox ${id} ended or was paused before this stream did.`,
-        Code.Unavailable,
-      );
-    };
-    async function* guarded<Message>(messages: AsyncIterable<Message>): AsyncGenerator<Message, void> {
-      try {
-        for await (const message of messages) {
-          hasBegun = true;
-          yield message;
-        }
-      } catch (error) {
-        fail(error);
-      }
-    }
-    const reply = await next(call).catch(fail);
-    return reply.stream ? { ...reply, message: guarded(reply.message) } : reply;
-  };
+      throw this.#translate((call.contextValues.get(guestKey) as Guest).id, error, false);
+    });
+
+  #translate(id: string, error: unknown, hasBegun: boolean): ConnectError {
+    const failure = this.#toConnectError(guestFailure(id, error));
+    if (!hasBegun || !failure.rawMessage.includes(new MissingSandbox(id).message)) return failure;
+    // Without the words "was not found", the SDKs ask /health, and say that it ended during the call.
+    return new ConnectError(
+      `The sandbox ${id} ended or was paused before this stream did.`,
+      Code.Unavailable,
+    );
+  }
 
   #toConnectError(error: unknown): ConnectError {
     if (error instanceof ConnectError) return error;
@@ -111,10 +110,7 @@ export class Rpcs {
 function headersOf(given: IncomingHttpHeaders): Headers {
   const headers = new Headers();
   for (const name of passedHeaders) if (given[name]) headers.set(name, String(given[name]));
-  // As in E2B, 0 means no limit. So does one that would overflow a timer.
-  const timeout = given['connect-timeout-ms'];
-  if (timeout && Number(timeout) !== 0 && !(Number(timeout) > maxTimerMs)) {
-    headers.set('connect-timeout-ms', String(timeout));
-  }
+  const timeout = timeoutIn(given);
+  if (timeout) headers.set('connect-timeout-ms', timeout);
   return headers;
 }
