@@ -4,4 +4,3 @@ export { copiedDisk, type Disk, diskInPlace, linkedDisk, sharedDisk } from './di
 export { Disks } from './disks.js';
 export { checkDriveId, type DriveSpec, fileNameOf } from './drive.js';
 export { checkDiskMode, type DiskMode, DiskProvider } from './provider.js';
-export { DiskServer } from './server.js';

@@ -15,15 +15,21 @@ import {
 import { ClonedDrive } from './cloned.js';
 import { type Disk, diskInPlace, newDiskPath, sharedDisk, type Writable } from './disk.js';
 import type { DriveSpec } from './drive.js';
-import { MappedImage } from './mapped.js';
-import { ServedDrive } from './served.js';
-import { DiskServer, type ServerSettings } from './server.js';
+import type { DiskServer, ServerSettings } from './server.js';
 
 /** A `served` drive is captured in constant time. A `cloned` one is reflinked or copied inside the pause. */
 export type DiskMode = 'served' | 'cloned';
 
+let loading: Promise<typeof import('./serving.js')> | undefined;
+
 export function checkDiskMode(mode: unknown): DiskMode | 'auto' {
   return checkChoice('disks', mode, ['auto', 'served', 'cloned']);
+}
+
+/** A program whose VMs have no served drive does not load their code. */
+function serving(): Promise<typeof import('./serving.js')> {
+  loading ??= import('./serving.js');
+  return loading;
 }
 
 /** Makes the writable drives of one host's VMs, and owns its disk server. */
@@ -43,7 +49,7 @@ export class DiskProvider {
   /** A private disk that starts with the image's bytes. */
   async fromImage(drive: DriveSpec, image: DiskImage, signal: AbortSignal): Promise<Disk> {
     const server = await this.#serverFor(drive, signal);
-    if (server) return diskOf(drive, await ServedDrive.open(server, image, signal));
+    if (server) return diskOf(drive, await (await serving()).ServedDrive.open(server, image, signal));
     const { path } = await image.file(this.scratchDir, signal);
     return this.#clonedFrom(drive, path, signal, image.nearestLayers);
   }
@@ -56,6 +62,7 @@ export class DiskProvider {
       await file.fetch(signal);
       return sharedDisk(drive, file);
     }
+    const { MappedImage, ServedDrive } = await serving();
     const standIn =
       drive.kind === 'pmem'
         ? (await MappedImage.of(image, server, signal)).use()
@@ -81,7 +88,7 @@ export class DiskProvider {
     const own = await diskInPlace(drive, path);
     try {
       const writable = server
-        ? await ServedDrive.mirror(server, path, size, signal)
+        ? await (await serving()).ServedDrive.mirror(server, path, size, signal)
         : new ClonedDrive(path, this.scratchDir);
       return { ...own, writable, free: () => writable.close().finally(own.free) };
     } catch (error) {
@@ -111,7 +118,7 @@ export class DiskProvider {
 
   async #start(): Promise<DiskServer | undefined> {
     try {
-      return await DiskServer.start(this.#settings);
+      return await (await serving()).DiskServer.start(this.#settings);
     } catch (error) {
       if (this.#mode === 'auto' && hasCode(error, 'FUSE_UNAVAILABLE')) return undefined;
       this.#starting = undefined;

@@ -48,7 +48,6 @@ import { type ChildResult, type Fork, type HostEvents, Vm, type VmHome } from '.
 import { HostMemory } from './available-memory.js';
 import { Vms } from './registry.js';
 import type { HostStats } from './stats.js';
-import { wake } from './wake.js';
 
 export interface HostOptions extends WaitOptions {
   /** The store. Default: VMFORK_DIR, or else `vmfork` in the XDG data directory. */
@@ -234,6 +233,7 @@ export class Host extends EventEmitter<HostEvents> implements AsyncDisposable {
   /** Goes on with a suspended VM, by id or name. If this host suspended it, the result is the same object. */
   async wake(idOrName: string, options: LaunchOptions = {}): Promise<Vm> {
     return this.#call(checkLaunchOptions(options), async (signal) => {
+      const { wake } = await import('./wake.js');
       const claim = await this.#supervisor.store.claimSuspended(idOrName, { signal });
       const run = await wake(this.#supervisor, claim, { ...options, signal }).finally(() => claim.close());
       const { name } = claim.info as { name: string | null };

@@ -5,7 +5,7 @@ import { defaultRequestTimeoutMs } from '../../base/api-connection.js';
 import { hasCode, unless } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import { findOnPath } from '../../base/run-tool.js';
-import { DiskServer } from '../../disks/index.js';
+import { DiskServer } from '../../disks/serving.js';
 import { isAtLeast } from '../../firecracker/binary.js';
 import type { Host } from '../host.js';
 import { asRoot, install, type Machine, Problem, readSetting } from './machine.js';
