@@ -57,7 +57,9 @@ export async function proxyToDaemon(services: Services, exchange: Exchange): Pro
   const hasBody = method !== 'GET' && method !== 'DELETE';
   const body = hasBody ? bodyOf(exchange, route.takes ? limits.uploadBytes : limits.bodyBytes) : undefined;
   const headers = hasBody ? pick(request.headers, 'content-type', 'content-length') : {};
-  const outgoing = send({ agent: daemon.agent, method, path: request.url, headers, signal });
+  const outgoing = send({ agent: daemon.agent, method, path: request.url, headers });
+  // A request that is done has given up its connection, and ignores this.
+  signal.addEventListener('abort', () => outgoing.destroy());
   // After the reply has begun, its own stream tells of a failure.
   outgoing.on('error', () => body?.destroy());
   if (body) body.on('error', (error) => outgoing.destroy(error)).pipe(outgoing);
@@ -68,6 +70,8 @@ export async function proxyToDaemon(services: Services, exchange: Exchange): Pro
     reply.statusCode as number,
     pick(reply.headers, 'content-type', 'content-length', 'retry-after'),
   );
+  // Most replies have arrived whole, and then take one write.
+  if (reply.complete) return void response.end(reply.read() ?? undefined);
   // A watch has begun once its headers arrive.
   if (route.gives === 'events') response.flushHeaders();
   for await (const chunk of reply) await write(exchange, chunk);
