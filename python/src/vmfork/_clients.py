@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 # A command holds a connection while it runs, so a cap would leave `kill` waiting behind the commands.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+# The server keeps an idle connection for 620 s. After httpx's own 5 s, a call would first reconnect.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=300)
 
 
 def _http_options(endpoint: Endpoint, request_timeout: float | None) -> dict[str, Any]:
