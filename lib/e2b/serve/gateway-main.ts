@@ -3,6 +3,7 @@ import type { Server, Socket } from 'node:net';
 import { flattenError } from '../../base/errors.js';
 import { type Gateway, startGateway } from '../gateway.js';
 import type { GatewaySettings } from '../settings.js';
+import { keepHeapFlat } from './heap.js';
 import { openLog } from './log.js';
 import type { FromGateway, ToGateway } from './messages.js';
 
@@ -20,6 +21,7 @@ async function start(settings: GatewaySettings, listener: Server): Promise<void>
     process.exit(1);
   });
   gateway = await startGateway(settings, listener);
+  keepHeapFlat();
   answer({});
 }
 

@@ -13,6 +13,7 @@ import type { Fleet } from '../../fleet/fleet.js';
 import type { FleetSettings } from '../../fleet/settings.js';
 import type { GatewaySettings } from '../settings.js';
 import { GatewayProcess } from './gateway-process.js';
+import { keepHeapFlat } from './heap.js';
 import { openLog } from './log.js';
 import { storedApiKey, storedSecret } from './secrets.js';
 
@@ -54,6 +55,7 @@ export async function serve(options: ServeOptions): Promise<boolean> {
     const address = listener.address() as AddressInfo;
     await using gateway = new GatewayProcess(settings, listener, log);
     await abortable(gateway.started, signal);
+    keepHeapFlat();
     const url = urlOf(address, options);
     if (!settings.tls && !/^(::ffff:)?127\.|^::1$/.test(address.address)) {
       log.warn(
