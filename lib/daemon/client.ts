@@ -31,7 +31,9 @@ class SocketAgent extends Agent {
   readonly #connect: Connect;
 
   constructor(connect: Connect) {
-    super({ keepAlive: true, maxFreeSockets: 64 });
+    // Node would work out a name for TLS, with a pattern that takes milliseconds to compile.
+    const options = { keepAlive: true, maxFreeSockets: 64, servername: '' };
+    super(options);
     this.#connect = connect;
   }
 
