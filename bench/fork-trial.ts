@@ -1,64 +1,55 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { mib, type Pattern, pageBytes, verifyPattern } from './guest.js';
+import type { Probe } from 'vmfork/testing';
+import { type Pattern, verifyPattern } from './guest.js';
 import type { Lab } from './lab.js';
 import { type MethodName, methods } from './methods/index.js';
 import type { Subject } from './methods/method.js';
 import type { Row } from './results.js';
-import { type Effort, type Figures, repeat, single, summariseEach } from './sampling.js';
-import { memoryOf, stolenMs } from './system.js';
+import { type Effort, type Figures, repeat, summariseEach } from './sampling.js';
+import { stolenMs } from './system.js';
+import type { TraceName } from './trace.js';
+import { StateModel, stateOffsetMiB, verifyDisk, Workload, writerRange } from './workload.js';
 
-/** A point on the experiment's axes. */
-export interface Scenario {
+/** A method, and the guest that it forks. */
+export interface Contender {
+  method: MethodName;
   dirtyMiB: number;
   /** Default: 1. */
   children?: number;
+  /** How much of a disk the parent has just written. By default it has none. */
+  diskMiB?: number;
   /** Default: a quarter more than the dirty memory spans, and at least 128. */
   guestMiB?: number;
+  /** What each child replays after its reply, in this order. It needs a disk. */
+  replays?: readonly TraceName[];
+  /** The parent keeps writing to 4 MiB. So does each child, until its first command stops that. */
+  busy?: boolean;
   /** Dirties every fourth page, and so all 64 KiB blocks of four times the memory. */
   scattered?: boolean;
-  /** By default the parent keeps writing to 4 MiB. */
-  idle?: boolean;
-  /** Measures the parent's second fork, after its dirty memory was rewritten, and not its first. */
+  /** After its first fork, the parent rewrites its dirty memory and forks again. */
   repeated?: boolean;
-  /** Forks a second after the writes, not at once. */
-  later?: boolean;
-  /** Starts no Firecracker beforehand. */
-  emptyPool?: boolean;
-  /** Sends the children their commands only when the call has returned, and not as each is loaded. */
-  awaited?: boolean;
 }
 
 export type ForkFigure =
   | 'pauseMs'
   | 'stallMs'
-  | 'firstReplyMs'
-  | 'lastReplyMs'
+  | 'repeatedStallMs'
+  | 'replyMs'
+  | 'firstCommandMs'
+  | 'pytestMs'
+  | 'heapMs'
   | 'drainedMs'
-  | 'workingSetMs'
-  | 'rewriteUsPerPage'
-  | 'hostMiB'
-  | 'writtenMiB'
   | 'stolenMs';
 
-type Sample = Record<ForkFigure, number>;
+type Sample = Partial<Record<ForkFigure, number>>;
 
 export interface ForkRow extends Row {
-  figures: Figures<ForkFigure>;
+  figures: Figures;
 }
 
-const writerMiB = 4;
-const workingSetMiB = 16;
-const rewriteMiB = 16;
-/** A hypervisor that takes this much has stopped the whole host, which says nothing about any method. */
-const maxStolenMs = 20;
-const maxRetakes = 2;
+const figureOf = { 'first-command': 'firstCommandMs', pytest: 'pytestMs', heap: 'heapMs' } as const;
 /** A host that is itself a VM hands freed memory back about 2 s later, and may be throttled while it does. */
 const restMsPerGiB = 1500;
-
-/** A method at a point on the axes. */
-export interface Contender extends Scenario {
-  method: MethodName;
-}
 
 /** The contenders take turns, one sample each, so that a host whose speed drifts treats them alike. */
 export async function measureForks<Key extends string>(
@@ -70,21 +61,16 @@ export async function measureForks<Key extends string>(
     key,
     contender,
     labels: labelsOf(contender),
-    samples: [] as Sample[],
-    retaken: 0,
+    samples: [] as Record<string, number>[],
   }));
   await repeat(effort, async (index) => {
-    for (const tally of tallies) {
-      lab.progress(Object.values(tally.labels).join(' '));
-      const { figures, retakes } = await takeUndisturbed(lab, tally.contender, index + 2);
-      tally.samples.push(figures);
-      tally.retaken += retakes;
+    for (const { contender, labels, samples } of tallies) {
+      lab.progress(Object.values(labels).join(' '));
+      samples.push(await takeSample(lab, contender, index + 2));
+      if (contender.dirtyMiB >= 1024) await sleep((restMsPerGiB * contender.dirtyMiB) / 1024);
     }
   });
-  const rows = tallies.map(({ key, labels, samples, retaken }) => [
-    key,
-    { labels, figures: { ...summariseEach(samples), retaken: single(retaken) } },
-  ]);
+  const rows = tallies.map(({ key, labels, samples }) => [key, { labels, figures: summariseEach(samples) }]);
   return Object.fromEntries(rows);
 }
 
@@ -92,94 +78,78 @@ export async function measureFork(lab: Lab, contender: Contender, effort: Effort
   return (await measureForks(lab, { contender }, effort)).contender;
 }
 
-function spanMiBOf({ dirtyMiB, scattered }: Scenario): number {
+/** The best median among these rows. */
+export function least(figure: ForkFigure, ...rows: ForkRow[]): number {
+  return Math.min(...rows.map(({ figures }) => figures[figure]?.p50 ?? Number.NaN));
+}
+
+function spanMiBOf({ dirtyMiB, scattered }: Contender): number {
   return scattered ? 4 * dirtyMiB : dirtyMiB;
 }
 
-function guestMiBOf(scenario: Scenario): number {
-  return scenario.guestMiB ?? Math.max(128, 1.25 * spanMiBOf(scenario));
+function guestMiBOf(contender: Contender): number {
+  return contender.guestMiB ?? Math.max(128, 1.25 * spanMiBOf(contender));
 }
 
 function labelsOf(contender: Contender): Row['labels'] {
-  const { method, dirtyMiB, children = 1, scattered, idle, repeated, later, emptyPool, awaited } = contender;
-  const variants = Object.entries({ scattered, idle, repeated, later, awaited, 'empty pool': emptyPool });
-  const variant = variants.flatMap(([name, isOn]) => (isOn ? [name] : [])).join(', ');
-  return { method, guestMiB: guestMiBOf(contender), dirtyMiB, children, variant };
-}
-
-async function takeUndisturbed(
-  lab: Lab,
-  contender: Contender,
-  seed: number,
-): Promise<{ figures: Sample; retakes: number }> {
-  for (let retakes = 0; ; retakes++) {
-    const figures = await takeSample(lab, contender, seed);
-    if (contender.dirtyMiB >= 1024) await sleep((restMsPerGiB * contender.dirtyMiB) / 1024);
-    const mayRetake = retakes < maxRetakes && !lab.quick;
-    if (!(mayRetake && figures.stolenMs > maxStolenMs)) return { figures, retakes };
-  }
+  const { method, dirtyMiB, diskMiB = 0, children = 1, scattered, busy } = contender;
+  const parent = `${busy ? 'busy' : 'idle'}${scattered ? ', scattered' : ''}`;
+  return { method, guestMiB: guestMiBOf(contender), dirtyMiB, diskMiB, children, parent };
 }
 
 async function takeSample(lab: Lab, contender: Contender, seed: number): Promise<Sample> {
+  const { diskMiB, scattered, repeated } = contender;
+  const workload = diskMiB ? await Workload.open(contender.dirtyMiB) : undefined;
   await using method = await methods[contender.method](lab);
-  await using parent = await method.boot(guestMiBOf(contender));
-  const pattern = { mib: spanMiBOf(contender), seed, stride: contender.scattered ? 4 : 1 };
-  if (contender.repeated) await trial(parent, contender, { ...pattern, seed: 1 });
-  return await trial(parent, contender, pattern);
+  await using parent = await method.boot(guestMiBOf(contender), workload?.makeDisk.bind(workload));
+  await workload?.install(parent.probe, diskMiB ?? 0);
+  const pattern = { offsetMiB: stateOffsetMiB, mib: spanMiBOf(contender), seed, stride: scattered ? 4 : 1 };
+  const first = await trial(parent, contender, pattern, workload);
+  if (!repeated) return first;
+  const again = await trial(parent, contender, { ...pattern, seed: seed + 1000 }, workload);
+  return { ...first, repeatedStallMs: again.stallMs };
 }
 
-async function trial(parent: Subject, scenario: Scenario, pattern: Pattern): Promise<Sample> {
-  const { children: count = 1, idle, later, emptyPool, awaited } = scenario;
+async function trial(
+  parent: Subject,
+  { children: count = 1, busy, replays = [] }: Contender,
+  pattern: Pattern,
+  workload: Workload | undefined,
+): Promise<Sample> {
   const { probe } = parent;
-  await parent.prepare(emptyPool ? 0 : count);
+  const model = new StateModel(pattern.seed);
+  const steps: [ForkFigure, (child: Probe) => Promise<unknown>][] = [
+    ['replyMs', (child) => (busy ? child.stopWriter() : child.ping())],
+  ];
+  for (const name of replays) steps.push([figureOf[name], (workload as Workload).plan(name, model)]);
+  await parent.prepare(count);
   await probe.fill(pattern);
-  if (!idle) await probe.startWriter({ offsetMiB: pattern.mib, mib: writerMiB });
-  if (later) await sleep(1000);
+  await parent.provide();
+  if (busy) await probe.startWriter(writerRange);
   const stolenBefore = await stolenMs();
-  await probe.stall();
+  if (busy) await probe.stall();
 
-  const children: Subject[] = [];
-  const replies: Promise<number>[] = [];
   const start = performance.now();
-  const sinceStart = (): number => performance.now() - start;
-  // A child inherits the running writer. Stopping it is its first command, so that it leaves the CPU to the rest.
-  const command = ({ probe }: Subject): void => {
-    replies.push((idle ? probe.ping() : probe.stopWriter()).then(sinceStart));
-  };
-  const { pauseMs, drained } = await parent.fork(count, (child) => {
-    children.push(child);
-    if (!awaited) command(child);
-  });
-  if (awaited) children.forEach(command);
+  const { children, pauseMs, freeMs, drained } = await parent.fork(count);
+  const sinceStart = (): number => performance.now() - start - freeMs;
   const drainedAt = drained.then(sinceStart);
-  const replyMs = await Promise.all(replies);
-  await children[0]?.probe.touch({ mib: Math.min(workingSetMiB, pattern.mib) });
-  const workingSetMs = sinceStart();
-  const drainedMs = await drainedAt;
-  const stallMs = await probe.stall();
-  const stolenAfter = await stolenMs();
+  const sample: Sample = { pauseMs };
+  for (const [figure, step] of steps) {
+    await Promise.all(children.map((child) => step(child.probe)));
+    sample[figure] = sinceStart();
+  }
+  sample.drainedMs = await drainedAt;
+  if (busy) sample.stallMs = await probe.stall();
+  sample.stolenMs = (await stolenMs()) - stolenBefore;
 
-  if (!idle) await probe.stopWriter();
-  const writtenMiB = (await drained) / mib;
-  const hostMiB = writtenMiB + (await memoryOf(children.map(({ pid }) => pid))).anonymousMiB;
-  const rewrite = await probe.fill({ ...pattern, mib: Math.min(rewriteMiB, pattern.mib) });
-  const rewrittenPages = (Math.min(rewriteMiB, pattern.mib) * mib) / pageBytes / (pattern.stride ?? 1);
+  if (busy) await probe.stopWriter();
   for (const [turn, child] of children.entries()) {
-    if (!idle && !(await child.probe.verifyWriter()).consistent)
+    if (busy && !(await child.probe.verifyWriter()).consistent)
       throw new Error('A child holds no single instant.');
-    await verifyPattern(child.probe, pattern, turn);
+    // A replay has checked the pages that it touched, and changed some.
+    if (replays.length === 0) await verifyPattern(child.probe, pattern, turn);
+    if (workload) await verifyDisk(child.probe);
   }
   await Promise.all(children.map((child) => child[Symbol.asyncDispose]()));
-  return {
-    pauseMs,
-    stallMs: idle ? Number.NaN : stallMs,
-    firstReplyMs: Math.min(...replyMs),
-    lastReplyMs: Math.max(...replyMs),
-    workingSetMs,
-    drainedMs,
-    rewriteUsPerPage: (1000 * rewrite) / rewrittenPages,
-    hostMiB,
-    writtenMiB,
-    stolenMs: stolenAfter - stolenBefore,
-  };
+  return sample;
 }

@@ -20,7 +20,7 @@ export interface Guest {
   /** Memory that the guest needs for itself, beside the probe's arena. */
   reservedMiB: number;
   /** Runs once the guest is ready, if it has a vsock device. */
-  startProbe?(vsockPath: string, memoryMiB: number): Promise<void>;
+  startProbe?(vsockPath: string, memoryMiB: number, hasDisk: boolean): Promise<void>;
 }
 
 const patienceMs = 600_000;
@@ -39,12 +39,13 @@ export async function linuxGuest(from: string, kernel: string | undefined, dir: 
     ready: 'vmfork-agent ready',
     root: { path: files.root, kind: files.rootKind },
     reservedMiB,
-    async startProbe(vsockPath, memoryMiB) {
+    async startProbe(vsockPath, memoryMiB, hasDisk) {
       await using agent = new AgentClient({ dial: dialVsock(vsockPath), requestTimeoutMs: patienceMs });
       await new Files(agent).write('/probe', program, { user: 'root' });
       const commands = new Commands(agent);
       await commands.run(['chmod', '+x', '/probe'], { user: 'root' });
-      const probe = ['/probe', '/dev/ttyS0', `${memoryMiB - 2}`];
+      const disk = files.rootKind === 'block' ? '/dev/vdb' : '/dev/vda';
+      const probe = ['/probe', '/dev/ttyS0', `${memoryMiB - 2}`, ...(hasDisk ? [disk] : [])];
       await commands.run(probe, { user: 'root', background: true, timeoutMs: 0 });
     },
   };
@@ -72,7 +73,7 @@ export async function bootVm(
     drives: root ? [{ ...root, readOnly: true }, ...drives] : drives,
     vsock: startProbe !== undefined,
   });
-  await startGuestProbe(guest, vm, memoryMiB);
+  await startGuestProbe(guest, vm, memoryMiB, drives.length > 0);
   return vm;
 }
 
@@ -80,9 +81,13 @@ export async function startGuestProbe(
   { startProbe }: Guest,
   vm: { console: Duplex; vsockPath: string | undefined },
   memoryMiB: number,
+  hasDisk: boolean,
 ): Promise<void> {
   if (!startProbe) return;
-  await Promise.all([printed(vm.console, probeGuest.ready), startProbe(vm.vsockPath as string, memoryMiB)]);
+  await Promise.all([
+    printed(vm.console, probeGuest.ready),
+    startProbe(vm.vsockPath as string, memoryMiB, hasDisk),
+  ]);
 }
 
 export function printed(console: Duplex, text: string): Promise<void> {
@@ -98,6 +103,7 @@ export function printed(console: Duplex, text: string): Promise<void> {
 }
 
 export interface Pattern {
+  offsetMiB?: number;
   mib: number;
   seed: number;
   stride?: number;
@@ -106,13 +112,13 @@ export interface Pattern {
 /** Checks four slices of what a fill wrote against the same fill done here. Each `turn` takes others. */
 export async function verifyPattern(
   probe: Probe,
-  { mib: spanMiB, seed, stride = 1 }: Pattern,
+  { offsetMiB = 0, mib: spanMiB, seed, stride = 1 }: Pattern,
   turn: number,
 ): Promise<void> {
   const length = 16 * stride * pageBytes;
   const slices = Math.floor((spanMiB * mib) / length);
   for (let i = 0; i < Math.min(4, slices); i++) {
-    const offset = ((Math.floor((i * slices) / 4) + turn * 7) % slices) * length;
+    const offset = offsetMiB * mib + ((Math.floor((i * slices) / 4) + turn * 7) % slices) * length;
     const expected = new Uint8Array(length);
     fillPattern(expected, offset, seed, stride);
     if ((await probe.checksum({ offset, length })) !== checksumOf(expected, offset)) {

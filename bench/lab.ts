@@ -14,7 +14,7 @@ export interface Lab {
   dir: string;
   /** What others had on its file system when the run began. */
   usedAtStartMiB: number;
-  /** On a disk, for measuring with a cold page cache. */
+  /** On a disk, for stores as users have them, and for measuring with a cold page cache. */
   diskDir: string;
   /** An uncompressed tar of a root, for the images suite to use as its base. */
   base?: string;
@@ -56,6 +56,6 @@ export async function openHost(
 }
 
 /** A host as users open it, whose pool fills by itself. */
-export function openDefaultHost(lab: Lab): ReturnType<typeof openHost> {
-  return openHost(lab, { pool: undefined });
+export function openDefaultHost(lab: Lab, options: HostOptions = {}): ReturnType<typeof openHost> {
+  return openHost(lab, { pool: undefined, ...options });
 }

@@ -30,12 +30,15 @@ import { rolloutSuite } from './suites/rollouts.js';
 import { runningSuite } from './suites/running.js';
 import { serverSuite } from './suites/server.js';
 import { sharingSuite } from './suites/sharing.js';
+import { stallSuite } from './suites/stalls.js';
 import { storeSuite } from './suites/store.js';
 import { viewSuite } from './suites/views.js';
 import { describeHost, usedMiB } from './system.js';
 
 const suites: Readonly<Record<string, Suite>> = {
   fork: forkSuite,
+  stalls: stallSuite,
+  rollouts: rolloutSuite,
   memory: memorySuite,
   sharing: sharingSuite,
   dirty: dirtySuite,
@@ -43,7 +46,6 @@ const suites: Readonly<Record<string, Suite>> = {
   faults: faultSuite,
   views: viewSuite,
   running: runningSuite,
-  rollouts: rolloutSuite,
   store: storeSuite,
   disks: diskSuite,
   images: imagesSuite,
@@ -64,7 +66,7 @@ Options:
   --quick               small sizes and one sample each, in about a minute
   --out <dir>           where the results go; suites that are not run keep theirs (default: vmfork-bench)
   --dir <dir>           where memory files go (default: /dev/shm)
-  --disk-dir <dir>      a directory on a disk, for cold-cache and disk figures (default: /var/tmp)
+  --disk-dir <dir>      a directory on a disk, for vmfork's stores and cold-cache figures (default: /var/tmp)
   --image <from>        run on a Linux image, given as to "vmfork build", and not on the probe guest
   --kernel <path>       the kernel for --image
   --base <tar>          an uncompressed root as the base in the images suite (default: a made-up one)
@@ -117,7 +119,7 @@ export async function main(args: readonly string[]): Promise<void> {
   const guest = values.image
     ? await linuxGuest(values.image, values.kernel, join(disk.dir, 'image'))
     : bareProbe;
-  const host = await describeHost(binary.description, files.dir);
+  const host = await describeHost(binary.description, files.dir, disk.dir);
   const setting = { quick: values.quick, guest: guest.description, host };
   const results = await readResults(values.out);
   if (!values.json) console.log(`${describeSetting(setting)}\n`);

@@ -4,6 +4,7 @@ export interface Summary {
   p50: number;
   p99: number;
   n: number;
+  samples: readonly number[];
 }
 
 export type Figures<Name extends string = string> = Record<Name, Summary>;
@@ -24,6 +25,7 @@ export function summarise(samples: readonly number[]): Summary {
     p50: (at(Math.floor(middle)) + at(Math.ceil(middle))) / 2,
     p99: at(Math.ceil(0.99 * sorted.length) - 1),
     n: sorted.length,
+    samples,
   };
 }
 
@@ -71,16 +73,16 @@ export async function time({ atLeast, forMs = 0 }: Effort, call: () => Promise<u
     time: forMs,
     warmupIterations: 3,
     warmupTime: 0,
+    retainSamples: true,
     throws: true,
   });
   const [task] = await bench.add('call', call, { async: true }).run();
   if (task?.result.state !== 'completed') throw new Error('The benchmark did not complete.');
-  const { p50, p99, samplesCount } = task.result.latency;
-  return { p50, p99, n: samplesCount };
+  return summarise(task.result.latency.samples ?? []);
 }
 
 export function single(value: number): Summary {
-  return { p50: value, p99: value, n: 1 };
+  return summarise([value]);
 }
 
 export async function elapsedMs(work: () => Promise<unknown>): Promise<number> {

@@ -11,10 +11,17 @@ const fileSystems: Readonly<Record<number, string>> = {
   2435016766: 'Btrfs',
 };
 
-export async function describeHost(firecracker: string, dir: string): Promise<Record<string, unknown>> {
+export async function describeHost(
+  firecracker: string,
+  dir: string,
+  diskDir: string = dir,
+): Promise<Record<string, unknown>> {
   const read = async (path: string): Promise<string> =>
     (await readFile(path, 'utf8').catch(unless('ENOENT'))) ?? '';
-  const { type } = await statfs(dir);
+  const fileSystemOf = async (path: string): Promise<string> => {
+    const { type } = await statfs(path);
+    return fileSystems[type] ?? `file system ${type}`;
+  };
   const modules = (await readdir('/sys/module').catch(unless('ENOENT'))) ?? [];
   return {
     firecracker,
@@ -25,7 +32,8 @@ export async function describeHost(firecracker: string, dir: string): Promise<Re
     kvm: modules.filter((name) => /^(kvm_|pvm)/.test(name)).join(', ') || 'none',
     insideVm: /\bhypervisor\b/.test(await read('/proc/cpuinfo')),
     transparentHugePages: /\[(\w+)\]/.exec(await read('/sys/kernel/mm/transparent_hugepage/enabled'))?.[1],
-    files: fileSystems[type] ?? `file system ${type}`,
+    files: await fileSystemOf(dir),
+    disk: await fileSystemOf(diskDir),
     node: process.version,
     root: process.geteuid?.() === 0,
   };

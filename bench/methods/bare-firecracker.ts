@@ -17,6 +17,8 @@ const requestTimeoutMs = 600_000;
 
 export const put = (path: string, body: object): ApiRequest => ({ method: 'PUT', path, body });
 export const setState = (state: string): ApiRequest => ({ method: 'PATCH', path: '/vm', body: { state } });
+const drive = (id: string, path: string, readOnly: boolean): ApiRequest =>
+  put(`/drives/${id}`, { drive_id: id, path_on_host: path, is_root_device: false, is_read_only: readOnly });
 
 /** A Firecracker that is driven through its API directly. It is started as vmfork's are, to be fair to both. */
 export class BareVm implements AsyncDisposable {
@@ -48,7 +50,7 @@ export class BareVm implements AsyncDisposable {
     }
   }
 
-  async boot(guest: Guest, memoryMiB: number, tracksDirtyPages: boolean): Promise<void> {
+  async boot(guest: Guest, memoryMiB: number, tracksDirtyPages: boolean, disk?: string): Promise<void> {
     const { kernel, initrd, bootArgs, root, startProbe } = guest;
     const machine = {
       vcpu_count: 1,
@@ -61,21 +63,18 @@ export class BareVm implements AsyncDisposable {
     );
     if (root?.kind === 'pmem')
       await this.call(put('/pmem/root', { id: 'root', path_on_host: root.path, read_only: true }));
-    if (root?.kind === 'block') {
-      await this.call(
-        put('/drives/root', {
-          drive_id: 'root',
-          path_on_host: root.path,
-          is_root_device: false,
-          is_read_only: true,
-        }),
-      );
-    }
+    if (root?.kind === 'block') await this.call(drive('root', root.path, true));
+    if (disk) await this.call(drive('disk', disk, false));
     if (startProbe) await this.call(put('/vsock', { guest_cid: 3, uds_path: 'v.sock' }));
     const ready = printed(this.#console, guest.ready);
     await this.call(put('/actions', { action_type: 'InstanceStart' }));
     await ready;
-    await startGuestProbe(guest, { console: this.#console, vsockPath: join(this.dir, 'v.sock') }, memoryMiB);
+    await startGuestProbe(
+      guest,
+      { console: this.#console, vsockPath: join(this.dir, 'v.sock') },
+      memoryMiB,
+      disk !== undefined,
+    );
   }
 
   load(

@@ -21,7 +21,7 @@ export function format(value: number | null): string {
 
 function formatTable({ rows }: Table): string {
   const labels = Object.keys(rows[0]?.labels ?? {});
-  const figures = Object.keys(rows[0]?.figures ?? {});
+  const figures = [...new Set(rows.flatMap((row) => Object.keys(row.figures)))];
   const cells = rows.map((row) => [
     ...labels.map((name) => `${row.labels[name]}`),
     ...figures.map((name) => formatSummary(row.figures[name])),

@@ -23,9 +23,9 @@ export function plotsOf({ suites: { dirty, faults } }: Results): Map<string, str
       ),
     });
     const mark = { value: 100, label: '100 ms' };
-    add('one-child', { ...overDirtyMemory("From the call to one child's reply", 1, 'firstReplyMs'), mark });
+    add('one-child', { ...overDirtyMemory("From the call to one child's reply", 1, 'replyMs'), mark });
     add('sixteen-children', {
-      ...overDirtyMemory('From the call to the last reply of 16 children', 16, 'lastReplyMs'),
+      ...overDirtyMemory('From the call to the last reply of 16 children', 16, 'replyMs'),
       mark,
     });
     add(
@@ -56,7 +56,7 @@ function rowsOf({ tables }: Suite): Row[] {
 }
 
 function captionOf({ host, guest }: Suite): string {
-  return `${host.firecracker}; ${guest}; ${host.cores} cores, ${host.cpu}; KVM: ${host.kvm}; files on ${host.files}`;
+  return `${host.firecracker}; ${guest}; ${host.cores} cores, ${host.cpu}; KVM: ${host.kvm}`;
 }
 
 function pivot(

@@ -1,49 +1,43 @@
-import { type ForkRow, measureFork, type Scenario } from '../fork-trial.js';
+import { type Contender, type ForkRow, measureFork } from '../fork-trial.js';
 import { effort, type Suite } from '../lab.js';
-import { type MethodName, methodNames } from '../methods/index.js';
+import type { MethodName } from '../methods/index.js';
 
-/** Every method, as dirty memory grows. */
+const rivals: readonly MethodName[] = [
+  'Full snapshot',
+  'best stock',
+  'AgentENV, our model',
+  'vmfork, by copy',
+  'vmfork',
+];
+
+/** Every method, as the dirty memory of a busy parent grows. */
 export const dirtySuite: Suite = async (lab) => {
   const rows: ForkRow[] = [];
-  for (const children of lab.quick ? [16] : [1, 16]) {
-    for (const name of methodNames) {
-      for (const dirtyMiB of lab.quick ? [0, 32] : [0, 16, 64, 128, 256, 512, 1024, 4096]) {
-        // At this size a reply waits for the copy, whatever the number of children.
-        if (dirtyMiB > 1024 && children === 1 && name !== 'vmfork live') continue;
-        const samples = dirtyMiB <= 128 ? 5 : dirtyMiB <= 512 ? 3 : 1;
-        rows.push(await measureFork(lab, { method: name, dirtyMiB, children }, effort(lab, samples)));
+  for (const children of lab.quick ? [4] : [1, 16]) {
+    for (const method of rivals) {
+      for (const dirtyMiB of lab.quick ? [32] : [16, 64, 128, 256, 512, 1024]) {
+        // The headline suites have more samples of the large sizes.
+        const samples = dirtyMiB <= 256 ? 3 : 1;
+        rows.push(await measureFork(lab, { method, dirtyMiB, children, busy: true }, effort(lab, samples)));
       }
     }
   }
   return { tables: [{ title: 'Dirty memory', rows }], targets: [] };
 };
 
-const variants: readonly Partial<Scenario>[] = [
-  {},
-  { scattered: true },
-  { idle: true },
-  { repeated: true },
-  { later: true },
-  { awaited: true },
-  { emptyPool: true },
-  { children: 100 },
-  { guestMiB: 128 },
-  { guestMiB: 12288 },
-];
+const variants: readonly Partial<Contender>[] = [{ scattered: true }, {}, { busy: false }, { guestMiB: 128 }];
 
-/** One axis at a time, from 16 children of a 1280 MiB guest with 64 MiB dirty. */
+/** One axis at a time, from 16 children of a busy guest of 1280 MiB with 64 MiB dirty. */
 export const axesSuite: Suite = async (lab) => {
-  const rows: ForkRow[] = [];
   const base = lab.quick
-    ? { dirtyMiB: 8, guestMiB: 128, children: 2 }
-    : { dirtyMiB: 64, guestMiB: 1280, children: 16 };
-  const names: readonly MethodName[] = lab.quick ? ['best stock', 'vmfork live'] : methodNames;
-  for (const variant of lab.quick ? variants.slice(1, 4) : variants) {
-    for (const name of names) {
-      const writesWholeGuest = name === 'Full snapshot' || name === 'best stock';
-      const samples = writesWholeGuest && variant.guestMiB === 12288 ? 1 : 3;
-      rows.push(await measureFork(lab, { method: name, ...base, ...variant }, effort(lab, samples)));
-    }
-  }
+    ? { dirtyMiB: 8, guestMiB: 128, children: 2, busy: true }
+    : { dirtyMiB: 64, guestMiB: 1280, children: 16, busy: true };
+  const contenders: Contender[] = (lab.quick ? variants.slice(0, 1) : variants).flatMap((variant) =>
+    (['best stock', 'vmfork'] as const).map((method) => ({ method, ...base, ...variant })),
+  );
+  contenders.push({ ...base, method: 'vmfork, no shield' }, { ...base, method: 'vmfork, strict shield' });
+  if (!lab.quick) contenders.push({ ...base, method: 'vmfork', guestMiB: 12288 });
+  const rows: ForkRow[] = [];
+  for (const contender of contenders) rows.push(await measureFork(lab, contender, effort(lab, 5)));
   return { tables: [{ title: 'The other axes', rows }], targets: [] };
 };

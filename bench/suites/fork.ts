@@ -1,89 +1,71 @@
-import { join } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
-import { type ForkFigure, type ForkRow, measureFork, measureForks } from '../fork-trial.js';
-import { mib } from '../guest.js';
-import { effort, type Lab, type Suite, scratch } from '../lab.js';
-import { methods } from '../methods/index.js';
-import { writeZeros } from '../methods/stock.js';
-import { atLeast, atMost, type Row } from '../results.js';
-import { sample } from '../sampling.js';
+import { type Contender, type ForkRow, least, measureForks } from '../fork-trial.js';
+import { effort, type Lab, type Suite } from '../lab.js';
+import type { MethodName } from '../methods/index.js';
+import { atLeast, atMost } from '../results.js';
 
-/** The headline: live forks against best stock, with 1 GiB of dirty memory. */
+/** A sandbox as users have it. */
+export function wholeSandbox(lab: Lab): Required<Pick<Contender, 'dirtyMiB' | 'diskMiB' | 'guestMiB'>> {
+  return lab.quick
+    ? { dirtyMiB: 32, diskMiB: 8, guestMiB: 128 }
+    : { dirtyMiB: 1024, diskMiB: 1024, guestMiB: 1280 };
+}
+
+/** The headline: from the call until the children have answered, and until they are through real work. */
 export const forkSuite: Suite = async (lab) => {
-  const dirtyMiB = lab.quick ? 32 : 1024;
-  const stock = { method: 'best stock', dirtyMiB } as const;
-  const ours = { method: 'vmfork live', dirtyMiB } as const;
-  const diff = await measureFork(lab, { method: 'stock Diff', dirtyMiB }, effort(lab, 3));
-  const headline = await measureForks(
+  const [few, many] = lab.quick ? [4, 20] : [16, 100];
+  const of = (method: MethodName, children: number, rest: Partial<Contender> = {}): Contender => ({
+    method,
+    children,
+    ...wholeSandbox(lab),
+    replays: children === few ? ['first-command', 'pytest'] : ['first-command'],
+    ...rest,
+  });
+  const rivals = (rest?: Partial<Contender>) => ({
+    best: of('best stock', 1, rest),
+    model: of('AgentENV, our model', 1, rest),
+    ours: of('vmfork', 1, rest),
+    best16: of('best stock', few, rest),
+    model16: of('AgentENV, our model', few, rest),
+    ours16: of('vmfork', few, rest),
+  });
+  const much = await measureForks(
     lab,
-    {
-      best: stock,
-      live: ours,
-      later: { ...ours, later: true },
-      best16: { ...stock, children: 16 },
-      live16: { ...ours, children: 16 },
-      later16: { ...ours, children: 16, later: true },
-      unshielded16: { method: 'vmfork live, no shield', dirtyMiB, children: 16, later: true },
-      strict16: { method: 'vmfork live, strict shield', dirtyMiB, children: 16, later: true },
-      bestAwaited16: { ...stock, children: 16, awaited: true },
-      awaited16: { ...ours, children: 16, awaited: true },
-      live100: { ...ours, children: lab.quick ? 20 : 100 },
-    },
+    { ...rivals(), floor16: of('no capture', few), ours100: of('vmfork', many) },
     effort(lab, 7),
   );
-  const { best, live, later, best16, live16, later16, unshielded16, strict16, live100 } = headline;
-  const little = await measureFork(lab, { ...ours, dirtyMiB: 16, guestMiB: 5 * dirtyMiB }, effort(lab, 100));
-  const much = await measureFork(lab, { ...ours, dirtyMiB: 4 * dirtyMiB }, effort(lab, 3));
+  const little = await measureForks(lab, rivals({ dirtyMiB: 16, replays: [] }), effort(lab, 9));
+  const heap = await measureForks(
+    lab,
+    { floor: of('no capture', 4, { replays: ['heap'] }), ours: of('vmfork', 4, { replays: ['heap'] }) },
+    effort(lab, 3),
+  );
 
-  const floor = await stallsWithoutFork(lab, dirtyMiB);
-
-  const ratio = (figure: ForkFigure, a: ForkRow, b: ForkRow): number =>
-    a.figures[figure].p50 / b.figures[figure].p50;
-  const spread = ({ figures: { stallMs } }: ForkRow): number => stallMs.p99 / stallMs.p50;
+  const sooner = (ours: ForkRow, ...baselines: ForkRow[]): number =>
+    least('replyMs', ...baselines) / least('replyMs', ours);
+  const overFloor = (figure: 'firstCommandMs' | 'pytestMs'): number =>
+    least(figure, much.ours16) / least(figure, much.floor16);
   return {
     tables: [
-      { title: 'Forks against best stock', rows: [diff, ...Object.values(headline), little, much] },
-      { title: "The host's own noise", rows: floor },
+      { title: 'A whole sandbox, and replays of real work', rows: Object.values(much) },
+      { title: 'The same with little dirty memory', rows: Object.values(little) },
+      { title: 'A replay of Python with a large heap', rows: Object.values(heap) },
     ],
     targets: [
-      atLeast(120, 'Stall with one child, times shorter', ratio('stallMs', best, live)),
-      atLeast(120, 'Stall with 16 children, times shorter', ratio('stallMs', best16, live16)),
-      atLeast(120, 'The same with a strict shield', ratio('stallMs', best16, strict16)),
-      atMost(2, `Stall at ${4 * dirtyMiB} MiB dirty over that at 16 MiB`, ratio('stallMs', much, little)),
-      atMost(5, 'Stall, p99 over p50', Math.max(spread(little), spread(live))),
-      atLeast(8, 'First reply at once after the writes, times sooner', ratio('firstReplyMs', best, live)),
-      atLeast(16, 'First reply a second later, times sooner', ratio('firstReplyMs', best, later)),
-      atLeast(4, 'Last reply of 16 at once, times sooner', ratio('lastReplyMs', best16, live16)),
-      atLeast(5.5, 'Last reply of 16 a second later, times sooner', ratio('lastReplyMs', best16, later16)),
-      atLeast(5.5, 'The same with no shield', ratio('lastReplyMs', best16, unshielded16)),
+      atLeast(15, "One child's bare reply, times sooner", sooner(much.ours, much.best, much.model)),
+      atLeast(6, `The last of ${few}`, sooner(much.ours16, much.best16, much.model16)),
+      atLeast(1, 'One child with 16 MiB dirty', sooner(little.ours, little.best, little.model)),
+      atLeast(
+        1,
+        `The last of ${few} with 16 MiB dirty`,
+        sooner(little.ours16, little.best16, little.model16),
+      ),
+      atMost(1.1, `${few} children through the first command, over no capture`, overFloor('firstCommandMs')),
+      atMost(1.1, 'The same through pytest', overFloor('pytestMs')),
       atMost(
-        7,
-        `Last reply of ${live100.labels.children} over that of 16`,
-        ratio('lastReplyMs', live100, live16),
+        6.5,
+        `${many} children through the first command, over ${few}`,
+        least('firstCommandMs', much.ours100) / least('firstCommandMs', much.ours16),
       ),
     ],
   };
 };
-
-/** The floor under every stall: what a plain VM sees while the host does a drain's work without vmfork. */
-async function stallsWithoutFork(lab: Lab, sizeMiB: number): Promise<Row[]> {
-  lab.progress('no fork at all');
-  await using method = await methods['Full snapshot'](lab);
-  await using vm = await method.boot(128);
-  await vm.probe.startWriter({ mib: 4 });
-  await using dir = await scratch(lab.dir);
-  const during = async (what: string, work: (index: number) => Promise<unknown>): Promise<Row> => {
-    const figures = await sample(effort(lab, 5), async (index) => {
-      await vm.probe.stall();
-      await work(index);
-      return { stallMs: await vm.probe.stall() };
-    });
-    return { labels: { 'a plain VM that is not forked, while the host': what }, figures };
-  };
-  return [
-    await during(`idles for ${sizeMiB} ms`, () => sleep(sizeMiB)),
-    await during(`writes a file of ${sizeMiB} MiB`, (index) =>
-      writeZeros(join(dir.path, `${index}`), sizeMiB * mib),
-    ),
-  ];
-}

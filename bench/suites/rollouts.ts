@@ -1,93 +1,77 @@
-import { mib, pageBytes } from '../guest.js';
+import { mib } from '../guest.js';
 import { effort, type Lab, type Suite } from '../lab.js';
-import { methodNames, methods } from '../methods/index.js';
+import { type MethodName, methods } from '../methods/index.js';
 import type { Subject } from '../methods/method.js';
-import type { Row } from '../results.js';
-import { type Figures, sample, times } from '../sampling.js';
-import { memoryOf, usedMiB } from '../system.js';
+import { atLeast, type Row, type Target } from '../results.js';
+import { type Figures, sample } from '../sampling.js';
+import { memoryOf, sharedFilesMiB } from '../system.js';
+import type { TraceName } from '../trace.js';
+import { StateModel, stateOffsetMiB, Workload } from '../workload.js';
+import { wholeSandbox } from './fork.js';
 
-const workShare = 0.03;
+type LoopFigure = 'rolloutsPerSecond' | 'liveRolloutsPerGiB';
 
-interface Shape {
-  stateMiB: number;
-  width: number;
-}
+const seed = 1;
 
-/** Fork, let each child work on a few percent of the state, keep one, and repeat. Everything is timed. */
+/** Fork a whole sandbox, have each child replay real work, keep one, and repeat. */
 export const rolloutSuite: Suite = async (lab) => {
-  const shape = lab.quick ? { stateMiB: 32, width: 4 } : { stateMiB: 256, width: 16 };
   const rows: Row[] = [];
-  for (const name of methodNames) {
-    lab.progress(name);
-    await using method = await methods[name](lab);
-    let parent = await prepared(await method.boot(2 * shape.stateMiB), shape);
-    const figures = await rounds(lab, shape, async (work) => {
-      await parent.prepare(shape.width);
-      await (await parent.fork(shape.width, work)).drained;
-      return (winner) => {
-        const former = parent;
-        parent = winner;
-        return former;
-      };
-    });
-    rows.push({ labels: { method: name, ...shape }, figures });
+  const targets: Target[] = [];
+  for (const replay of ['first-command', 'pytest'] as const) {
+    const measure = async (method: MethodName): Promise<Figures<LoopFigure>> => {
+      lab.progress(`${method}, ${replay}`);
+      const figures = await loop(lab, method, replay);
+      rows.push({ labels: { method, replay }, figures });
+      return figures;
+    };
+    const baselines = [await measure('best stock'), await measure('AgentENV, our model')];
+    const ours = await measure('vmfork');
+    const overBest = (figure: LoopFigure): number =>
+      ours[figure].p50 / Math.max(...baselines.map((each) => each[figure].p50));
+    targets.push(
+      atLeast(
+        2,
+        `Rollouts a second with the replay of ${replay}, over the best baseline`,
+        overBest('rolloutsPerSecond'),
+      ),
+      atLeast(1, 'The same for live rollouts in a GiB', overBest('liveRolloutsPerGiB')),
+    );
   }
-
-  lab.progress('a fresh start for each');
-  await using method = await methods['Full snapshot'](lab);
-  const figures = await rounds(
-    lab,
-    shape,
-    async (work) => {
-      await Promise.all(
-        times(shape.width, async () => work(await prepared(await method.boot(2 * shape.stateMiB), shape))),
-      );
-      return (winner) => winner;
-    },
-    1,
-  );
-  rows.push({ labels: { method: 'fresh start', ...shape }, figures });
-  return { tables: [{ title: 'Rollout loop', rows }], targets: [] };
+  return { tables: [{ title: 'A loop of fork, replay, keep one', rows }], targets };
 };
 
-async function prepared(subject: Subject, { stateMiB }: Shape): Promise<Subject> {
-  await subject.probe.fill({ mib: stateMiB, seed: 1 });
-  return subject;
-}
+/** Each round is a sample. It counts starting processes and ending the losers, but not what a baseline gets free. */
+async function loop(lab: Lab, name: MethodName, replay: TraceName): Promise<Figures<LoopFigure>> {
+  const { dirtyMiB, diskMiB, guestMiB } = wholeSandbox(lab);
+  const width = lab.quick ? 4 : 16;
+  const [workload, model] = [await Workload.open(dirtyMiB), new StateModel(seed)];
+  await using method = await methods[name](lab);
+  let parent = await method.boot(guestMiB, (dir) => workload.makeDisk(dir));
+  await workload.install(parent.probe, diskMiB);
+  await parent.probe.fill({ offsetMiB: stateOffsetMiB, mib: dirtyMiB, seed });
+  const ownMiB = async (): Promise<number> => (await memoryOf([process.pid])).anonymousMiB;
+  const ownAtStartMiB = await ownMiB();
 
-/** `branch` starts the children, and gives a function that takes the winner and returns what it replaces. */
-function rounds(
-  lab: Lab,
-  { stateMiB, width }: Shape,
-  branch: (work: (child: Subject) => void) => Promise<(winner: Subject) => Subject>,
-  samples = 7,
-): Promise<Figures> {
-  const workMiB = Math.max(1, Math.round(stateMiB * workShare));
-  return sample(effort(lab, samples), async (round) => {
+  return await sample(effort(lab, 11), async () => {
+    const work = workload.plan(replay, model);
+    await parent.provide();
     const start = performance.now();
-    const children: Subject[] = [];
-    const working: Promise<unknown>[] = [];
-    const keep = await branch((child) => {
-      const range = {
-        offsetMiB: ((round * width + children.push(child)) * workMiB) % (stateMiB - workMiB),
-        mib: workMiB,
-      };
-      working.push(
-        child.probe.touch({ ...range, write: true, order: 'random' }).then(({ pages }) => {
-          if (pages !== (workMiB * mib) / pageBytes) throw new Error('A child did not do its work.');
-        }),
-      );
-    });
-    await Promise.all(working);
+    const { children, freeMs, drained } = await parent.fork(width);
+    await Promise.all(children.map(({ probe }) => work(probe)));
+    const filesMiB = (await drained) / mib;
+
     const beforeLook = performance.now();
     const { anonymousMiB } = await memoryOf(children.map(({ pid }) => pid));
-    const heldMiB = anonymousMiB + (await usedMiB(lab.dir)) - lab.usedAtStartMiB;
+    const servingMiB =
+      name === 'vmfork' ? (await sharedFilesMiB()) + Math.max(0, (await ownMiB()) - ownAtStartMiB) : 0;
     const lookMs = performance.now() - beforeLook;
-    const [winner, ...losers] = children;
-    await Promise.all([keep(winner as Subject), ...losers].map((subject) => subject[Symbol.asyncDispose]()));
+
+    const [winner, ...losers] = children as [Subject, ...Subject[]];
+    await Promise.all([parent, ...losers].map((subject) => subject[Symbol.asyncDispose]()));
+    parent = winner;
     return {
-      rolloutsPerSecond: (1000 * width) / (performance.now() - start - lookMs),
-      liveRolloutsPerGiB: (1024 * width) / heldMiB,
+      rolloutsPerSecond: (1000 * width) / (performance.now() - start - freeMs - lookMs),
+      liveRolloutsPerGiB: (1024 * width) / (anonymousMiB + filesMiB + servingMiB),
     };
   });
 }

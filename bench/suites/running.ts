@@ -13,7 +13,7 @@ import { elapsedMs, type Figures, sample, summarise } from '../sampling.js';
 
 /** What tracking, draining and serving cost beside their plain counterparts. Each pair takes turns. */
 export const runningSuite: Suite = async (lab) => {
-  await using opened = await openHost(lab);
+  await using opened = await openHost(lab, { dir: lab.diskDir });
   const { host } = opened;
   const steady = await steadyWorkingSet(lab, host);
   const { figures: drain, snapshot } = await drainSpeed(lab, host);
@@ -54,7 +54,7 @@ export const runningSuite: Suite = async (lab) => {
         "A running parent's speed over an untracked VM's",
         steady.tracked.p50 / steady.untracked.p50,
       ),
-      atLeast(0.75, "The drain's speed over a plain write's", drain.drain.p50 / drain.write.p50),
+      atLeast(0.9, "The drain's speed over a plain write's", drain.drain.p50 / drain.write.p50),
       atMost(
         1.2,
         'Restore to first reply, lazy over the File back end',
@@ -99,13 +99,13 @@ async function drainSpeed(
   lab.progress('the drain');
   const dirtyMiB = lab.quick ? 64 : 1024;
   let snapshot: Snapshot | undefined;
-  const figures = await sample(effort(lab, 11), async () => {
+  const figures = await sample(effort(lab, 7), async () => {
     await snapshot?.close();
     await using vm = await bootVm(host, lab.guest, 1.25 * dirtyMiB);
     await probeOf(vm).fill({ mib: dirtyMiB, seed: 1 });
     // Pages that were just freed are far cheaper than others on a host that is a VM. Both get such pages.
-    await plainWrite(join(lab.dir, 'plain'), dirtyMiB);
-    const writeMs = await plainWrite(join(lab.dir, 'plain'), dirtyMiB);
+    await plainWrite(join(lab.diskDir, 'plain'), dirtyMiB);
+    const writeMs = await plainWrite(join(lab.diskDir, 'plain'), dirtyMiB);
     snapshot = await vm.checkpoint();
     const { drained } = snapshot;
     return {
