@@ -11,7 +11,8 @@ import {
 } from 'vmfork/testing';
 import { newId } from '#lib/base/ids.js';
 import { mib, pageBytes } from './guest.js';
-import { readTrace, type Touch, type TraceName, traceNames } from './trace.js';
+import type { Touch } from './record/trace.js';
+import { readTrace, type TraceName, traceNames } from './trace.js';
 
 // The arena's first MiB carries disk requests. Then come the scripts, the writer's pages, and the state.
 const scriptsOffset = mib;
