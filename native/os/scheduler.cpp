@@ -12,10 +12,8 @@ constexpr auto kMaxPatience = std::chrono::milliseconds(5000);
 // A thread that wakes while all CPUs are busy may land on a guest's. It works in bursts for this long.
 constexpr auto kSettlingTime = std::chrono::milliseconds(10);
 
-// How long a new job may stand back. With one CPU, all that it got would be taken from starting children.
-Clock::duration patience() {
-  return cpuCount() == 1 ? kMaxPatience : std::chrono::milliseconds(400);
-}
+// How long a job may stand back for guests that leave it a CPU.
+constexpr auto kPatience = std::chrono::milliseconds(400);
 
 }  // namespace
 
@@ -28,6 +26,7 @@ void JobGroup::standBack(Clock::duration duration) {
 
 void JobGroup::standBackAnew(Clock::duration duration) {
   renewedAt_.store(Clock::now(), std::memory_order_relaxed);
+  renewals_.fetch_add(1, std::memory_order_relaxed);
   standBack(duration);
 }
 
@@ -35,6 +34,9 @@ std::optional<Clock::time_point> Scheduler::Entry::dueAt() const {
   if (group->isRunning_ || (after && after->unfinished_ > 0)) return std::nullopt;
   if (isHurried()) return retryAt;
   const Clock::time_point start = std::max(addedAt, group->renewedAt_.load(std::memory_order_relaxed));
+  // With a guest for each CPU, all that the job got would be taken from them.
+  const bool isCrowded = cpus == 1 || group->renewals_.load(std::memory_order_relaxed) >= cpus;
+  const Clock::duration patience = isCrowded ? kMaxPatience : kPatience;
   const Clock::time_point patienceEnd = std::min(start + patience, addedAt + kMaxPatience);
   return std::max(retryAt, std::min(patienceEnd, group->standBackUntil_.load(std::memory_order_relaxed)));
 }
@@ -50,7 +52,7 @@ void Scheduler::add(std::unique_ptr<Job> job, JobGroupPtr group, JobGroupPtr aft
       if (threads_.empty()) throw;
     }
   }
-  waiting_.push_back({std::move(job), std::move(group), std::move(after), Clock::now(), patience(), {}});
+  waiting_.push_back({std::move(job), std::move(group), std::move(after), Clock::now(), cpuCount(), {}});
   ++waiting_.back().group->unfinished_;
   changed_.notify_one();
 }

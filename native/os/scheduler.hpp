@@ -26,7 +26,7 @@ class JobGroup {
   // Leaves the CPUs to others for a while, within limits, unless the group is hurried. Idle priority would
   // not do: the kernel moves no waiting thread to a CPU that runs anything.
   void standBack(Clock::duration duration);
-  // The same, and those limits count from now, unless the job has waited very long.
+  // The same for a guest that starts. Those limits count from now, unless the job has waited very long.
   void standBackAnew(Clock::duration duration);
   // Not counting those that must be tried again.
   uint64_t steps() const { return steps_; }
@@ -36,6 +36,7 @@ class JobGroup {
 
   std::atomic<Clock::time_point> standBackUntil_{};
   std::atomic<Clock::time_point> renewedAt_{};
+  std::atomic<uint64_t> renewals_ = 0;
   std::atomic<uint64_t> steps_ = 0;
   // Guarded by the scheduler's lock.
   size_t unfinished_ = 0;
@@ -73,7 +74,7 @@ class Scheduler {
     JobGroupPtr group;
     JobGroupPtr after;
     Clock::time_point addedAt;
-    Clock::duration patience;
+    unsigned cpus;
     Clock::time_point retryAt;
 
     bool isHurried() const { return group->hurries_ > 0; }

@@ -5,12 +5,17 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "uffd/block-trail.hpp"
 #include "uffd/fill-plan.hpp"
 
 namespace vmfork {
 
 // The order in which the first guest of an image took its faults.
 class FaultTrail {
+ public:
+  BlockTrail blocks;
+
+ private:
   friend class TrailWalker;
 
   std::optional<uint32_t> find(PageNumber page, Fill fill) const;

@@ -8,6 +8,8 @@ constexpr int64_t kFewBlocks = 16;
 // So many are protected within a millisecond when a fork is called. A guest that writes no more than
 // that is spared the refaults of protection in the background.
 constexpr int64_t kSmallWorkingSetBlocks = 256;
+// Most guests with relatives end without a fork, so they are spared more: what takes a fork about 10 ms.
+constexpr int64_t kSiblingWorkingSetBlocks = 4096;
 constexpr int kMaxPasses = 3;
 constexpr auto kDiscardTimeout = std::chrono::seconds(2);
 // After a failure the blocks stay writable, and the next freeze does the work.
@@ -38,7 +40,9 @@ void Guest::protectInSlices(std::optional<GuestPages::Tick> dueBy) {
 
 // Called under the lock.
 void Guest::scheduleProtection(GuestPages::Tick due) {
-  if (!protectsAhead_ || counters_.writableBlocks.get() <= kSmallWorkingSetBlocks) return;
+  const bool mayNeverFork = share_ != nullptr && counters_.captures.get() == 0;
+  const int64_t spared = mayNeverFork ? kSiblingWorkingSetBlocks : kSmallWorkingSetBlocks;
+  if (!protectsAhead_ || counters_.writableBlocks.get() <= spared) return;
   if (protectionDue_ && static_cast<int16_t>(due - *protectionDue_) >= 0) return;
   protectionDue_ = due;
   const int ticks = std::max<int>(1, static_cast<int16_t>(due - GuestPages::currentTick()));

@@ -66,6 +66,7 @@ bool Guest::serveEvents() {
 void Guest::serveWrite(PageNumber page) {
   const auto lock = lockForFault();
   counters_.writeFaults += 1;
+  if (pages_.mappedIn(blockOf(page)) != 0) followSiblings({blockOf(page), true});
   const PageRange planned = planUnprotect(pages_, page, layout_.regionOf(page).pages);
   const auto result = pages_.unprotect(share_ != nullptr ? spareTripwire(page, planned) : planned);
   if (result == GuestPages::Unprotected::Interrupted) wake(page);
@@ -92,7 +93,10 @@ void Guest::serveMissing(PageNumber page, bool forWriting) {
   const bool shares = share_ != nullptr && !isExpected;
   const Fill planned{planFill(pages_, page, region, fillPages_), forWriting || isExpected,
                      shares ? Fill::Source::Either : Fill::Source::Private};
-  if (shares) mapHeld(planAround(pages_, page, region), page);
+  if (shares) {
+    followSiblings({blockOf(page), false});
+    mapHeld(planAround(pages_, page, region), page);
+  }
   lock.unlock();
 
   try {

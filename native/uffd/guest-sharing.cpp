@@ -8,6 +8,25 @@ constexpr uint32_t kDenseBlocks = 4;
 
 }  // namespace
 
+// Called under the lock, before the guest is woken. It maps only what the file holds, so it waits for no
+// disk.
+void Guest::followSiblings(BlockUse fault) {
+  for (const auto [block, isWrite] : follower_.follow(fault)) {
+    // A trail may come from a guest that was laid out differently.
+    const PageRange pages = PageRange::ofBlocks(block);
+    if (block == fault.block || !layout_.regionOf(pages.first).pages.contains(pages.end() - 1)) continue;
+    const bool isUntouched = (pages_.presentIn(block) | pages_.discardedIn(block)) == 0;
+    if (isUntouched && share_->isChanged(block)) {
+      if (share_->pages()->holds(block)) prefetcher_.guess({pages, false, Fill::Source::Shared});
+    } else if (isUntouched && !pages_.isWritable(block) && share_->tryUse(block)) {
+      pages_.map(pages);
+    }
+    // After a capture, each guess would cost a copy of the old bytes.
+    const bool mayUnprotect = counters_.captures.get() == 0 && !pages_.dirty().has(block);
+    if (isWrite && mayUnprotect && pages_.mappedIn(block) != 0) pages_.unprotect(pages);
+  }
+}
+
 // Called under the lock, before the guest is woken: it costs little, and spares the guest many faults.
 void Guest::mapHeld(PageRange window, PageNumber faulting) {
   const bool isWide = window.count > stretchOf(faulting, window).count;
@@ -55,6 +74,7 @@ bool Guest::mapOffered(Fill request, bool isForFault) {
 
   const PageMask offered = open & share_->offer(block, *image, open == whole.maskIn(block));
   if (offered == 0) return false;
+  follower_.note({block, false});
   lock = lockForFault();
   // Only a fault's own block, since the request to write may mean nothing, and a guess of it even less.
   if (isForFault && request.forWriting) pages_.makeWritable(block);

@@ -40,7 +40,8 @@ Guest::Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfau
       reader_(std::make_shared<GuestReader>(process_, layout_, std::move(shared))),
       captures_(std::move(image), account_),
       pages_(userfault_, layout_, captures_, captures_.base()->pages(), whyUntracked_.empty(), counters_),
-      prefetcher_(pages_, options.trail) {
+      prefetcher_(pages_, options.trail),
+      follower_(options.trail ? &options.trail->blocks : nullptr) {
   if (share_ != nullptr && !whyUntracked_.empty()) {
     throw Error("SHARING_UNAVAILABLE", "This guest's memory cannot be shared: " + whyUntracked_ + ".");
   }

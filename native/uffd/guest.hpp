@@ -75,6 +75,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   Outcome::Listener resumerOf(PageNumber page);
   std::unique_lock<std::mutex> lockForFault();
 
+  void followSiblings(BlockUse fault);
   void stockAhead(PageNumber page, Fill planned);
   void mapHeld(PageRange window, PageNumber faulting);
   bool mapOffered(Fill request, bool isForFault);
@@ -115,6 +116,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
 
   // Only the thread whose turn it is to serve faults uses these.
   Prefetcher prefetcher_;
+  BlockFollower follower_;  // the prefetcher keeps its trail alive
   BusyPoll busyPoll_;
 
   // Never held together with mutex_, so that closing does not wait for a fault or a freeze.

@@ -126,6 +126,16 @@ TEST_F(Scheduling, AJobStandsBackButNotForEver) {
   EXPECT_GE(Clock::now() - start, 100ms);
 }
 
+TEST_F(Scheduling, AJobStandsBackLongerForGuestsThatFillTheCpus) {
+  const JobGroupPtr group = newGroup();
+  for (unsigned guest = 0; guest < cpuCount(); ++guest) group->standBackAnew(1h);
+  addLogging('a', 1, group);
+  std::this_thread::sleep_for(600ms);
+  EXPECT_EQ(log(), "");
+  const Scheduler::Token haste = scheduler.hurry({group});
+  EXPECT_TRUE(logReaches(1));
+}
+
 TEST_F(Scheduling, AJobThatMustTryAgainDoesNotSpinEvenWhenHurried) {
   const JobGroupPtr group = newGroup();
   const Scheduler::Token haste = scheduler.hurry({group});

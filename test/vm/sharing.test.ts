@@ -3,7 +3,7 @@ import { existsSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
 import type { Host, Vm } from 'vmfork';
-import { arenaFileOffset, checksumOf } from 'vmfork/testing';
+import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
 import { underJailer } from '../host/jailed.js';
 import { heldDrains } from '../memory/setup.js';
 import {
@@ -186,6 +186,24 @@ onEachSharingBench((binary) => {
     expect(written).toBeGreaterThan(8 * mib);
     await expectFilled([child]);
     expect(child.stats().filledBytes - written).toBeLessThan(3 * mib);
+  });
+
+  test("a child is spared its sibling's write faults, and its next fork holds just its own writes", async () => {
+    const [first, second] = (await (await filledVm(await openHost(binary))).fork({ count: 2 })).children;
+    await expectFilled([first, second]);
+    const plan = { mib: 32, write: true, stride: 16, order: 'random' } as const;
+    await probe(first).touch(plan);
+    // It stops early, so some blocks that were opened for it stay unwritten.
+    const part = { ...plan, pages: 300 };
+    await probe(second).touch(part);
+    expect(second.stats().writeFaults).toBeLessThan(100);
+
+    const model = new Uint8Array(32 * mib);
+    fillPattern(model, 0, 1);
+    touchPattern(model, 0, part);
+    const child = await childOf(second);
+    await probe(second).touch(plan);
+    expect(await probe(child).checksum({ mib: 32 })).toBe(checksumOf(model, 0));
   });
 
   test('what a device writes stays private, and is in the next fork', async () => {
