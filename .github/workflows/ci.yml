@@ -16,7 +16,7 @@ defaults:
   run:
     shell: bash
 
-# Both jobs run on Debian 12, like .ci/run. Without --privileged, Docker withholds KVM, userfaultfd and namespaces.
+# All jobs run on Debian 12, like .ci/run. Without --privileged, Docker withholds KVM, userfaultfd and namespaces.
 jobs:
   checks:
     name: Every check, on the simulator
@@ -65,3 +65,23 @@ jobs:
       - run: npm run test:linux -- --tags-filter long
         env:
           VMFORK_LINUX_HOST: native
+
+  benchmark:
+    name: The headline benchmark, on Linux guests
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    container:
+      image: node:20-bookworm
+      options: --privileged --init --shm-size 10g
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: bash .ci/run system build
+      - run: node dist/cli/main.js setup
+      - run: node dist/cli/main.js bench --image python:3.12-slim fork stalls rollouts
+      - run: cat vmfork-bench/results.md >>"$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: benchmark
+          path: vmfork-bench
