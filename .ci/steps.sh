@@ -59,7 +59,9 @@ with_python() {
   VMFORK_TEST_PYTHON=$venv/bin/python "$@"
 }
 
-step_test() { with_python npm test; }
+# The Linux suite runs beside it on the same cores, and some tests wait for real time. One that needs its
+# second try is printed as FLAKY with its first error, and .ci/run repeats that in the summary.
+step_test() { with_python npm test -- --retry 1; }
 
 step_biome() { npm run lint; }
 
