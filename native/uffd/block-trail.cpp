@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint32_t kMaxUses = 65536;
 // The guest waits for these, a few microseconds each.
-constexpr uint32_t kMaxReach = 256;
+constexpr uint32_t kMaxUsesAhead = 256;
 // Siblings do not take quite the same faults in quite the same order.
 constexpr uint32_t kSlack = 64;
 
@@ -32,7 +32,7 @@ std::vector<BlockUse> BlockFollower::follow(BlockUse fault) {
   const uint32_t position = positionOf(fault);
   const bool isExpected = position + kSlack >= windowStart_ && position <= windowEnd_ + kSlack;
   if (!isExpected) reach_ = std::max(reach_ / 4, 1U);
-  if (isExpected && position < known) reach_ = std::min(2 * reach_, kMaxReach);
+  if (isExpected && position < known) reach_ = std::min(2 * reach_, kMaxUsesAhead);
   windowStart_ = position;
   windowEnd_ = std::min(known, position + 1 + reach_);
   if (windowEnd_ <= position) return {};
