@@ -13,7 +13,7 @@ constexpr auto kMaxPatience = std::chrono::milliseconds(5000);
 constexpr auto kSettlingTime = std::chrono::milliseconds(10);
 
 // How long a job may stand back for guests that leave it a CPU.
-constexpr auto kPatience = std::chrono::milliseconds(400);
+constexpr auto kShortPatience = std::chrono::milliseconds(400);
 
 }  // namespace
 
@@ -36,7 +36,7 @@ std::optional<Clock::time_point> Scheduler::Entry::dueAt() const {
   const Clock::time_point start = std::max(addedAt, group->renewedAt_.load(std::memory_order_relaxed));
   // With a guest for each CPU, all that the job got would be taken from them.
   const bool isCrowded = cpus == 1 || group->renewals_.load(std::memory_order_relaxed) >= cpus;
-  const Clock::duration patience = isCrowded ? kMaxPatience : kPatience;
+  const Clock::duration patience = isCrowded ? kMaxPatience : kShortPatience;
   const Clock::time_point patienceEnd = std::min(start + patience, addedAt + kMaxPatience);
   return std::max(retryAt, std::min(patienceEnd, group->standBackUntil_.load(std::memory_order_relaxed)));
 }

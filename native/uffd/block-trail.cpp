@@ -9,7 +9,7 @@ constexpr uint32_t kMaxUses = 65536;
 // The guest waits for these, a few microseconds each.
 constexpr uint32_t kMaxUsesAhead = 256;
 // Siblings do not take quite the same faults in quite the same order.
-constexpr uint32_t kSlack = 64;
+constexpr uint32_t kOrderSlack = 64;
 
 }  // namespace
 
@@ -30,7 +30,7 @@ std::vector<BlockUse> BlockFollower::follow(BlockUse fault) {
   const std::lock_guard lock(trail_->mutex_);
   const auto known = static_cast<uint32_t>(trail_->uses_.size());
   const uint32_t position = positionOf(fault);
-  const bool isExpected = position + kSlack >= windowStart_ && position <= windowEnd_ + kSlack;
+  const bool isExpected = position + kOrderSlack >= windowStart_ && position <= windowEnd_ + kOrderSlack;
   if (!isExpected) reach_ = std::max(reach_ / 4, 1U);
   if (isExpected && position < known) reach_ = std::min(2 * reach_, kMaxUsesAhead);
   windowStart_ = position;
