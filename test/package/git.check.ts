@@ -2,11 +2,12 @@ import { existsSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, expect, test } from 'vitest';
 import { checkout, executables, Project } from './project.js';
+import { expectServing } from './serving.js';
 
 const project = new Project();
 afterAll(() => project.remove());
 
-test('the last commit installs from a git URL, compiling, and forks', async () => {
+test('the last commit installs from a git URL, compiling, and forks and serves', async () => {
   const commit = (await project.run(['git', 'rev-parse', 'HEAD'], { cwd: checkout })).trim();
   await project.install(`git+file://${checkout.replace(/\/$/, '')}#${commit}`);
 
@@ -15,4 +16,5 @@ test('the last commit installs from a git URL, compiling, and forks', async () =
   expect(built).toEqual(expect.arrayContaining([...executables, 'vmfork.node']));
   expect(await project.run(['node', 'import.mjs', 'simulator'])).toBe('forked 4 children live\n');
   expect(await project.run(['npx', '--no', 'vmfork', 'demo'])).toMatch(/\b16\b/);
+  await expectServing(project);
 });

@@ -2,6 +2,7 @@ import { existsSync, mkdirSync, readdirSync, readFileSync, statSync, writeFileSy
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { checkout, executables, Project, which } from './project.js';
+import { expectServing } from './serving.js';
 
 /** CONTRIBUTING.md states it. */
 const glibcFloor = [2, 34];
@@ -66,6 +67,13 @@ describe('the contents', () => {
 describe('with scripts off and no compiler', () => {
   test('the demo runs', async () => {
     expect(await project.run(['npx', '--no', 'vmfork', 'demo'])).toMatch(/\b16\b/);
+  });
+
+  test('the server runs', () => expectServing(project));
+
+  test('the benchmark finds its traces', async () => {
+    const words = ['npx', '--no', 'vmfork', 'bench', '--quick', '--simulator', 'rollouts'];
+    expect(await project.run(words)).toContain('| vmfork | pytest |');
   });
 
   test('the install script takes the prebuild', async () => {
