@@ -20,8 +20,12 @@ export async function expectServing(project: Project): Promise<void> {
   );
   const exited = once(server, 'exit');
   try {
-    const { value } = await createInterface(server.stdout)[Symbol.asyncIterator]().next();
-    const { E2B_API_URL, E2B_API_KEY } = JSON.parse(value);
+    let json = '';
+    for await (const line of createInterface(server.stdout)) {
+      json += line;
+      if (line === '}') break;
+    }
+    const { E2B_API_URL, E2B_API_KEY } = JSON.parse(json);
     const reply = await fetch(`${E2B_API_URL}/v2/sandboxes`, { headers: { 'X-API-Key': E2B_API_KEY } });
     expect([reply.status, await reply.json()]).toEqual([200, []]);
   } finally {
