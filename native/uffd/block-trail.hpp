@@ -11,8 +11,6 @@ namespace vmfork {
 struct BlockUse {
   BlockNumber block;
   bool isWrite;
-
-  bool operator==(const BlockUse&) const = default;
 };
 
 // The order in which the shared guests of an image first mapped each block, and first wrote to it. Siblings

@@ -8,6 +8,17 @@ constexpr uint32_t kDenseBlocks = 4;
 
 }  // namespace
 
+// Called under the lock, for pages of one block. Returns whether they can be mapped from the file at once.
+// Comparing a changed block takes longer, so that is at most queued, and the guest does not wait for it.
+bool Guest::claimHeld(PageRange pages, bool queuesChanged) {
+  const BlockNumber block = pages.firstBlock();
+  if ((pages_.presentIn(block) | pages_.discardedIn(block)) != 0) return false;
+  if (!share_->isChanged(block)) return !pages_.isWritable(block) && share_->tryUse(block);
+  if (queuesChanged && !share_->uses(block) && share_->pages()->holds(block))
+    prefetcher_.guess({pages, false, Fill::Source::Shared});
+  return false;
+}
+
 // Called under the lock, before the guest is woken. It maps only what the file holds, so it waits for no
 // disk.
 void Guest::followSiblings(BlockUse fault) {
@@ -15,12 +26,7 @@ void Guest::followSiblings(BlockUse fault) {
     // A trail may come from a guest that was laid out differently.
     const PageRange pages = PageRange::ofBlocks(block);
     if (block == fault.block || !layout_.regionOf(pages.first).pages.contains(pages.end() - 1)) continue;
-    const bool isUntouched = (pages_.presentIn(block) | pages_.discardedIn(block)) == 0;
-    if (isUntouched && share_->isChanged(block)) {
-      if (share_->pages()->holds(block)) prefetcher_.guess({pages, false, Fill::Source::Shared});
-    } else if (isUntouched && !pages_.isWritable(block) && share_->tryUse(block)) {
-      pages_.map(pages);
-    }
+    if (claimHeld(pages, true)) pages_.map(pages);
     // After a capture, each guess would cost a copy of the old bytes.
     const bool mayUnprotect = counters_.captures.get() == 0 && !pages_.dirty().has(block);
     if (isWrite && mayUnprotect && pages_.mappedIn(block) != 0) pages_.unprotect(pages);
@@ -31,14 +37,7 @@ void Guest::followSiblings(BlockUse fault) {
 void Guest::mapHeld(PageRange window, PageNumber faulting) {
   const bool isWide = window.count > stretchOf(faulting, window).count;
   const auto takes = [&](BlockNumber block) {
-    if (block == blockOf(faulting) || (pages_.presentIn(block) | pages_.discardedIn(block)) != 0)
-      return false;
-    if (!share_->isChanged(block)) return !pages_.isWritable(block) && share_->tryUse(block);
-    // Comparing a changed block takes longer, so the guest does not wait for that.
-    if (isWide && !share_->uses(block) && share_->pages()->holds(block)) {
-      prefetcher_.guess({PageRange::ofBlocks(block).within(window), false, Fill::Source::Shared});
-    }
-    return false;
+    return block != blockOf(faulting) && claimHeld(PageRange::ofBlocks(block).within(window), isWide);
   };
   const PageRange blocks{window.firstBlock(), window.endBlock() - window.firstBlock()};
   forEachRunWhere(blocks, takes, [&](PageRange run) {

@@ -75,6 +75,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   Outcome::Listener resumerOf(PageNumber page);
   std::unique_lock<std::mutex> lockForFault();
 
+  bool claimHeld(PageRange pages, bool queuesChanged);
   void followSiblings(BlockUse fault);
   void stockAhead(PageNumber page, Fill planned);
   void mapHeld(PageRange window, PageNumber faulting);
