@@ -29,11 +29,8 @@ export class Tokens {
 
   /** The id of the sandbox that this token opens, if any. */
   openedBy(token: unknown): string | undefined {
-    if (typeof token !== 'string') return undefined;
-    const [id = ''] = token.split('_', 1);
-    const [given, expected] = [Buffer.from(token), Buffer.from(this.access(id))];
-    // The length follows from the id, so it needs no hiding.
-    return given.length === expected.length && timingSafeEqual(given, expected) ? id : undefined;
+    const [id = ''] = String(token).split('_', 1);
+    return isSame(token, this.access(id)) ? id : undefined;
   }
 
   /** For ports. */
