@@ -126,3 +126,11 @@ export async function verifyPattern(
     }
   }
 }
+
+/** Checks the start of a MiB that `tileDisk` wrote after a fill with that seed. */
+export async function verifyTile(probe: Probe, offset: number, seed: number): Promise<void> {
+  const expected = new Uint8Array(16 * pageBytes);
+  fillPattern(expected, 0, seed);
+  if ((await probe.checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset))
+    throw new Error(`A child's disk is wrong at offset ${offset}.`);
+}

@@ -1,16 +1,9 @@
 // Lays the traces out in a probe's arena and on its disk, replays them, and checks what the replays found.
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
-import {
-  checksumOf,
-  encodeScript,
-  fillPattern,
-  type Probe,
-  type ScriptStep,
-  touchPattern,
-} from 'vmfork/testing';
+import { encodeScript, fillPattern, type Probe, type ScriptStep, touchPattern } from 'vmfork/testing';
 import { newId } from '#lib/base/ids.js';
-import { mib, pageBytes } from './guest.js';
+import { mib, pageBytes, verifyTile } from './guest.js';
 import type { Touch } from './record/trace.js';
 import { readTrace, type TraceName, traceNames } from './trace.js';
 
@@ -123,10 +116,6 @@ export class StateModel {
   }
 }
 
-export async function verifyDisk(probe: Probe): Promise<void> {
-  const expected = new Uint8Array(16 * pageBytes);
-  const offset = tilesOffsetMiB * mib;
-  fillPattern(expected, 0, tileSeed);
-  if ((await probe.checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset))
-    throw new Error("A child's disk lacks what its parent wrote.");
+export function verifyDisk(probe: Probe): Promise<void> {
+  return verifyTile(probe, tilesOffsetMiB * mib, tileSeed);
 }

@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import * as fs from 'node:fs';
 import { tmpdir } from 'node:os';
 import { basename, join } from 'node:path';
-import { pageBytes } from './trace.js';
+import { pageBytes } from '../guest.js';
 
 export type KernelEvent = { thread: number; isWrite: boolean } & (
   | { type: 'fault'; address: number }

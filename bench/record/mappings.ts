@@ -1,6 +1,6 @@
 // Where a Firecracker has its guest's memory and root, and what its page tables say of them.
 import { open, readFile } from 'node:fs/promises';
-import { pageBytes } from './trace.js';
+import { pageBytes } from '../guest.js';
 
 export interface Mapping {
   address: number;

@@ -1,4 +1,4 @@
-export const pageBytes = 4096;
+import { pageBytes } from '../guest.js';
 
 export const kinds = ['read', 'write', 'image', 'disk-read', 'disk-write'] as const;
 export type Kind = (typeof kinds)[number];

@@ -2,9 +2,8 @@ import { open } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Host, Vm } from 'vmfork';
-import { checksumOf, fillPattern } from 'vmfork/testing';
 import { runTool } from '#lib/base/run-tool.js';
-import { bareProbe, bootVm, mib, pageBytes, probeOf } from '../guest.js';
+import { bareProbe, bootVm, mib, pageBytes, probeOf, verifyTile } from '../guest.js';
 import { effort, type Lab, openHost, type Suite, scratch } from '../lab.js';
 import { atMost, type Row, type Target } from '../results.js';
 import { elapsedMs, type Figures, inTurns, type Summary, sample, single, summarise } from '../sampling.js';
@@ -76,7 +75,7 @@ async function forksAfterWriting(
     await using parent = await bootWith(host, image);
     await tile(parent, writtenMiB, seed);
     const [pauseWith, lastWith] = await forkOf(parent, (child) =>
-      verifyTile(child, (writtenMiB - 1) * mib, seed),
+      verifyTile(probeOf(child), (writtenMiB - 1) * mib, seed),
     );
     await parent.close();
     await sleep(lab.quick ? 0 : 1000);
@@ -100,7 +99,7 @@ async function compareStorage(lab: Lab, image: string, compare: Compare): Promis
   const before = await usedKiB();
   {
     await using fork = await vm.fork({ count: children });
-    await Promise.all([fork.drained, ...fork.children.map((child) => verifyTile(child, 0, 1))]);
+    await Promise.all([fork.drained, ...fork.children.map((child) => verifyTile(probeOf(child), 0, 1))]);
     compare(
       1,
       'KiB of storage for each idle child, over 1 MiB',
@@ -169,14 +168,4 @@ async function compareAccess(lab: Lab, image: string, compare: Compare): Promise
 async function tile(vm: Vm, sizeMiB: number, seed: number): Promise<void> {
   await probeOf(vm).fill({ mib: 1, seed });
   await probeOf(vm).tileDisk({ mib: sizeMiB });
-}
-
-async function verifyTile(vm: Vm, offset: number, seed: number): Promise<void> {
-  const expected = new Uint8Array(16 * pageBytes);
-  fillPattern(expected, 0, seed);
-  if (
-    (await probeOf(vm).checksumDisk({ offset, length: expected.length })) !== checksumOf(expected, offset)
-  ) {
-    throw new Error(`A child's disk is wrong at offset ${offset}.`);
-  }
 }
