@@ -232,6 +232,9 @@ test('one TLS port speaks HTTP/2 and HTTP/1.1, and holds 2000 open streams', asy
   await client.call('sendInput', { vm: sandboxId, pid, close: true });
   for (const follower of followers)
     expect(await text(follower)).toMatch(new RegExp(`${btoa('all')}.*exit status 0`, 's'));
+  // Node 20 corrupts its heap if one process holds both ends, and destroys the session with so many open.
+  await Promise.all(feeders.slice(0, -1).map((feeder) => text(feeder.end())));
+  await eventually(streams).toBe(0);
   session.destroy();
   expect(readFileSync(path, 'utf8')).toBe('old');
 });
