@@ -59,9 +59,7 @@ with_python() {
   VMFORK_TEST_PYTHON=$venv/bin/python "$@"
 }
 
-# The Linux suite runs beside it on the same cores, and some tests wait for real time. One that needs its
-# second try is printed as FLAKY with its first error, and .ci/run repeats that in the summary.
-step_test() { with_python npm test -- --retry 1; }
+step_test() { with_python npm test; }
 
 step_biome() { npm run lint; }
 

@@ -17,11 +17,8 @@ export async function runAndCount(filter, settings) {
     const suites = [module, ...module.children.allSuites()];
     totals.failed += suites.filter((suite) => suite.errors().length > 0).length;
     for (const test of module.children.allTests()) {
-      const { state, errors } = test.result();
+      const { state } = test.result();
       totals[state === 'pending' ? 'skipped' : state]++;
-      if (!test.diagnostic()?.flaky) continue;
-      console.log(`FLAKY, passed only when run again: ${module.moduleId} > ${test.fullName}`);
-      for (const { stack, message } of errors ?? []) console.log(stack ?? message);
     }
   }
   return totals;
