@@ -1,7 +1,7 @@
 // Runs on a small file system, which it fills to the last block or inode.
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
-import { randomUUID } from 'node:crypto';
+import { randomBytes, randomUUID } from 'node:crypto';
 import { appendFileSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import {
@@ -13,6 +13,7 @@ import {
   memoryOf,
   newDisk,
   openStore,
+  page,
   sha256,
   vmstateOf,
   writeSparse,
@@ -38,8 +39,15 @@ function untilFull(step) {
   );
 }
 
-/** A file system that refuses a large write may still take a small one, or a new directory. */
+/** ext4 frees blocks whenever it writes back or commits, so that is done between two rounds. */
 function fillDisk() {
+  takeAllRoom();
+  execFileSync('sync', ['--file-system', small]);
+  takeAllRoom();
+}
+
+/** A file system that refuses a large write may still take a small one, or a new directory. */
+function takeAllRoom() {
   if (shortage === 'blocks') {
     for (const bytes of [2 ** 20, 2 ** 16, 1024]) {
       const piece = Buffer.alloc(bytes, 1);
@@ -53,7 +61,9 @@ mkdirSync(filler);
 writeFileSync(join(filler, 'blocks'), '');
 let store = await openStore(dir);
 await keep(store, 'safe', 64, fill(0, 64, 1), { files: { root: newDisk(store, 1, [[0, 1]]) } });
-await (await keep(store, 'large', 512, fill(0, 512, 2))).close();
+// It does not compress, so no blocks that a full file system still finds can hold its archive.
+const noise = fill(0, 512).map(([number]) => [number, randomBytes(page)]);
+await (await keep(store, 'large', 512, noise)).close();
 await store.snapshots.export('large', join(roomy, 'large.tgz'));
 await store.suspend('sleeper', (await capture(store, 64, fill(0, 64, 6))).state, null);
 for (let index = 0; index < 5000; index++)
@@ -77,14 +87,10 @@ await assert.rejects(store.snapshots.import(files), full);
 await assert.rejects(store.snapshots.import({ archive: join(roomy, 'large.tgz'), name: 'copy' }), full);
 await assert.rejects(store.flatFile(unkept.state), full);
 await assert.rejects(store.snapshots.export('large', join(small, 'out')), fullAt(small));
-// This archive is so small that a few blocks which came free meanwhile would hold it.
-// ext4 frees some whenever it writes back or commits, so that is done first.
-fillDisk();
-execFileSync('sync', ['--file-system', small]);
-fillDisk();
 await assert.rejects(store.snapshots.export('large', join(small, 'out.tgz')), fullAt(small));
 assert.deepEqual(await names(), ['safe', 'large']);
 assert.deepEqual([keptFiles(dir), readdirSync(store.scratchDir)], before);
+fillDisk();
 await assert.rejects(openStore(join(small, 'new', 'store')), fullAt(small));
 assert.deepEqual(
   readdirSync(small).filter((name) => /^(out|\.vmfork)/.test(name)),

@@ -1,9 +1,11 @@
 // No restore waits for a query or a lock, every wait obeys its signal, and a dead worker is replaced.
 import { setMaxListeners } from 'node:events';
+import { tmpdir } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Worker } from 'node:worker_threads';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { reopen, reportedErrors, runSql, testStore } from './setup.js';
+import { indexCanLackRoom } from '#lib/store/catalog/sqlite/wal-index.js';
+import { reopen, reportedErrors, runSql, testStore, unless } from './setup.js';
 import { bytesOf, capture, fill, keep, keptFiles, memoryOf, sha256 } from './states.js';
 
 const content = sha256(bytesOf(8, fill(0, 8, 1)));
@@ -98,21 +100,26 @@ test('a wake that is aborted under the lock ends, and can be tried again', async
   await vi.waitFor(() => expect(keptFiles(store.dir)).toHaveLength(1), { timeout: 60_000 });
 });
 
-test('workers that die are reported and replaced, and no record is lost', async () => {
-  const workers: Worker[] = [];
-  const collect = (worker: Worker) => void workers.push(worker);
-  process.on('worker', collect);
-  onTestFinished(() => void process.off('worker', collect));
-  const [store, reported] = [await testStore(), reportedErrors()];
+const hasThreads = !indexCanLackRoom(tmpdir());
+const needsThreads = unless(hasThreads, 'on this file system the workers are processes');
+test.runIf(hasThreads)(
+  `workers that die are reported and replaced, and no record is lost${needsThreads}`,
+  async () => {
+    const workers: Worker[] = [];
+    const collect = (worker: Worker) => void workers.push(worker);
+    process.on('worker', collect);
+    onTestFinished(() => void process.off('worker', collect));
+    const [store, reported] = [await testStore(), reportedErrors()];
 
-  for (const name of ['a', 'b']) {
-    await keep(store, name, 8, fill(0, 8, 1));
-    await store.lineage.roots();
-    expect(workers).toHaveLength(3);
-    await Promise.all(workers.splice(0).map((worker) => worker.terminate()));
-    store.record({ id: `after ${name}`, kind: 'snapshot', parent: null });
-    expect(await memoryOf(store, name)).toBe(content);
-  }
-  expect(reported.map(({ error }) => error.code)).toEqual(Array(6).fill('SYSTEM_ERROR'));
-  expect(await (await reopen(store)).lineage.roots()).toHaveLength(4);
-});
+    for (const name of ['a', 'b']) {
+      await keep(store, name, 8, fill(0, 8, 1));
+      await store.lineage.roots();
+      expect(workers).toHaveLength(3);
+      await Promise.all(workers.splice(0).map((worker) => worker.terminate()));
+      store.record({ id: `after ${name}`, kind: 'snapshot', parent: null });
+      expect(await memoryOf(store, name)).toBe(content);
+    }
+    expect(reported.map(({ error }) => error.code)).toEqual(Array(6).fill('SYSTEM_ERROR'));
+    expect(await (await reopen(store)).lineage.roots()).toHaveLength(4);
+  },
+);

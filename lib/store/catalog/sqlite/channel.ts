@@ -26,9 +26,10 @@ const script = new URL('./worker.js', import.meta.url);
 const maxExitDelayMs = 10_000;
 const beforeExit = new Set<() => void>();
 
-export function openChannel(events: ChannelEvents): Channel {
+/** A database that can crash gets a process, so that it takes no VM with it. */
+export function openChannel(events: ChannelEvents, canCrash: boolean): Channel {
   const isNode = !process.versions.bun && !process.versions.deno;
-  return isMainThread || !isNode ? toThread(events) : toProcess(events);
+  return isNode && (canCrash || !isMainThread) ? toProcess(events) : toThread(events);
 }
 
 /** An exit waits for the thread to finish what it was asked, which also saves the last of the lineage. */
@@ -36,14 +37,10 @@ function toThread(events: ChannelEvents): Channel {
   const isClosed = new Int32Array(new SharedArrayBuffer(4));
   // The process's own flags, such as --input-type or a loader, may not suit this script.
   const worker = new Worker(script, { execArgv: [], workerData: isClosed });
-  const finish = (): void => {
+  const forget = atExit(() => {
     events.exiting();
     Atomics.wait(isClosed, 0, 0, maxExitDelayMs);
-  };
-  if (beforeExit.add(finish).size === 1) process.on('exit', onExit);
-  const forget = (): void => {
-    if (beforeExit.delete(finish) && beforeExit.size === 0) process.off('exit', onExit);
-  };
+  });
   worker.on('message', events.notice).on('error', events.ended);
   worker.on('exit', (code) => {
     forget();
@@ -57,6 +54,14 @@ function toThread(events: ChannelEvents): Channel {
       worker.ref();
       await worker.terminate();
     },
+  };
+}
+
+/** Gives the function that takes it back. */
+function atExit(finish: () => void): () => void {
+  if (beforeExit.add(finish).size === 1) process.on('exit', onExit);
+  return () => {
+    if (beforeExit.delete(finish) && beforeExit.size === 0) process.off('exit', onExit);
   };
 }
 
@@ -74,11 +79,14 @@ function toProcess(events: ChannelEvents): Channel {
     // Ctrl-C must leave it running for a program that closes its host in response.
     detached: true,
   });
+  const forget = atExit(events.exiting);
   const ended = new Promise<Error>((resolve) => {
     child
       .on('error', resolve)
       .on('exit', (code, signal) => resolve(new Error(`it ended with ${signal ?? code}`)));
-  }).then(events.ended);
+  })
+    .finally(forget)
+    .then(events.ended);
   child.on('message', (notice) => events.notice(notice as Notice));
   const hold = (isHeld: boolean): void => {
     for (const handle of [child, child.channel]) handle?.[isHeld ? 'ref' : 'unref']();

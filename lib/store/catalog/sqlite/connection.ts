@@ -5,7 +5,8 @@ import { report } from '../../../base/diagnostics.js';
 import { hasCode } from '../../../base/errors.js';
 import { refillReserve, releaseReserve } from '../../blobs/reserve.js';
 import { databaseFile } from '../../layout.js';
-import { diagnose, isLocked } from './failures.js';
+import { diagnose, fullDisk, isLocked, tryWriting } from './failures.js';
+import { indexCanLackRoom } from './wal-index.js';
 
 /** libsql aborts the process on any other type, booleans included. */
 export type Parameter = string | number | Buffer | null;
@@ -21,12 +22,14 @@ export class Connection {
   readonly dir: string;
   readonly walPath: string;
   readonly #sqlite: Sqlite.Database;
+  readonly #indexCanLackRoom: boolean;
   readonly #statements = new Map<string, Sqlite.Statement>();
   #lockHolder: Sqlite.Database | undefined;
 
   constructor(dir: string) {
     this.dir = dir;
     this.walPath = join(dir, `${databaseFile}-wal`);
+    this.#indexCanLackRoom = indexCanLackRoom(dir);
     this.#sqlite = this.#connect();
   }
 
@@ -61,9 +64,14 @@ export class Connection {
   /** Holds the lock that all processes share. The result survives a kill; with `durable`, power loss too. */
   write<Result>(work: () => Result, { durable = false } = {}): Result {
     this.exec(`PRAGMA synchronous = ${durable ? 'FULL' : 'NORMAL'}`);
-    const result = this.#transaction('BEGIN IMMEDIATE', work);
+    const result = this.#transaction('BEGIN IMMEDIATE', () => this.#withRoomToCommit(work));
     if ((statSync(this.walPath, { throwIfNoEntry: false })?.size ?? 0) > maxWalBytes) this.#tryCheckpoint();
     return result;
+  }
+
+  /** The first read touches new pages of the WAL's index, and any commit may. */
+  requireRoomForIndex(): void {
+    if (this.#indexCanLackRoom && hasCode(tryWriting(this.dir), 'DISK_FULL')) throw fullDisk(this.dir);
   }
 
   /** For work that frees space, or that the way there leads through. */
@@ -94,6 +102,15 @@ export class Connection {
     const sqlite = new Sqlite(join(this.dir, databaseFile), { timeout: lockAttemptMs });
     sqlite.exec(`PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = ${maxWalBytes}`);
     return sqlite;
+  }
+
+  /** Work that only holds the lock needs no room. */
+  #withRoomToCommit<Result>(work: () => Result): Result {
+    const countChanges = (): number | undefined => this.column<number>('SELECT total_changes()')[0];
+    const before = countChanges();
+    const result = work();
+    if (countChanges() !== before) this.requireRoomForIndex();
+    return result;
   }
 
   #tryCheckpoint(): void {

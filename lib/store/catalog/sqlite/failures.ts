@@ -11,6 +11,11 @@ export function damagedStore(dir: string, why: string): VmforkError {
   return new VmforkError('STORE_DAMAGED', message, { path: dir });
 }
 
+export function fullDisk(dir: string, facts: object = {}): VmforkError {
+  const message = `The disk that holds the store in ${dir} is full. Delete snapshots, or free other space there.`;
+  return new VmforkError('DISK_FULL', message, { path: dir, ...facts });
+}
+
 export function isLocked(error: unknown): boolean {
   return String((error as { code?: string }).code).startsWith('SQLITE_BUSY');
 }
@@ -26,10 +31,7 @@ export function diagnose(error: unknown, dir: string): Error {
 
   const facts = { path: dir, sqliteCode: code };
   const cause = isVague ? tryWriting(dir) : undefined;
-  if (/^SQLITE_(FULL|IOERR_SHMSIZE)/.test(code) || hasCode(cause, 'DISK_FULL')) {
-    const text = `The disk that holds the store in ${dir} is full. Delete snapshots, or free other space there.`;
-    return new VmforkError('DISK_FULL', text, facts);
-  }
+  if (/^SQLITE_(FULL|IOERR_SHMSIZE)/.test(code) || hasCode(cause, 'DISK_FULL')) return fullDisk(dir, facts);
   if (cause) return cause;
   if (isLocked(error)) {
     const text = `Another process has locked the store in ${dir} for too long. Check whether it is stopped.`;
@@ -42,7 +44,7 @@ export function diagnose(error: unknown, dir: string): Error {
 }
 
 /** SQLite keeps errno to itself, so a write of our own asks the system again. Gives its failure. */
-function tryWriting(dir: string): Error | undefined {
+export function tryWriting(dir: string): Error | undefined {
   const path = join(dir, 'records', `probe-${randomUUID()}`);
   try {
     writeFileSync(path, Buffer.alloc(probeBytes));

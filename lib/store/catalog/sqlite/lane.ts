@@ -10,10 +10,12 @@ import {
   type WaitOptions,
 } from '../../../base/waiting.js';
 import type { HistoryBatch } from '../history-queue.js';
-import { type Channel, openChannel } from './channel.js';
+import { type Channel, type ChannelEvents, openChannel } from './channel.js';
 import type { Connection } from './connection.js';
+import { fullDisk } from './failures.js';
 import { lockTimeoutMs, type Notice, type Reply } from './messages.js';
 import type * as operations from './operations.js';
+import { indexCanLackRoom } from './wal-index.js';
 
 type Operations = typeof operations & { open(db: Connection): void };
 export type OperationName = keyof Operations;
@@ -43,6 +45,7 @@ export interface CallOptions extends WaitOptions {
 export class Lane {
   readonly #dir: string;
   readonly #options: LaneOptions;
+  readonly #canCrash: boolean;
   readonly #turns: Semaphore;
   readonly #waiting = new Map<number, Deferred<Reply>>();
   #channel: Channel | undefined;
@@ -52,17 +55,19 @@ export class Lane {
   constructor(dir: string, options: LaneOptions) {
     this.#dir = dir;
     this.#options = options;
+    this.#canCrash = indexCanLackRoom(dir);
     this.#turns = new Semaphore(options.depth);
   }
 
   /** Starts the worker ahead of its first request. */
   start(): Channel {
     if (this.#channel) return this.#channel;
-    const channel = openChannel({
+    const events: ChannelEvents = {
       notice: (notice) => this.#receive(notice),
       ended: (cause) => this.#channel === channel && this.#lose(cause),
       exiting: () => void this.#sendClose(),
-    });
+    };
+    const channel = openChannel(events, this.#canCrash);
     this.#channel = channel;
     return channel;
   }
@@ -130,7 +135,7 @@ export class Lane {
   }
 
   #lose(cause: Error): void {
-    const error = workerFailure(cause);
+    const error = cause.message.endsWith('SIGBUS') ? fullDisk(this.#dir, { cause }) : workerFailure(cause);
     report("running the store's database worker", error);
     this.#channel = undefined;
     for (const reply of this.#waiting.values()) reply.reject(error);

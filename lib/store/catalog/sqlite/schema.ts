@@ -74,7 +74,10 @@ const migrations: readonly string[] = [
 
 /** Checks that the database is a store's of today's format, or makes it one. */
 export function prepareDatabase(db: Connection): void {
-  const format = db.withReserve(() => db.read(() => formatOf(db)));
+  const format = db.withReserve(() => {
+    db.requireRoomForIndex();
+    return db.read(() => formatOf(db));
+  });
   if (format === storeFormat) return;
   if (format === 0) {
     // With empty records, gc would take every layer for garbage. The second look is for a store that
