@@ -88,8 +88,8 @@ step_examples() {
     echo "-- $example"
     node "$example"
   done
-  # The step "test" runs the manual's examples. This adds mypy, for those in Python that cannot run.
-  VMFORK_TEST_THOROUGH=1 with_python vitest run test/docs/types -t Python
+  # The step "test" runs the manual's examples. This adds the slow parts: mypy, and the example with Ray.
+  VMFORK_TEST_THOROUGH=1 with_python vitest run test/docs/types test/docs/bucket -t 'Python|Ray'
 }
 
 step_bench() {

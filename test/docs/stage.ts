@@ -42,19 +42,30 @@ export async function makeStage() {
       const options = { cwd: home, env: { ...env, ...more }, timeout: timeoutMs, killSignal: 9 };
       execFile(program, args, options, (error, stdout) => (error ? reject(error) : resolve(stdout)));
     });
-  return { home, env, run, firecracker: join(bin, 'firecracker') };
+  return { home, env, run, script, firecracker: join(bin, 'firecracker') };
 }
 
-/** Starts `vmfork serve` on loopback with the image "python", and gives the variables for its clients. */
-export async function startServer(): Promise<Record<string, string>> {
-  const { env, firecracker } = await makeStage();
-  await storeImage(env.VMFORK_DIR, firecracker, 'python');
-  const args = [
-    ...withGuests,
-    main,
-    ...'serve --json --port 0 --no-jailer --no-limits --log-level error'.split(' '),
-  ];
-  const server = spawn(process.execPath, args, { env, stdio: ['ignore', 'pipe', 'inherit'] });
+export type Stage = Awaited<ReturnType<typeof makeStage>>;
+
+/** Its store has the image "python". */
+export async function stageWithImage(): Promise<Stage> {
+  const stage = await makeStage();
+  await storeImage(stage.env.VMFORK_DIR, stage.firecracker, 'python');
+  return stage;
+}
+
+/** Starts `vmfork serve` on loopback, and gives the variables for its clients. */
+export function startServer({ env }: Stage, flags: string[] = [], more = {}) {
+  const args = [...withGuests, main, 'serve', '--no-jailer', '--no-limits', ...flags];
+  return serveWith([process.execPath, ...args], { ...env, ...more });
+}
+
+export async function serveWith(
+  [program, ...args]: string[],
+  env: Stage['env'],
+): Promise<Record<string, string>> {
+  args.push(...'--json --port 0 --log-level error'.split(' '));
+  const server = spawn(program, args, { env, stdio: ['ignore', 'pipe', 'inherit'] });
   const exited = once(server, 'exit');
   atEnd(() => server.kill() && exited);
   let printed = '';

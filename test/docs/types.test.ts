@@ -4,8 +4,8 @@ import { join } from 'node:path';
 import ts from 'typescript';
 import { expect, test } from 'vitest';
 import { pythonTest } from '../python/setup.js';
-import { whyNotRun } from './not-run.js';
 import { type Block, blocksIn, root } from './pages.js';
+import { isPrepared } from './prepared.js';
 import { toModule } from './programs.js';
 import { makeStage, timeoutMs } from './stage.js';
 
@@ -52,21 +52,21 @@ test(
   timeoutMs,
 );
 
-const title = "the Python examples that cannot run fit their packages' types";
+const title = "the Python examples that are often skipped fit their packages' types";
 
 async function checkPython(): Promise<void> {
   const { home, run } = await makeStage();
   const files = blocksIn('python')
-    .filter(whyNotRun)
+    .filter(isPrepared)
     .map(({ place, line, code }) => {
       const file = `${place.replace(/\W/g, '_')}.py`;
       writeFileSync(join(home, file), '\n'.repeat(line) + code);
       return file;
     });
-  // Ray is not installed.
+  // Reading Ray would take minutes.
   writeFileSync(
     join(home, 'mypy.ini'),
-    '[mypy]\ncheck_untyped_defs = True\n[mypy-ray]\nignore_missing_imports = True\n',
+    '[mypy]\ncheck_untyped_defs = True\n[mypy-ray]\nfollow_imports = skip\nignore_missing_imports = True\n',
   );
   await run('sh', ['-c', '"$@" >&2', 'sh', process.env.VMFORK_TEST_PYTHON, '-m', 'mypy', ...files]);
 }

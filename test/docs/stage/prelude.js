@@ -6,6 +6,8 @@ import { Probe, probeGuest, simulator } from 'vmfork/testing';
 import { startFirecracker } from '../../../examples/support/own-firecracker.js';
 import { buildImage, Sandbox } from './sandbox.js';
 
+export { report } from './report.js';
+
 const opened = [];
 
 /** @type {<Value>(make: () => Promise<Value>) => () => Promise<Value>} */
@@ -24,15 +26,21 @@ const options = { ...probeGuest, memoryMiB: 16 };
 const host = once(() => Host.open());
 const vm = once(async () => (await host()).boot(options));
 
-/** Firecracker's own files: a Full snapshot, and a Diff on top of it, each under both of the manual's names. */
-const memoryFiles = once(async () => {
-  const booted = await startFirecracker(simulator, 'booted');
+/** A VM that vmfork did not start. Its API is at `${prefix}.sock`. */
+export async function bootByHand(prefix) {
+  const booted = await startFirecracker(simulator, prefix);
   await booted.call('PUT', '/machine-config', { vcpu_count: 1, mem_size_mib: 16, track_dirty_pages: true });
   await booted.call('PUT', '/boot-source', {
     kernel_image_path: options.kernel,
     boot_args: options.bootArgs,
   });
   await booted.call('PUT', '/actions', { action_type: 'InstanceStart' });
+  return booted;
+}
+
+/** Firecracker's own files: a Full snapshot, and a Diff on top of it, each under both of the manual's names. */
+const memoryFiles = once(async () => {
+  const booted = await bootByHand('booted');
   await new Probe(booted).ping();
   await booted.call('PATCH', '/vm', { state: 'Paused' });
   const save = (snapshot_type, snapshot_path, mem_file_path) =>
