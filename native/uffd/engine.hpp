@@ -1,6 +1,7 @@
 #pragma once
 
 #include "os/cpu-shield.hpp"
+#include "os/idle-queue.hpp"
 #include "os/poller.hpp"
 #include "os/process.hpp"
 #include "os/scheduler.hpp"
@@ -22,7 +23,8 @@ struct Engine {
     isStopping = true;
     processes.killAll();
     shields.stop();
-    for (TaskPool* pool : {&pauses, &requests, &starts, &general, &copies, &bulk, &protector}) pool->stop();
+    for (TaskPool* pool : {&pauses, &requests, &ahead, &starts, &general, &copies, &bulk, &protector})
+      pool->stop();
     scheduler.stop();
     poller.stop();
     timers.stop();
@@ -73,6 +75,8 @@ struct Engine {
   // These two wait for Firecracker, which may hang, so each VM can have a thread.
   TaskPool pauses{"vmfork-pause", 4096};
   TaskPool requests{"vmfork-request", 4096};
+  // It can wait for a fault of the guest that it works for.
+  TaskPool ahead{"vmfork-ahead", 4096};
   TaskPool starts{"vmfork-start", 8};
   TaskPool general{"vmfork-general", 8};
   TaskPool copies{"vmfork-copy", 8};
@@ -81,6 +85,7 @@ struct Engine {
   TaskPool janitor{"vmfork-janitor", 1};
   // More than the cores of a small host, since a thread may be waiting for a disk.
   Poller poller{std::clamp(cpuCount(), 4U, 16U)};
+  IdleQueue idle{poller, timers};
 
  private:
   std::mutex budgetMutex_;

@@ -7,13 +7,16 @@
 
 #include "uffd/block-trail.hpp"
 #include "uffd/fill-plan.hpp"
+#include "uffd/first-writers.hpp"
 
 namespace vmfork {
 
 // The order in which the first guest of an image took its faults.
 class FaultTrail {
  public:
+  // These two serve guests with shared memory.
   BlockTrail blocks;
+  FirstWriters writers;
 
  private:
   friend class TrailWalker;

@@ -42,7 +42,7 @@ GuestReader::Shared Graft::mapOver(const Layout& layout) {
     map(region.addresses(), PROT_READ | PROT_WRITE, MAP_FIXED, theirFd_, bytesIn(region.pages.first));
   }
   const Address canaries = map({0, GuestReader::kCanaryBytes}, PROT_READ, MAP_ANONYMOUS, -1, 0);
-  return {share_, std::move(memory_), canaries};
+  return {share_, std::move(memory_), canaries, std::make_shared<PrivatePages>(process_, layout)};
 }
 
 Address Graft::map(AddressRange range, int protection, int flags, int fd, uint64_t offset) {

@@ -18,6 +18,7 @@ constexpr const char* kProtecting = "protecting memory in the background";
 }  // namespace
 
 void Guest::protectAhead() {
+  stopWaitingForSiblings();
   int64_t previous = INT64_MAX;
   for (int pass = 0; pass < kMaxPasses; ++pass) {
     const int64_t writable = counters_.writableBlocks.get();
@@ -124,6 +125,7 @@ ImagePtr Guest::capture(const ImagePtr& below, LayerTarget target, ExitHold::Tok
   image->ancestry().descendFrom(below->ancestry(), pages_.dirty(), pages_.written());
   captures_.push(image, std::move(frozen));
   pages_.startNextCapture();
+  hasBegunCapture_ = true;
   return image;
 }
 

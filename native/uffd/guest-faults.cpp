@@ -66,9 +66,16 @@ bool Guest::serveEvents() {
 void Guest::serveWrite(PageNumber page) {
   const auto lock = lockForFault();
   counters_.writeFaults += 1;
-  if (pages_.mappedIn(blockOf(page)) != 0) followSiblings({blockOf(page), true});
+  if (pages_.mappedIn(blockOf(page)) != 0) {
+    if (letsSiblingLead(page, true)) return;
+    followSiblings({blockOf(page), true});
+  }
   const PageRange planned = planUnprotect(pages_, page, layout_.regionOf(page).pages);
-  const auto result = pages_.unprotect(share_ != nullptr ? spareTripwire(page, planned) : planned);
+  const PageRange pages = share_ != nullptr ? spareTripwire(page, planned) : planned;
+  if (share_ != nullptr) noteWrites(pages);
+  const bool holds = !toCopy_.empty();
+  const auto result = pages_.unprotect(pages, !holds);
+  copyAhead(holds ? std::optional(page) : std::nullopt);
   if (result == GuestPages::Unprotected::Interrupted) wake(page);
   if (result == GuestPages::Unprotected::NoRoom && parked_.add(page)) {
     if (pages_.markDelayed(blockOf(page))) account_->countRefusal();
@@ -94,8 +101,10 @@ void Guest::serveMissing(PageNumber page, bool forWriting) {
   const Fill planned{planFill(pages_, page, region, fillPages_), forWriting || isExpected,
                      shares ? Fill::Source::Either : Fill::Source::Private};
   if (shares) {
+    if (letsSiblingLead(page, false)) return;
     followSiblings({blockOf(page), false});
     mapHeld(planAround(pages_, page, region), page);
+    copyAhead(std::nullopt);
   }
   lock.unlock();
 

@@ -121,13 +121,13 @@ bool GuestPages::copyRun(PageRange run, PageBuffer bytes, bool isTripwire) {
   return true;
 }
 
-GuestPages::Unprotected GuestPages::unprotect(PageRange range) {
+GuestPages::Unprotected GuestPages::unprotect(PageRange range, bool wakes) {
   const BlockNumber first = range.firstBlock();
   BlockNumber end = first;
   while (end < range.endBlock() && makeWritable(end)) ++end;
   if (end == first) return Unprotected::NoRoom;
   const AddressRange addresses = layout_.addressesOf(range.within(PageRange::ofBlocks(first, end - first)));
-  const Result result = outlastDiscard([&] { return userfault_.setProtection(addresses, false); });
+  const Result result = outlastDiscard([&] { return userfault_.setProtection(addresses, false, wakes); });
   return result == Result::Done ? Unprotected::Done : Unprotected::Interrupted;
 }
 

@@ -41,7 +41,7 @@ class GuestPages {
   bool makeWritable(BlockNumber block);
   // It stops at a block whose old bytes find no room, which is a failure only for the first.
   enum class Unprotected { Done, Interrupted, NoRoom };
-  Unprotected unprotect(PageRange range);
+  Unprotected unprotect(PageRange range, bool wakes = true);
   // Returns whether this is the first time since the block was last writable.
   bool markDelayed(BlockNumber block) { return !std::exchange(blocks_[block].isDelayed, true); }
   void discard(PageRange range);

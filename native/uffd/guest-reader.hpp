@@ -3,6 +3,7 @@
 #include "os/process.hpp"
 #include "pages/page-source.hpp"
 #include "uffd/layout.hpp"
+#include "uffd/private-pages.hpp"
 #include "uffd/share.hpp"
 
 namespace vmfork {
@@ -16,6 +17,7 @@ class GuestReader {
     std::shared_ptr<Share> share;  // which keeps its pages in the file
     File memory;  // /proc/PID/mem, which fails on an absent page where process_vm_readv would wait
     Address canaries = 0;
+    std::shared_ptr<PrivatePages> privatePages;
   };
   // Untouched address space. Each check takes one page of it, and no memory but its entry in a table.
   static constexpr uint64_t kCanaryBytes = uint64_t{1} << 38;
@@ -33,6 +35,7 @@ class GuestReader {
   void endRemap() { ++remapEdges_; }
   // False from the moment at which the kernel starts to reap the memory of a dying process.
   bool isIntact();
+  std::shared_ptr<PrivatePages> privatePages() const { return shared_ ? shared_->privatePages : nullptr; }
 
  private:
   void readPrivate(std::span<const BlockRequest> requests) const;

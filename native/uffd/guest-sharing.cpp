@@ -19,20 +19,6 @@ bool Guest::claimHeld(PageRange pages, bool queuesChanged) {
   return false;
 }
 
-// Called under the lock, before the guest is woken. It maps only what the file holds, so it waits for no
-// disk.
-void Guest::followSiblings(BlockUse fault) {
-  for (const auto [block, isWrite] : follower_.follow(fault)) {
-    // A trail may come from a guest that was laid out differently.
-    const PageRange pages = PageRange::ofBlocks(block);
-    if (block == fault.block || !layout_.regionOf(pages.first).pages.contains(pages.end() - 1)) continue;
-    if (claimHeld(pages, true)) pages_.map(pages);
-    // After a capture, each guess would cost a copy of the old bytes.
-    const bool mayUnprotect = counters_.captures.get() == 0 && !pages_.dirty().has(block);
-    if (isWrite && mayUnprotect && pages_.mappedIn(block) != 0) pages_.unprotect(pages);
-  }
-}
-
 // Called under the lock, before the guest is woken: it costs little, and spares the guest many faults.
 void Guest::mapHeld(PageRange window, PageNumber faulting) {
   const bool isWide = window.count > stretchOf(faulting, window).count;
@@ -54,7 +40,9 @@ void Guest::stockAhead(PageNumber page, Fill planned) {
     lacking += share_->uses(block) ? 0 : 1;
   }
   const bool sweeps = planned.pages.count >= kDenseBlocks * kBlockPages && share_->uses(blockOf(page));
-  if (lacking == 0 || (held < kDenseBlocks && !sweeps)) return;
+  // Every follower would map the leader's guesses too, which costs more than the faults that they spare one.
+  const bool isDense = held >= kDenseBlocks && !(trail_ && trail_->blocks.isAwaited());
+  if (lacking == 0 || !(isDense || sweeps)) return;
   const PageNumber own = firstPageOf(blockOf(page));
   prefetcher_.guess({{own, stretch.end() - own}, false, Fill::Source::Shared});
   prefetcher_.guess({{stretch.first, own - stretch.first}, false, Fill::Source::Shared});
@@ -76,7 +64,10 @@ bool Guest::mapOffered(Fill request, bool isForFault) {
   follower_.note({block, false});
   lock = lockForFault();
   // Only a fault's own block, since the request to write may mean nothing, and a guess of it even less.
-  if (isForFault && request.forWriting) pages_.makeWritable(block);
+  if (isForFault && request.forWriting) {
+    noteWrites(whole);
+    pages_.makeWritable(block);
+  }
   forEachRun(block, offered & pages_.absentOf(whole) & ~pages_.discardedIn(block),
              [&](PageRange run) { pages_.map(run); });
   if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);

@@ -36,12 +36,13 @@ Guest::Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfau
       whyNotShared_(options.whyNotShared),
       account_(std::make_shared<SetAsideAccount>(options.budget ? options.budget : engine.defaultBudget())),
       sharedPages_(shared ? shared->share->pages() : nullptr),
+      trail_(options.trail),
       share_(shared ? shared->share.get() : nullptr),
       reader_(std::make_shared<GuestReader>(process_, layout_, std::move(shared))),
       captures_(std::move(image), account_),
       pages_(userfault_, layout_, captures_, captures_.base()->pages(), whyUntracked_.empty(), counters_),
       prefetcher_(pages_, options.trail),
-      follower_(options.trail ? &options.trail->blocks : nullptr) {
+      follower_(trail_ ? &trail_->blocks : nullptr) {
   if (share_ != nullptr && !whyUntracked_.empty()) {
     throw Error("SHARING_UNAVAILABLE", "This guest's memory cannot be shared: " + whyUntracked_ + ".");
   }
@@ -70,8 +71,12 @@ void Guest::close(const Outcome::Failure& failure) {
   }
   if (!process_->isSelf()) return process_->kill();
   // Our own process cannot be killed, and a thread of it may be waiting for a page.
-  for (const Layout::Region& region : layout_.regions()) userfault_.unwatch(region.addresses());
+  unwatch();
   finish();
+}
+
+void Guest::unwatch() const {
+  for (const Layout::Region& region : layout_.regions()) userfault_.unwatch(region.addresses());
 }
 
 void Guest::finish() {
@@ -86,6 +91,8 @@ void Guest::finish() {
   ImagePtr image = captures_.close();
   const std::shared_ptr<GuestReader> reader = std::move(reader_);
   lock.unlock();
+  // A thread that copies ahead may be in a fault, which nobody would serve any more.
+  if (const auto own = reader ? reader->privatePages() : nullptr; own && own->isCopying()) unwatch();
   engine_.dispose(std::move(image));
   closed_.decide(failure);
 }

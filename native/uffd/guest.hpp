@@ -17,8 +17,9 @@ struct GuestOptions {
 };
 
 // A process whose memory is served from an image. It lives until that process ends or is closed.
-// guest-faults.cpp serves its faults, guest-sharing.cpp fills it from shared pages, guest-capture.cpp freezes
-// it, and guest-calls.cpp keeps its frozen memory from its own system calls.
+// guest-faults.cpp serves its faults, guest-sharing.cpp fills it from shared pages, guest-siblings.cpp has it
+// follow its siblings, guest-capture.cpp freezes it, and guest-calls.cpp keeps its frozen memory from its own
+// system calls.
 class Guest : public std::enable_shared_from_this<Guest> {
  public:
   static std::shared_ptr<Guest> start(Engine& engine, std::shared_ptr<Process> process, Userfault userfault,
@@ -62,6 +63,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   Guest(Engine& engine, std::shared_ptr<Process> process, Userfault userfault, Layout layout, ImagePtr image,
         const GuestOptions& options, std::optional<GuestReader::Shared> shared);
   std::string startTracking(bool wanted, bool isShared) const;
+  void unwatch() const;
   void finish();
 
   bool serve();
@@ -76,12 +78,17 @@ class Guest : public std::enable_shared_from_this<Guest> {
   std::unique_lock<std::mutex> lockForFault();
 
   bool claimHeld(PageRange pages, bool queuesChanged);
-  void followSiblings(BlockUse fault);
   void stockAhead(PageNumber page, Fill planned);
   void mapHeld(PageRange window, PageNumber faulting);
   bool mapOffered(Fill request, bool isForFault);
   void remap(PageNumber page);
   PageRange spareTripwire(PageNumber page, PageRange range);
+
+  bool letsSiblingLead(PageNumber page, bool isWrite);
+  void stopWaitingForSiblings();
+  void followSiblings(BlockUse fault);
+  void noteWrites(PageRange pages);
+  void copyAhead(std::optional<PageNumber> held);
 
   void watchCalls();
   bool answer(const Notifier::Call& call);
@@ -102,6 +109,7 @@ class Guest : public std::enable_shared_from_this<Guest> {
   const std::string whyNotShared_;
   const std::shared_ptr<SetAsideAccount> account_;
   const std::weak_ptr<SharedPages> sharedPages_;
+  const std::shared_ptr<FaultTrail> trail_;
   Share* const share_;  // null unless its memory is shared; the fault watch keeps it alive
   std::shared_ptr<ExitHold> exitHold_;
   GuestCounters counters_;
@@ -114,10 +122,12 @@ class Guest : public std::enable_shared_from_this<Guest> {
   CaptureChain captures_;
   GuestPages pages_;
   std::optional<GuestPages::Tick> protectionDue_;
+  bool hasBegunCapture_ = false;
 
   // Only the thread whose turn it is to serve faults uses these.
   Prefetcher prefetcher_;
-  BlockFollower follower_;  // the prefetcher keeps its trail alive
+  BlockFollower follower_;
+  std::vector<std::pair<BlockNumber, PageMask>> toCopy_;  // with the pages that are mapped
   BusyPoll busyPoll_;
 
   // Never held together with mutex_, so that closing does not wait for a fault or a freeze.

@@ -23,6 +23,11 @@ class ParkedFaults {
     pages_.erase(page);
   }
 
+  std::set<PageNumber> all() {
+    const std::lock_guard lock(mutex_);
+    return pages_;
+  }
+
  private:
   std::mutex mutex_;
   std::set<PageNumber> pages_;

@@ -106,9 +106,10 @@ Userfault::Copied Userfault::map(AddressRange to, bool writeProtect) const {
   return {resultOfFailure("UFFDIO_CONTINUE"), 0};
 }
 
-Userfault::Result Userfault::setProtection(AddressRange range, bool writeProtect) const {
+Userfault::Result Userfault::setProtection(AddressRange range, bool writeProtect, bool wakes) const {
   uffdio_writeprotect request{.range = {range.start, range.bytes},
                               .mode = writeProtect ? UFFDIO_WRITEPROTECT_MODE_WP : 0};
+  if (!wakes) request.mode |= UFFDIO_WRITEPROTECT_MODE_DONTWAKE;
   if (::ioctl(fd(), UFFDIO_WRITEPROTECT, &request) == 0) return Result::Done;
   return resultOfFailure("UFFDIO_WRITEPROTECT");
 }

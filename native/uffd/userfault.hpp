@@ -52,7 +52,7 @@ class Userfault {
   Copied copy(AddressRange to, const std::byte* from, bool writeProtect) const;
   // The same for pages that the file behind a mapping holds, which are mapped and not copied.
   Copied map(AddressRange to, bool writeProtect) const;
-  Result setProtection(AddressRange range, bool writeProtect) const;
+  Result setProtection(AddressRange range, bool writeProtect, bool wakes = true) const;
   void wake(AddressRange range) const;
 
  private:
