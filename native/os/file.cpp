@@ -105,6 +105,10 @@ void File::resize(uint64_t size) const {
   check(::ftruncate(fd(), static_cast<off_t>(size)), "ftruncate", name_.c_str());
 }
 
+void File::allocate(uint64_t offset, uint64_t length) const {
+  ::fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(length));
+}
+
 void File::sync() const {
   check(::fsync(fd()), "fsync", name_.c_str());
 }

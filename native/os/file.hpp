@@ -38,6 +38,8 @@ class File {
   void writeAt(uint64_t offset, std::span<const std::byte> bytes) const;
   void writeAt(uint64_t offset, std::span<const iovec> pieces) const;
   void resize(uint64_t size) const;
+  // Only a hint: the write that follows reports any failure.
+  void allocate(uint64_t offset, uint64_t length) const;
   void sync() const;
   // Gives the blocks back, where the file system can. The bytes are undefined afterwards.
   void discard(uint64_t offset, uint64_t length) const;

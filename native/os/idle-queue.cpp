@@ -3,6 +3,8 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include <utility>
+
 #include "os/error.hpp"
 
 namespace vmfork {

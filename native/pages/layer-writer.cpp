@@ -5,6 +5,12 @@
 #include "os/error.hpp"
 
 namespace vmfork {
+namespace {
+
+// ext4 takes a write of this many pages sooner into blocks that it has allocated in one go.
+constexpr uint32_t kAllocatedSlots = 128;
+
+}  // namespace
 
 LayerPtr finishLayer(std::shared_ptr<const File> file, LayerIndex index) {
   check(retryInterrupted([&] { return ::getrandom(index.id.data(), index.id.size(), 0); }), "getrandom");
@@ -22,6 +28,8 @@ void LayerWriter::addPage(PageNumber page, const std::byte* bytes, uint32_t chec
 }
 
 void LayerWriter::flush() {
+  const uint32_t slots = nextSlot_ - flushedSlots_;
+  if (slots >= kAllocatedSlots) file_->allocate(bytesIn(flushedSlots_), bytesIn(slots));
   file_->writeAt(bytesIn(flushedSlots_), unwritten_);
   unwritten_.clear();
   flushedSlots_ = nextSlot_;

@@ -8,7 +8,10 @@ namespace vmfork {
 namespace {
 
 // Small enough to stay in the CPU's cache between the read, the checksum and the write.
-constexpr uint32_t kBatchBlocks = 4;
+constexpr uint32_t kBatchBlocks = 16;
+// A drain that has just woken may be on a guest's CPU, so its first 16 MiB go in shorter steps.
+constexpr uint32_t kFirstBatchBlocks = 4;
+constexpr uint32_t kFirstSlots = 4096;
 
 // Storing a page again costs less than a download would.
 bool holdsSameBytes(PagePlace place, const std::byte* page, uint32_t checksum) {
@@ -84,7 +87,8 @@ LayerPtr PendingLayer::drainSome(const PageMap& below) {
   if (!writer_) start();
   BlockNumber block = savedBefore_;
   std::vector<BlockRequest> batch;
-  for (; block < saved_.size() && batch.size() < kBatchBlocks; ++block) {
+  const uint32_t batchBlocks = writer_->nextSlot() < kFirstSlots ? kFirstBatchBlocks : kBatchBlocks;
+  for (; block < saved_.size() && batch.size() < batchBlocks; ++block) {
     const PageMask pages = source_->pagesIn(block);
     if (pages != 0)
       batch.push_back({block, pages, {buffer_->data() + batch.size() * kBlockBytes, firstPageOf(block)}});

@@ -1,6 +1,7 @@
 #include "uffd/block-trail.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace vmfork {
 namespace {
@@ -16,6 +17,8 @@ constexpr uint32_t kUnhinderedUses = 32;
 constexpr uint32_t kBriskUses = 16;
 constexpr auto kBriskTime = std::chrono::milliseconds(30);
 constexpr auto kMaxLag = std::chrono::milliseconds(300);
+// In all of a guest's life, so that no sibling can hold it back again and again.
+constexpr auto kMaxWaiting = std::chrono::seconds(1);
 static_assert(kBriskUses <= kUnhinderedUses);
 
 uint64_t keyOf(BlockUse use) {
@@ -41,21 +44,24 @@ uint32_t BlockFollower::positionOf(BlockUse use) {
 
 std::optional<Clock::time_point> BlockFollower::waitUntil(BlockUse fault) {
   if (trail_ == nullptr) return std::nullopt;
+  const Clock::time_point now = Clock::now();
+  if (const auto since = std::exchange(waitingSince_, std::nullopt))
+    waited_ += std::min(now, waitedUntil_) - *since;
+  if (waited_ >= kMaxWaiting) return std::nullopt;
+
   const std::lock_guard lock(trail_->mutex_);
   const auto found = trail_->positions_.find(keyOf(fault));
   if (found == trail_->positions_.end()) return std::nullopt;
   const uint32_t position = found->second;
   const BlockTrail::Step& step = trail_->steps_[position];
   if (step.leader == this || position < kUnhinderedUses || !expects(position)) return std::nullopt;
-
-  const Clock::time_point now = Clock::now();
   // A fault that comes back early was woken by an idle CPU.
   if (position == waitedAt_ && now < waitedUntil_) return std::nullopt;
   const Clock::time_point lately = trail_->steps_[trail_->steps_.size() - kBriskUses].time;
   const Clock::time_point until = std::min(step.time + kMaxLag, lately + kBriskTime);
   if (until <= now) return std::nullopt;
-  trail_->awaitedUntil_ = now + kBriskTime;
   waitedAt_ = position;
+  waitingSince_ = now;
   waitedUntil_ = until;
   return until;
 }

@@ -19,11 +19,6 @@ struct BlockUse {
 // The order in which the shared guests of an image first mapped each block, and first wrote to it. Any of
 // them may be in front, so all of them add to it.
 class BlockTrail {
- public:
-  // Whether guests are waiting for a sibling that leads.
-  bool isAwaited() const { return Clock::now() < awaitedUntil_.load(); }
-
- private:
   friend class BlockFollower;
 
   struct Step {
@@ -35,7 +30,6 @@ class BlockTrail {
   std::mutex mutex_;
   std::vector<Step> steps_;
   std::unordered_map<uint64_t, uint32_t> positions_;
-  std::atomic<Clock::time_point> awaitedUntil_;
 };
 
 // One guest's use of that order. It is told more each time that it turns up where its siblings went, so one
@@ -70,7 +64,9 @@ class BlockFollower {
   Window formerWindow_;  // one stray fault does not lose the place
   uint32_t reach_ = 1;
   uint32_t waitedAt_ = 0;
+  std::optional<Clock::time_point> waitingSince_;
   Clock::time_point waitedUntil_;
+  Clock::duration waited_{};
 };
 
 }  // namespace vmfork

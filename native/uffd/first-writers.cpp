@@ -1,7 +1,5 @@
 #include "uffd/first-writers.hpp"
 
-#include <bit>
-
 namespace vmfork {
 namespace {
 
@@ -26,8 +24,7 @@ PageMask FirstWriters::pagesIn(BlockNumber block) {
   const std::optional<PageMask> found = guest ? guest->in(block) : std::nullopt;
   lock.lock();
   first.pages = found.value_or(first.pages);
-  // A lone page may be that of a fault which only read.
-  return std::has_single_bit(first.pages) ? 0 : first.pages;
+  return first.pages;
 }
 
 }  // namespace vmfork

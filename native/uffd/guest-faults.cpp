@@ -17,6 +17,8 @@ bool Guest::serve() {
     for (int batches = serveEvents(); batches < kBatchesPerTurn && !closing_;) {
       if (prefetcher_.hasGuesses()) {
         prefetch();
+        // Or another guest's fault could wait a whole time slice behind these guesses.
+        std::this_thread::yield();
         batches += serveEvents();
       } else if (!prefetcher_.isHolding() && busyPoll_.tryBriefly([this] { return serveEvents(); })) {
         ++batches;

@@ -40,9 +40,7 @@ void Guest::stockAhead(PageNumber page, Fill planned) {
     lacking += share_->uses(block) ? 0 : 1;
   }
   const bool sweeps = planned.pages.count >= kDenseBlocks * kBlockPages && share_->uses(blockOf(page));
-  // Every follower would map the leader's guesses too, which costs more than the faults that they spare one.
-  const bool isDense = held >= kDenseBlocks && !(trail_ && trail_->blocks.isAwaited());
-  if (lacking == 0 || !(isDense || sweeps)) return;
+  if (lacking == 0 || (held < kDenseBlocks && !sweeps)) return;
   const PageNumber own = firstPageOf(blockOf(page));
   prefetcher_.guess({{own, stretch.end() - own}, false, Fill::Source::Shared});
   prefetcher_.guess({{stretch.first, own - stretch.first}, false, Fill::Source::Shared});
@@ -64,10 +62,7 @@ bool Guest::mapOffered(Fill request, bool isForFault) {
   follower_.note({block, false});
   lock = lockForFault();
   // Only a fault's own block, since the request to write may mean nothing, and a guess of it even less.
-  if (isForFault && request.forWriting) {
-    noteWrites(whole);
-    pages_.makeWritable(block);
-  }
+  if (isForFault && request.forWriting) pages_.makeWritable(block);
   forEachRun(block, offered & pages_.absentOf(whole) & ~pages_.discardedIn(block),
              [&](PageRange run) { pages_.map(run); });
   if (pages_.takeCooling()) scheduleProtection(GuestPages::currentTick() + 1);

@@ -7,8 +7,15 @@ namespace vmfork {
 bool Guest::letsSiblingLead(PageNumber page, bool isWrite) {
   if (hasBegunCapture_) return false;
   const auto deadline = follower_.waitUntil({blockOf(page), isWrite});
-  if (deadline && parked_.add(page)) engine_.idle.post(*deadline, [resume = resumerOf(page)] { resume({}); });
-  return deadline.has_value();
+  if (!deadline || !parked_.add(page)) return deadline.has_value();
+  try {
+    engine_.idle.post(*deadline, [resume = resumerOf(page)] { resume({}); });
+    return true;
+  } catch (...) {
+    // Short of threads or descriptors, it goes on at once.
+    parked_.remove(page);
+    return false;
+  }
 }
 
 // The thread that waits may be one that a pause needs.

@@ -2,10 +2,11 @@
 import { existsSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { setImmediate } from 'node:timers/promises';
 import { expect, test } from 'vitest';
-import type { Host, Vm } from 'vmfork';
-import { arenaFileOffset, checksumOf, fillPattern, touchPattern } from 'vmfork/testing';
+import type { Vm } from 'vmfork';
+import { arenaFileOffset, checksumOf } from 'vmfork/testing';
 import { underJailer } from '../host/jailed.js';
 import { heldDrains } from '../memory/setup.js';
+import { expectFilled, filledVm } from './filled.js';
 import {
   onEachSharingBench,
   reclaim,
@@ -36,17 +37,6 @@ import {
 const shared = { memory: 'shared' } as const;
 const fileOf = ({ pid }: Vm) => statSync(sharedFilesOf(pid)[0]);
 const heldMiB = (vm: Vm) => (fileOf(vm).blocks * 512) / mib;
-
-async function filledVm(host: Host, sizeMiB = 32, options = {}): Promise<Vm> {
-  const vm = await boot(host, { memoryMiB: 2 * sizeMiB + 8, ...options });
-  await probe(vm).fill({ mib: sizeMiB, seed: 1 });
-  return vm;
-}
-
-async function expectFilled(vms: readonly Vm[], sizeMiB = 32): Promise<void> {
-  const sums = await Promise.all(vms.map((vm) => probe(vm).checksum({ mib: sizeMiB })));
-  expect(sums).toEqual(vms.map(() => sumOf(1, 0, sizeMiB)));
-}
 
 onEachSharingBench((binary) => {
   test('children hold one copy of what they read, and stats count it once', async () => {
@@ -186,24 +176,6 @@ onEachSharingBench((binary) => {
     expect(written).toBeGreaterThan(8 * mib);
     await expectFilled([child]);
     expect(child.stats().filledBytes - written).toBeLessThan(3 * mib);
-  });
-
-  test("a child is spared its sibling's write faults, and its next fork holds just its own writes", async () => {
-    const [first, second] = (await (await filledVm(await openHost(binary))).fork({ count: 2 })).children;
-    await expectFilled([first, second]);
-    const plan = { mib: 32, write: true, stride: 16, order: 'random' } as const;
-    await probe(first).touch(plan);
-    // It stops early, so some blocks that were opened for it stay unwritten.
-    const part = { ...plan, pages: 300 };
-    await probe(second).touch(part);
-    expect(second.stats().writeFaults).toBeLessThan(100);
-
-    const model = new Uint8Array(32 * mib);
-    fillPattern(model, 0, 1);
-    touchPattern(model, 0, part);
-    const child = await childOf(second);
-    await probe(second).touch(plan);
-    expect(await probe(child).checksum({ mib: 32 })).toBe(checksumOf(model, 0));
   });
 
   test('what a device writes stays private, and is in the next fork', async () => {
