@@ -14,8 +14,8 @@ constexpr uint32_t kOrderSlack = 64;
 // No guest waits for so few, which a bare reply takes.
 constexpr uint32_t kUnhinderedUses = 32;
 // A leader that adds fewer than so many in this time is mostly computing, and spares its followers little.
-constexpr uint32_t kBriskUses = 16;
-constexpr auto kBriskTime = std::chrono::milliseconds(30);
+constexpr uint32_t kBriskUses = 32;
+constexpr auto kBriskTime = std::chrono::milliseconds(100);
 constexpr auto kMaxLag = std::chrono::milliseconds(300);
 // In all of a guest's life, so that no sibling can hold it back again and again.
 constexpr auto kMaxWaiting = std::chrono::seconds(1);
