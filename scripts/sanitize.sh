@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/node_modules/.bin:$PATH
 
-vm_tests=(test/vm/{disks,model,parent-end,sharing.test})
+vm_tests=(test/vm/{disks,following,model,parent-end,sharing.test})
 address_tests=(test/memory/{discards,failures,fork,images,server,views} test/contract/http "${vm_tests[@]}")
 thread_tests=(test/memory/{discards,failures,fork,server} "${vm_tests[@]}")
 # A Firecracker that a test starts inherits the preloaded runtime, whose system calls its seccomp filter forbids.
