@@ -6,3 +6,8 @@ export function newId(prefix: string): string {
   const uuid = randomUUID();
   return `${prefix}-${uuid.slice(0, 8)}${uuid.slice(-8)}`;
 }
+
+/** Whether `newId(prefix)` could have given this. */
+export function isId(prefix: string, text: string): boolean {
+  return text.startsWith(prefix) && /^-[0-9a-f]{16}$/.test(text.slice(prefix.length));
+}

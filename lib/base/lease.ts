@@ -2,12 +2,10 @@ import { readdir, rm, stat } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { report } from './diagnostics.js';
 import { hasCode, rethrow, unless } from './errors.js';
-import { newId } from './ids.js';
+import { isId, newId } from './ids.js';
 import { makeDirectory } from './make-directory.js';
 import { native } from './native.js';
 import type { Handle } from './native-types.js';
-
-const leaseName = /^own-[0-9a-f]{16}$/;
 
 /** A private directory that is locked while its owner lives, so that others can tell when to clear it away. */
 export class Lease implements AsyncDisposable {
@@ -49,7 +47,7 @@ export class Lease implements AsyncDisposable {
   static async sweep(parentDir: string): Promise<string[]> {
     const names = (await readdir(parentDir).catch(unless('ENOENT'))) ?? [];
     const removed: string[] = [];
-    for (const dir of names.filter((name) => leaseName.test(name)).map((name) => join(parentDir, name))) {
+    for (const dir of names.filter((name) => isId('own', name)).map((name) => join(parentDir, name))) {
       // Shared, so that a dead owner never looks alive to others while it is swept.
       const lock = await tryLock(dir, true);
       if (typeof lock === 'string') continue;

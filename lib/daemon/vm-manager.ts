@@ -1,5 +1,6 @@
 import { attemptAll, report, reporting } from '../base/diagnostics.js';
 import { hasCode, VmforkError } from '../base/errors.js';
+import { isId } from '../base/ids.js';
 import { isSimulator } from '../base/programs.js';
 import { Scope } from '../base/scope.js';
 import { abortable, ended, Semaphore } from '../base/waiting.js';
@@ -105,7 +106,7 @@ export class VmManager {
 
   /** An id is looked up without listing all. */
   async entry(word: string, signal: AbortSignal): Promise<VmEntry> {
-    if (!/^vm-[0-9a-f]{16}$/.test(word)) return pickOne(word, await this.select([word], signal), 'VM');
+    if (!isId('vm', word)) return pickOne(word, await this.select([word], signal), 'VM');
     await abortable(this.#changing.get(word) ?? Promise.resolve(), signal);
     await this.flush();
     const history = await this.store.lineage.find({ vm: word }, { signal });

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { VmforkError } from '../base/errors.js';
+import { isId } from '../base/ids.js';
 import { throwIfAborted } from '../base/waiting.js';
 import type { Membership } from './membership.js';
 import { notOwner } from './owner.js';
@@ -40,7 +41,7 @@ export class Locator {
 
   /** A whole id needs no database. */
   async idOf(word: string): Promise<string> {
-    if (/^vm-[0-9a-f]{16}$/.test(word)) return word;
+    if (isId('vm', word)) return word;
     this.#parts.membership.checkDatabase();
     return (await idOfName(this.#parts.db, word)) ?? Promise.reject(noSuchVm(word));
   }

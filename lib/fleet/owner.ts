@@ -1,6 +1,7 @@
 import { attemptAll, report, reporting } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
 import { Scope } from '../base/scope.js';
+import { Turns } from '../base/turns.js';
 import { abortable } from '../base/waiting.js';
 import type { ArgsOf, ResultOf } from '../daemon/client.js';
 import type { HeldVm } from '../daemon/inventory.js';
@@ -15,7 +16,6 @@ import type { Child, Launch } from './calls.js';
 import type { Membership } from './membership.js';
 import { type Database, isUnavailable } from './tables/database.js';
 import * as rows from './tables/sandboxes.js';
-import { Turns } from './turns.js';
 
 type Started = ResultOf<'restore'>;
 

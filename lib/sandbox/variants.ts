@@ -1,6 +1,7 @@
 // A snapshot's memory, processors and devices are fixed. So an image's drives are booted once more for each
 // other machine that is asked for, or on a host that cannot restore it, and the result is kept beside the image.
 import { unless, VmforkError } from '../base/errors.js';
+import { Turns } from '../base/turns.js';
 import { abortable, ended, type WaitOptions } from '../base/waiting.js';
 import type { Host, Snapshot, Vm } from '../index.js';
 import { closedNetwork } from '../network/index.js';
@@ -19,7 +20,7 @@ export interface Machine {
 
 const maxStemCharacters = 200;
 /** By name, so that sandboxes that are created at once wait for one boot. */
-const booting = new WeakMap<Host, Map<string, Promise<void>>>();
+const booting = new WeakMap<Host, Turns>();
 
 /** Gives a new handle of the image on that machine, or nothing if the image is on it already. */
 export async function variantFor(
@@ -45,9 +46,9 @@ export async function variantFor(
   const stem = image.name && image.name.length <= maxStemCharacters ? image.name : image.id;
   const name = `${stem}@${memoryMiB}M-${vcpus}cpu${hasNetwork ? '-net' : ''}`;
 
-  const turns = booting.get(host) ?? new Map<string, Promise<void>>();
+  const turns = booting.get(host) ?? new Turns();
   booting.set(host, turns);
-  const opening = abortable(turns.get(name) ?? Promise.resolve(), signal).then(
+  const opening = abortable(turns.after(name), signal).then(
     async () =>
       (await findVariant(host, name, image, signal)) ??
       (await bootVariant(host, image, {
@@ -58,10 +59,8 @@ export async function variantFor(
         signal,
       })),
   );
-  const turn = ended(Promise.all([turns.get(name), ended(opening)])).then(() => {
-    if (turns.get(name) === turn) turns.delete(name);
-  });
-  turns.set(name, turn);
+  // A caller that gives up leaves at once, but the next still waits for those before it.
+  void turns.run([name], () => ended(opening));
   return opening;
 }
 

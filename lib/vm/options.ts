@@ -1,4 +1,5 @@
 import { checkChoice, checkInteger, checkOptions, wrongType } from '../base/arguments.js';
+import { isId } from '../base/ids.js';
 import { checkFillOptions } from '../memory/options.js';
 import { checkMetadata, checkName, type Metadata } from '../store/index.js';
 import type { CaptureOptions } from './capture/capture.js';
@@ -41,7 +42,7 @@ export function checkIdentity({ name, metadata }: VmIdentity): VmIdentity {
 }
 
 function checkId(id: unknown): string | undefined {
-  if (id === undefined || (typeof id === 'string' && /^vm-[0-9a-f]{16}$/.test(id))) return id;
+  if (id === undefined || (typeof id === 'string' && isId('vm', id))) return id;
   throw wrongType('id', '"vm-" and 16 hex digits', id);
 }
 

@@ -1,9 +1,11 @@
 // The objects in a bucket, which docs/store-format.md describes.
+
 import { createHash } from 'node:crypto';
 import { promisify } from 'node:util';
 import { gunzip, gzip } from 'node:zlib';
 import { z } from 'zod/v3';
 import { VmforkError } from '../../base/errors.js';
+import { isId } from '../../base/ids.js';
 import { pageBytes } from '../../memory/options.js';
 import type { Bucket } from '../../remote/bucket.js';
 import { layerFile } from '../layout.js';
@@ -21,7 +23,7 @@ const maxLayers = 4096;
 export const pieceKey = (folder: string, piece: number): string => `${folder}/${piece}`;
 export const piecesOf = (bytes: number): number[] => [...Array(Math.ceil(bytes / pieceBytes)).keys()];
 export const startKey = (layer: string, start: string): string => `${layerFile(layer)}/start-${start}`;
-export const isSnapshotId = (text: string): boolean => /^snap-[0-9a-f]{16}$/.test(text);
+export const isSnapshotId = (text: string): boolean => isId('snap', text);
 export const idKey = (id: string): string => `snapshots/${id}`;
 /** A name may have any characters, and be longer than a key. */
 export const nameKey = (name: string): string => `names/${createHash('sha256').update(name).digest('hex')}`;

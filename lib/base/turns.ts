@@ -1,4 +1,4 @@
-import { ended } from '../base/waiting.js';
+import { ended } from './waiting.js';
 
 /** Work on one key runs in the order of its arrival. */
 export class Turns {
