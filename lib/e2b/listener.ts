@@ -3,6 +3,7 @@ import { createServer, type Server as HttpServer } from 'node:http';
 import { createSecureServer } from 'node:http2';
 import type { AddressInfo, Server, Socket } from 'node:net';
 import type { Limits } from './limits.js';
+import { closeLostClients } from './lost-clients.js';
 import type { GatewaySettings } from './settings.js';
 
 export type Address = { host: string; port: number } | Server;
@@ -32,6 +33,7 @@ export class Listener {
       this.#sockets.add(socket.setNoDelay(true).setKeepAlive(true, probeAfterMs));
       socket.once('close', () => this.#sockets.delete(socket));
     });
+    closeLostClients(this.server, tls ? 'secureConnection' : 'connection');
   }
 
   async listen(address: Address): Promise<number> {

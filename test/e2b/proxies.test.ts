@@ -5,6 +5,7 @@ import { get } from 'node:https';
 import { connect as connectTcp } from 'node:net';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
+import { setImmediate } from 'node:timers/promises';
 import { connect as connectTls } from 'node:tls';
 import { Sandbox } from 'e2b';
 import { expect, onTestFinished, test } from 'vitest';
@@ -17,6 +18,7 @@ import {
   guestServer,
   makeCertificate,
   simulatedGateway,
+  streamsIn,
   withKey,
 } from './setup.js';
 
@@ -176,7 +178,7 @@ test("the daemon's API is passed on with the key, except for its local routes an
 test('one TLS port speaks HTTP/2 and HTTP/1.1, and holds 2000 open streams', async () => {
   const tls = await makeCertificate();
   const { url, port, work, client } = await simulatedGateway({ tls });
-  const session = connect(url, { ca: tls.cert, maxSessionMemory: 100 });
+  let session = connect(url, { ca: tls.cert, maxSessionMemory: 100 });
   onTestFinished(() => session.destroy());
   session.on('error', () => {});
   const open = (method, path, headers) =>
@@ -188,8 +190,7 @@ test('one TLS port speaks HTTP/2 and HTTP/1.1, and holds 2000 open streams', asy
     await text(created.end('{"templateID":"image"}')),
   );
   const guest = guestHeaders({ sandboxId, envdAccessToken });
-  const streams = async () =>
-    Number(/^vmfork_gateway_open_streams (\d+)/m.exec(await text(open('GET', '/metrics', withKey)))[1]);
+  const streams = async () => streamsIn(await text(open('GET', '/metrics', withKey)));
 
   const host = `${await echoServer()}-${sandboxId}.localhost`;
   const echoed = await text(open('PUT', '/a', { ':authority': host }).end('body'));
@@ -232,9 +233,10 @@ test('one TLS port speaks HTTP/2 and HTTP/1.1, and holds 2000 open streams', asy
   await client.call('sendInput', { vm: sandboxId, pid, close: true });
   for (const follower of followers)
     expect(await text(follower)).toMatch(new RegExp(`${btoa('all')}.*exit status 0`, 's'));
-  // Node 20 corrupts its heap if one process holds both ends, and destroys the session with so many open.
-  await Promise.all(feeders.slice(0, -1).map((feeder) => text(feeder.end())));
-  await eventually(streams).toBe(0);
+  // This still runs inside the client's read of the last frame, and Node 20 would go on with a freed stream.
+  await setImmediate();
   session.destroy();
+  session = connect(url, { ca: tls.cert }).on('error', () => {});
+  await eventually(streams).toBe(0);
   expect(readFileSync(path, 'utf8')).toBe('old');
 });

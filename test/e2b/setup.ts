@@ -60,11 +60,12 @@ export async function simulatedGateway(more = {}) {
       const [reply] = await once(send('POST', '/process.Process/Start', headers, body), 'response');
       return reply.on('error', () => {});
     },
-    async openStreams(): Promise<number> {
-      const { text } = await ask('GET', '/metrics', withKey);
-      return Number(/^vmfork_gateway_open_streams (\d+)$/m.exec(text)[1]);
-    },
+    openStreams: async () => streamsIn((await ask('GET', '/metrics', withKey)).text),
   };
+}
+
+export function streamsIn(metrics: string): number {
+  return Number(/^vmfork_gateway_open_streams (\d+)$/m.exec(metrics)[1]);
 }
 
 export function guestHeaders(box: Sandbox): Record<string, string> {

@@ -35,6 +35,8 @@ export function createRestApi(services: Services, metrics: Metrics): FastifyInst
   const refuse = (error: unknown, reply: FastifyReply): FastifyReply => {
     const { code, message, headers = {} } = toRefusal(error);
     if (code === 500) log.error({ err: error, route: reply.request.routeOptions.url }, 'A request failed');
+    // Fastify sets it after a bad body. HTTP/2 has no such header, and Node would warn beside the log.
+    if (reply.request.raw.httpVersionMajor > 1) reply.removeHeader('connection');
     return reply.code(code).headers(headers).send({ code, message });
   };
   const app = fastify({
