@@ -10,7 +10,7 @@
   "targets": [
     {
       "target_name": "vmfork",
-      "sources": ["<!@(cat native/sources.txt)"],
+      "sources": ["<!@(node scripts/join-sources.mjs native/sources.txt)"],
       "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
       "defines": [
         "NAPI_VERSION=8",
@@ -33,7 +33,7 @@
     {
       "target_name": "vmfork-disks",
       "type": "executable",
-      "sources": ["<!@(cat native/disks/sources.txt)"],
+      "sources": ["<!@(node scripts/join-sources.mjs native/disks/sources.txt)"],
       "ldflags!": ["-rdynamic"],
       "ldflags": ["-static"]
     }

@@ -53,7 +53,12 @@ function findOutdatedDependency() {
 
 function buildNativeCode() {
   if (!isSupportedPlatform) fail(unsupportedPlatform);
-  const inputs = ['binding.gyp', 'node_modules/node-addon-api/package.json', ...filesUnder('native')];
+  const inputs = [
+    'binding.gyp',
+    'scripts/join-sources.mjs',
+    'node_modules/node-addon-api/package.json',
+    ...filesUnder('native'),
+  ];
   const listOutputs = () => filesUnder('build/Release', false);
   unlessCurrent('build/.stamp', inputs, listOutputs, () => {
     say('compiling the native code');

@@ -19,7 +19,7 @@ process.chdir(root);
 const stage = 'build-prebuilds';
 const output = 'prebuilds/linux-x64';
 for (const dir of [stage, 'prebuilds']) rmSync(dir, { recursive: true, force: true });
-for (const source of ['package.json', 'binding.gyp', 'native']) {
+for (const source of ['package.json', 'binding.gyp', 'native', 'scripts/join-sources.mjs']) {
   cpSync(source, join(stage, source), { recursive: true });
 }
 

@@ -3,7 +3,7 @@
     {
       "target_name": "vmfork-agent",
       "type": "executable",
-      "sources": ["<!@(cat native/agent/sources.txt)"],
+      "sources": ["<!@(node scripts/join-sources.mjs native/agent/sources.txt)"],
       "cflags": ["-ffunction-sections", "-fdata-sections"],
       # It runs in an initrd that has no libraries, and stays in every guest's memory.
       "ldflags!": ["-rdynamic"],

@@ -3,7 +3,7 @@
     {
       "target_name": "vmfork-simulator",
       "type": "executable",
-      "sources": ["<!@(cat native/testing/simulator/sources.txt)"],
+      "sources": ["<!@(node scripts/join-sources.mjs native/testing/simulator/sources.txt)"],
       # The probe's loops are the simulator's only heavy work.
       "cflags": ["-ftree-vectorize"],
       "conditions": [["target_arch=='x64'", {"cflags": ["-msse4.1"]}]],
