@@ -89,12 +89,16 @@ onEachBench('a served guest', (binary) => {
     expect(written.dirtyBytes).toBeLessThan(modelBytes);
     expect(written.writableBytes).toBeLessThanOrEqual(written.dirtyBytes);
     await parent.must('PATCH', '/vm', paused);
-    await (await parent.guest.freeze()).close();
-    expect(parent.guest.stats()).toMatchObject({ captures: 2, dirtyBytes: 0, writableBytes: 0 });
+    // A write fault that the pause interrupted may be served after the freeze, and dirties its block again.
+    let taken = 1;
+    await eventually(async () => {
+      await (await parent.guest.freeze()).close();
+      expect(parent.guest.stats()).toMatchObject({ captures: ++taken, dirtyBytes: 0, writableBytes: 0 });
+    });
 
     await parent.guest.close();
     const { faults, missingFaults, writeFaults, captures, latency } = parent.guest.stats();
-    expect([faults, captures]).toEqual([missingFaults + writeFaults, 2]);
+    expect([faults, captures]).toEqual([missingFaults + writeFaults, taken]);
     expect(latency.histogram.reduce((sum, { count }) => sum + count, 0)).toBe(faults);
     const bounds = latency.histogram.map(({ upToUs }) => upToUs);
     expect(bounds).toEqual([...new Set(bounds)].sort((a, b) => a - b));
