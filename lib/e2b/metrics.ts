@@ -19,6 +19,7 @@ const figures: readonly [name: string, help: string, read: (stats: Stats) => num
     ({ availableBytes }) => availableBytes ?? Number.NaN,
   ],
   ['store_bytes', 'Size of the store', ({ store }) => store.bytes],
+  ['store_cache_bytes', "Size of the store's caches", ({ store }) => store.cacheBytes],
   ['store_snapshots', 'Kept snapshots', ({ store }) => store.snapshots],
   ['pool_idle', 'Firecracker processes that wait for a VM', ({ pool }) => pool.idle],
   ['daemon_memory_bytes', "The daemon's memory", ({ daemon }) => daemon.memoryBytes],

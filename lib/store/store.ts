@@ -20,6 +20,7 @@ import { defaultStoreDir, imageCacheDir, prepareDirectory } from './layout.js';
 import { Lineage } from './lineage.js';
 import { OpenStates } from './open-states.js';
 import { checkOrigin, type Origin } from './origin.js';
+import type { Cache } from './remote/cache.js';
 import type { Remote } from './remote/remote.js';
 import type { SavedState } from './saved-state.js';
 import type { Snapshot, SnapshotReference } from './snapshot.js';
@@ -54,7 +55,7 @@ export interface GcReport {
 export interface StoreSize {
   /** What kept snapshots and suspended VMs take on disk, with the records. */
   bytes: number;
-  /** What cached flat memory files take. */
+  /** What the flat memory files take, and all that was fetched from a bucket. */
   cacheBytes: number;
   snapshots: number;
   suspendedVms: number;
@@ -82,6 +83,7 @@ export class Store implements AsyncDisposable {
   readonly remote: Remote | undefined;
   readonly #scope: Scope;
   readonly #catalog: Catalog;
+  readonly #blobs: Blobs;
   readonly #scratch: Scratch;
   readonly #flatFiles: FlatFiles;
   readonly #states: OpenStates;
@@ -97,6 +99,7 @@ export class Store implements AsyncDisposable {
     this.dir = blobs.dir;
     this.scratchDir = scratch.dir;
     this.#catalog = catalog;
+    this.#blobs = blobs;
     this.#scratch = scratch;
     this.#flatFiles = flatFiles;
     this.#states = new OpenStates(scope, catalog, blobs, remote);
@@ -169,7 +172,7 @@ export class Store implements AsyncDisposable {
   size({ signal }: WaitOptions = {}): Promise<StoreSize> {
     return this.#scope.run(signal, async (signal) => ({
       ...(await this.#catalog.totals(signal)),
-      cacheBytes: await this.#flatFiles.cachedBytes(),
+      cacheBytes: (await this.#flatFiles.cachedBytes()) + (await (await this.#remoteCache()).bytes()),
     }));
   }
 
@@ -201,7 +204,7 @@ export class Store implements AsyncDisposable {
     return this.#scope.finish(() => this.#suspensions.discard(checkName(vm, 'vm'), signal));
   }
 
-  /** Removes what dead processes left behind, and compacts. Deleting a snapshot does not need it. */
+  /** Removes what dead processes left behind and unused cached layers, and compacts. Deleting a snapshot does not need it. */
   async gc(options: GcOptions = {}): Promise<GcReport> {
     const { dryRun = false, signal } = checkOptions('options', options, ['dryRun', 'signal']);
     checkBoolean('dryRun', dryRun);
@@ -209,6 +212,7 @@ export class Store implements AsyncDisposable {
       // What needs no write comes first, since it makes room for the rest.
       const removed = await this.#scratch.collect(dryRun);
       if (!dryRun) await this.#states.cool();
+      removed.push(...(await (await this.#remoteCache()).collect(dryRun)));
       const cached = await this.#flatFiles.collect(await this.#catalog.stateIds(signal), dryRun);
       removed.push(...(await this.#catalog.removeOrphans(dryRun, signal)), ...cached);
       const wokenBytes = await this.#suspensions.removeWoken({ dryRun }, signal);
@@ -226,6 +230,11 @@ export class Store implements AsyncDisposable {
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
+  }
+
+  /** Another process may have filled it, so it counts without a bucket too. */
+  async #remoteCache(): Promise<Cache> {
+    return (await import('./remote/cache.js')).Cache.open(this.#blobs);
   }
 
   async #close(): Promise<void> {

@@ -8,6 +8,7 @@ import { fileURLToPath } from 'node:url';
 import { promisify } from 'node:util';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { deferred } from '#lib/base/waiting.js';
+import { Store } from '#lib/index.js';
 import {
   boot,
   childOf,
@@ -207,6 +208,31 @@ withBucket((open) => {
       await expectSeeds(await ownVm(last, `s${seed}`), ...all(seed));
       expect(folder.traffic().received > 10 * mib, `s${seed}`).toBe(wasEvicted);
     }
+  });
+
+  test("the store's size counts the cache, and gc frees what no VM uses, also without a bucket", async () => {
+    const folder = await open();
+    const origin = await folder.host();
+    for (const seed of [1, 2]) {
+      await (await keep(origin, `s${seed}`, seed)).close();
+      await origin.snapshots.push(`s${seed}`, { rehearse: false });
+    }
+    const holder = await folder.host();
+    const [running, passing] = [await ownVm(holder, 's1'), await folder.host({}, { dir: holder.dir })];
+    await expectSeeds(running, ...all(1));
+    await expectSeeds(await ownVm(passing, 's2'), ...all(2));
+    await passing.close();
+
+    await using store = await Store.open({ dir: holder.dir, remote: false });
+    expect((await store.size()).cacheBytes).toBeGreaterThan(20 * mib);
+    expect((await store.gc({ dryRun: true })).freedBytes).toBeGreaterThan(10 * mib);
+    expect(cachedBytes(holder)).toBeGreaterThan(20 * mib);
+    expect((await store.gc()).freedBytes).toBeGreaterThan(10 * mib);
+    expect(cachedBytes(holder) / mib).toSatisfy((left) => left > 10 && left < 20);
+    await expectSeeds(running, ...all(1));
+    await holder.close();
+    await store.gc();
+    expect((await store.size()).cacheBytes).toBe(0);
   });
 
   test('errors, cuts, stalls and changed bytes on the way never reach a guest', async () => {

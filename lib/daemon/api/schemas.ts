@@ -66,7 +66,7 @@ export const schemas = {
       ),
       sharedBytes: v.count,
       availableBytes: z.number().optional(),
-      store: z.object({ bytes: v.count, snapshots: v.count, suspendedVms: v.count }),
+      store: z.object({ bytes: v.count, cacheBytes: v.count, snapshots: v.count, suspendedVms: v.count }),
       pool: z.object({ idle: v.count, hits: v.count, misses: v.count }),
       daemon: z.object({
         memoryBytes: v.count,

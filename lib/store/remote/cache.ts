@@ -1,12 +1,13 @@
 import { createHash } from 'node:crypto';
-import { readdir, readFile, rename, rm, stat, statfs, utimes } from 'node:fs/promises';
+import { readdir, readFile, rename, stat, statfs, utimes } from 'node:fs/promises';
 import { join } from 'node:path';
 import { unless } from '../../base/errors.js';
 import { native } from '../../base/native.js';
 import type { Handle } from '../../base/native-types.js';
 import { Semaphore } from '../../base/waiting.js';
 import type { Blobs } from '../blobs/blobs.js';
-import { allocatedBytes, temporaryDirectory } from '../file-system.js';
+import { removeEntry } from '../blobs/image-cache.js';
+import { allocatedBytes, type Garbage, temporaryDirectory } from '../file-system.js';
 import { remoteCacheDir } from '../layout.js';
 import { sum } from '../values.js';
 
@@ -38,7 +39,7 @@ export class Cache {
     this.#budget = budget;
   }
 
-  static async open(blobs: Blobs, budget: number | undefined): Promise<Cache> {
+  static async open(blobs: Blobs, budget?: number): Promise<Cache> {
     const boot = createHash('sha256')
       .update(await readFile('/proc/sys/kernel/random/boot_id'))
       .digest('hex');
@@ -92,6 +93,19 @@ export class Cache {
     });
   }
 
+  async bytes(): Promise<number> {
+    return sum((await this.#measure()).map(({ bytes }) => bytes));
+  }
+
+  /** Evicts all that nobody holds. */
+  async collect(dryRun: boolean): Promise<Garbage[]> {
+    const removed: Garbage[] = [];
+    for (const { name, bytes } of await this.#measure()) {
+      if (await this.#evict(name, dryRun)) removed.push({ path: join(this.#dir, name), bytes });
+    }
+    return removed;
+  }
+
   /** Oldest first. A file that has another name too takes no room of its own. */
   async #measure(): Promise<{ name: string; bytes: number }[]> {
     const entries: { name: string; bytes: number; usedAt: number }[] = [];
@@ -104,16 +118,15 @@ export class Cache {
     return entries.sort((a, b) => a.usedAt - b.usedAt);
   }
 
-  async #evict(name: string): Promise<boolean> {
+  async #evict(name: string, dryRun = false): Promise<boolean> {
     const dir = join(this.#dir, name);
     const lock = await native().tryLock(dir, false).catch(unless('FILE_NOT_FOUND'));
     if (!lock) return false;
-    // It goes in one step, so that nobody finds half of it.
-    const doomed = join(this.#scratchDir, name);
-    await rename(dir, doomed)
-      .catch(unless('ENOENT'))
-      .finally(() => native().drop(lock));
-    await rm(doomed, { recursive: true, force: true });
+    try {
+      if (!dryRun) await removeEntry(dir, this.#scratchDir);
+    } finally {
+      native().drop(lock);
+    }
     return true;
   }
 }
