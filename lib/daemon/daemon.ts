@@ -4,6 +4,7 @@ import type { Server } from 'node:http';
 import type { Socket } from 'node:net';
 import { basename } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { connectionsOf } from '../base/connections.js';
 import { reporting } from '../base/diagnostics.js';
 import { hasCode, unless, VmforkError } from '../base/errors.js';
 import { native } from '../base/native.js';
@@ -31,7 +32,7 @@ export class Daemon {
   readonly manager: VmManager;
   readonly #api: ApiServer;
   readonly #server: Server;
-  readonly #connections = new Set<Socket>();
+  readonly #connections: ReadonlySet<Socket>;
   readonly #leaving = deferred();
   #isLeaving = false;
   #isStoreGone = false;
@@ -40,7 +41,9 @@ export class Daemon {
   private constructor(manager: VmManager, api: ApiServer, server: Server, release: () => Promise<void>) {
     this.manager = manager;
     this.#api = api;
-    this.#server = server.on('connection', (socket) => this.#track(socket));
+    this.#server = server;
+    this.#connections = connectionsOf(server);
+    server.on('connection', (socket) => socket.once('close', () => this.#leaveIfIdle(lingerMs)));
     this.left = this.#leaving.promise.then(() => this.#windDown()).finally(release);
     manager.onDeparture = () => this.#leaveIfIdle(lingerMs);
   }
@@ -86,14 +89,6 @@ export class Daemon {
   leave(): void {
     this.#isLeaving = true;
     this.#leaving.resolve();
-  }
-
-  #track(socket: Socket): void {
-    this.#connections.add(socket);
-    socket.once('close', () => {
-      this.#connections.delete(socket);
-      this.#leaveIfIdle(lingerMs);
-    });
   }
 
   #leaveIfIdle(afterMs: number): void {

@@ -1,5 +1,6 @@
 import { once, setMaxListeners } from 'node:events';
 import { type IncomingMessage, type Server, type ServerResponse, STATUS_CODES } from 'node:http';
+import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
 import Fastify, { type FastifyError, type FastifyReply, type FastifyRequest } from 'fastify';
@@ -21,6 +22,7 @@ const maxBodyBytes = 16 * 2 ** 20;
 const maxHeaderBytes = 2 ** 20;
 const maxOpenRequests = 16_384;
 const retryAfterSeconds = 2;
+const probeMs = 3000;
 const tunnelPath = /^\/v1\/vms\/([^/?]+)\/ports\/(\d+)$/;
 
 /** The daemon's API over HTTP. */
@@ -149,6 +151,7 @@ export class ApiServer {
     const [{ signal }, abort] = [stop, (): void => stop.abort()];
     setMaxListeners(0, signal);
     client.once('close', abort);
+    const probing = setInterval(closeIfAbandoned, probeMs, request.socket).unref();
     this.#open.set(stop, request.headers[headers.request]);
     const call: Call = {
       manager: this.#manager,
@@ -163,13 +166,15 @@ export class ApiServer {
       throw signal.aborted ? (this.#whyClosed ?? abortError(signal)) : error;
     } finally {
       if (request.headers[headers.sync]) await this.#manager.flush();
+      clearInterval(probing);
       client.off('close', abort);
       this.#open.delete(stop);
     }
   }
 
   async #tunnel(request: IncomingMessage, socket: Duplex, head: Buffer): Promise<void> {
-    socket.on('error', () => socket.destroy());
+    // Its two pipelines listen for more events than Node takes for sound.
+    socket.setMaxListeners(0).on('error', () => socket.destroy());
     let hasBegun = false;
     try {
       await this.#perform(request, socket, async (call) => {
@@ -194,6 +199,14 @@ export class ApiServer {
       socket.resume().end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${fields}\r\n\r\n${body}`);
     }
   }
+}
+
+/**
+ * Node does not read a connection while a guest holds its bytes back, and so misses its end.
+ * A write of nothing fails once the client has gone, and that closes it.
+ */
+function closeIfAbandoned(socket: Socket): void {
+  if (socket.isPaused() && socket.writable && socket.writableLength === 0) socket.write('');
 }
 
 function refuse(reply: FastifyReply, error: unknown): FastifyReply {

@@ -3,7 +3,8 @@ import { hasCode, VmforkError } from '../base/errors.js';
 import { isId } from '../base/ids.js';
 import { isSimulator } from '../base/programs.js';
 import { Scope } from '../base/scope.js';
-import { abortable, ended, Semaphore } from '../base/waiting.js';
+import { Turns } from '../base/turns.js';
+import { abortable, Semaphore } from '../base/waiting.js';
 import type { Host, KillOptions, MemoryMode, Store, Vm } from '../index.js';
 import { Sandbox } from '../sandbox/index.js';
 import { Checkpoints } from './checkpoints.js';
@@ -39,7 +40,7 @@ export class VmManager {
   onDeparture: (() => void) | undefined;
   readonly #sandboxes = new WeakMap<Vm, Sandbox>();
   /** Suspensions and wakes that are under way. A request for that VM waits for their end. */
-  readonly #changing = new Map<string, Promise<void>>();
+  readonly #changing = new Turns();
   readonly #scope = new Scope('daemon');
 
   constructor(store: Store, settings: DaemonSettings) {
@@ -107,7 +108,7 @@ export class VmManager {
   /** An id is looked up without listing all. */
   async entry(word: string, signal: AbortSignal): Promise<VmEntry> {
     if (!isId('vm', word)) return pickOne(word, await this.select([word], signal), 'VM');
-    await abortable(this.#changing.get(word) ?? Promise.resolve(), signal);
+    await abortable(this.#changing.after(word), signal);
     await this.flush();
     const history = await this.store.lineage.find({ vm: word }, { signal });
     const vm = this.runningWithId(word);
@@ -158,7 +159,7 @@ export class VmManager {
   }
 
   changeTerms(id: string, change: TermsChange): Promise<void> {
-    return this.#change(id, async () => {
+    return this.#changing.run([id], async () => {
       const terms = changed(this.terms.get(id), change);
       if (!this.runningWithId(id)) await this.terms.save(id, terms);
       this.terms.set(id, terms);
@@ -170,7 +171,7 @@ export class VmManager {
     id: string,
     { interrupted, signal }: { interrupted?: true; signal?: AbortSignal },
   ): Promise<boolean> {
-    return this.#change(id, async () => {
+    return this.#changing.run([id], async () => {
       const vm = this.runningWithId(id);
       const terms =
         vm && interrupted
@@ -204,7 +205,7 @@ export class VmManager {
         throw error;
       }
     };
-    return this.#change(id, () => this.#scope.run(undefined, work));
+    return this.#changing.run([id], () => this.#scope.run(undefined, work));
   }
 
   /** Ends a VM, or discards a suspended one. One that has ended already is no error. */
@@ -271,17 +272,8 @@ export class VmManager {
       : terms;
   }
 
-  #change<Value>(id: string, work: () => Promise<Value>): Promise<Value> {
-    const result = (this.#changing.get(id) ?? Promise.resolve()).then(work);
-    const turn = ended(result).then(() => {
-      if (this.#changing.get(id) === turn) this.#changing.delete(id);
-    });
-    this.#changing.set(id, turn);
-    return result;
-  }
-
   async #expire(id: string): Promise<void> {
-    await this.#changing.get(id);
+    await this.#changing.after(id);
     if (!this.terms.isDue(id)) return;
     try {
       if (this.terms.get(id).onExpiry === 'suspend') await this.suspend(id, {});

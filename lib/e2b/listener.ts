@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { createServer, type Server as HttpServer } from 'node:http';
 import { createSecureServer } from 'node:http2';
 import type { AddressInfo, Server, Socket } from 'node:net';
+import { connectionsOf } from '../base/connections.js';
 import type { Limits } from './limits.js';
 import { closeLostClients } from './lost-clients.js';
 import type { GatewaySettings } from './settings.js';
@@ -17,7 +18,7 @@ const backlog = 4096;
 /** The one port: plain HTTP/1.1, or TLS with HTTP/2 and HTTP/1.1. */
 export class Listener {
   readonly server: HttpServer;
-  readonly #sockets = new Set<Socket>();
+  readonly #sockets: ReadonlySet<Socket>;
 
   constructor(tls: GatewaySettings['tls'], limits: Limits) {
     this.server = tls ? secureServer(tls, limits) : createServer();
@@ -28,11 +29,9 @@ export class Listener {
       requestTimeout: 0,
       maxConnections: limits.connections,
     });
-    this.server.on('connection', (socket) => {
-      // Otherwise a client that has vanished would keep its streams.
-      this.#sockets.add(socket.setNoDelay(true).setKeepAlive(true, probeAfterMs));
-      socket.once('close', () => this.#sockets.delete(socket));
-    });
+    this.#sockets = connectionsOf(this.server);
+    // Otherwise a client that has vanished would keep its streams.
+    this.server.on('connection', (socket) => socket.setNoDelay(true).setKeepAlive(true, probeAfterMs));
     closeLostClients(this.server, tls ? 'secureConnection' : 'connection');
   }
 

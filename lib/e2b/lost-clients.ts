@@ -2,12 +2,12 @@
 // after a write of HTTP/2 has failed. Its streams would keep their places.
 import type { Server, Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
+import { connectionsOf } from '../base/connections.js';
 
 const sweepMs = 3000;
 
 export function closeLostClients(server: Server, event: 'connection' | 'secureConnection'): void {
-  const sockets = new Set<Socket>();
-  server.on(event, (socket: Socket) => sockets.add(socket.once('close', () => sockets.delete(socket))));
+  const sockets = connectionsOf(server, event);
   const timer = setInterval(() => {
     for (const socket of sockets) if (isLost(socket)) socket.destroy();
   }, sweepMs).unref();

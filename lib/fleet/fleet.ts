@@ -1,9 +1,10 @@
 import { once, setMaxListeners } from 'node:events';
 import { open, rm } from 'node:fs/promises';
-import type { AddressInfo, Server, Socket } from 'node:net';
+import type { AddressInfo, Server } from 'node:net';
 import { totalmem } from 'node:os';
 import { basename } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { connectionsOf } from '../base/connections.js';
 import { report, reporting } from '../base/diagnostics.js';
 import { VmforkError } from '../base/errors.js';
 import { version } from '../base/version.js';
@@ -181,8 +182,7 @@ export class Fleet {
   }
 
   async #listen(server: Server, where: { host: string; port: number } | { path: string }): Promise<void> {
-    const sockets = new Set<Socket>();
-    server.on('connection', (socket) => sockets.add(socket.once('close', () => sockets.delete(socket))));
+    const sockets = connectionsOf(server);
     await once(server.listen({ ...where, backlog: 4096 }), 'listening');
     server.on('error', reporting('accepting a connection'));
     this.#endings.push(() => {

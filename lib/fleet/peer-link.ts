@@ -28,8 +28,7 @@ export function createPeerServer(
       ...{ noDelay: true, keepAlive: true, keepAliveInitialDelay: keepAliveMs },
       pskCallback: () => keyOf(secret, ownId()),
     },
-    // A tunnel and TLS together listen for more events than Node takes for sound.
-    (socket) => accept(socket.setMaxListeners(0)),
+    accept,
   );
   server.maxConnections = maxConnections;
   return server.on('tlsClientError', (_error, socket) => socket.destroy());

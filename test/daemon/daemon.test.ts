@@ -1,5 +1,5 @@
 import { request } from 'node:http';
-import { json, text } from 'node:stream/consumers';
+import { buffer, json, text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from 'vitest';
 import { eventually, failure, seededBytes, serve, startAgent } from '../sandbox/agent/setup.js';
@@ -207,6 +207,31 @@ test('a port carries bytes both ways with a half-close, and a closed one is refu
   const socket = await client.connectPort({ vm, port });
   expect(await text(socket.end('hello'))).toBe('HELLO');
   expect(await failure(client.connectPort({ vm, port: 1 }))).toMatchObject({ systemCode: 'ECONNREFUSED' });
+});
+
+test('a client that leaves while a guest holds its bytes back is noticed, and one that waits loses none', async () => {
+  const { client, vm } = await withBox();
+  const openRequests = async () => (await client.call('stats', {})).daemon.openRequests - 1;
+  const accepted = [];
+  const { port } = await serve((socket) => accepted.push(socket), { port: 0 });
+  const events = await client.events('startCommand', { vm, cmd: 'sleep 999', stdin: true });
+  const { pid } = (await events.next()).value;
+  await events.return();
+  await eventually(openRequests).toBe(0);
+
+  const [data, leaving] = [Buffer.alloc(64 * 2 ** 20), new AbortController()];
+  const sending = failure(client.call('sendInput', { vm, pid }, { input: [data], signal: leaving.signal }));
+  const waiting = (await client.connectPort({ vm, port })).end(data);
+  const abandoned = (await client.connectPort({ vm, port })).on('error', () => {}).end(data);
+  await eventually(openRequests).toBe(3);
+  await sleep(1000);
+  leaving.abort();
+  abandoned.destroy();
+  await sending;
+  await eventually(openRequests).toBe(1);
+
+  waiting.resume();
+  expect((await buffer(accepted[0].end())).length).toBe(data.length);
 });
 
 test('a full host answers 429 with Retry-After', async () => {
