@@ -38,12 +38,13 @@ describe.for([
   ['memory', { name: 'full-memory', diskMiB: 0 }],
 ] as const)('with writes in %s and no room left', ([, options]) => {
   const slow = { timeout: 5 * guestTimeoutMs };
+  const long = { ...slow, tags: ['long'] };
   async function full(): Promise<Sandbox> {
     const setup = [(box: Sandbox) => box.files.write('/kept', 'precious'), ['sh', '-c', fill]];
     return create(host, await image(host, { ...options, setup }));
   }
 
-  test('a sandbox is created, forks and rolls back, each with its own identity', slow, async () => {
+  test('a sandbox is created, forks and rolls back, each with its own identity', long, async () => {
     const parent = await full();
     await expect(parent.files.write('/new', 'x')).rejects.toMatchObject({ code: 'DISK_FULL' });
     await using fork = await parent.fork();

@@ -114,7 +114,7 @@ test.skipIf(!isRoot)(`layers reach a jail${isRoot ? '' : ' (skipped: it needs ro
   );
 });
 
-test('a root of 30 GiB boots with the default memory', slow, async () => {
+test('a root of 30 GiB boots with the default memory', long, async () => {
   const from = await inOneFile('large');
   // The device's size is what costs a guest memory, and holes spare the suite the writing of it.
   truncateSync(from.root, 30 * 2 ** 30);

@@ -44,6 +44,7 @@ const skip = whyNoLab();
 
 test.skipIf(skip)(
   `a Dockerfile's sandbox runs an episode, and forks children without a network${skip ? ` (skipped: ${skip})` : ''}`,
+  { tags: ['long'] },
   async () => {
     const [open, denied, closed, allowed] = ['203.0.113.7', '203.0.113.8', '10.9.0.1', '10.9.0.2'];
     await using lab = await Lab.open([open, denied, closed, allowed]);
