@@ -14,7 +14,7 @@ import {
   serve,
   writerRange,
 } from './family.js';
-import { expectCode, heldDrains, mib, page } from './setup.js';
+import { eventually, expectCode, heldDrains, mib, page } from './setup.js';
 
 onEachBench('a discarded page', (binary) => {
   const withBalloon = (options = {}) => firstInstant(binary, { devices: balloon, ...options });
@@ -24,7 +24,8 @@ onEachBench('a discarded page', (binary) => {
     await parent.probe.checksum({ offsetMiB: 1, mib: 1 });
     await fill(parent, 2 * mib, mib, 1);
     for (const start of [0, mib, 2 * mib]) await discard(parent, start + 3 * page, 37 * page);
-    expect(parent.guest.stats().discardedBytes).toBe(3 * 37 * page);
+    // The kernel lets a discard return once its event is read, which is before it is counted.
+    await eventually(() => expect(parent.guest.stats().discardedBytes).toBe(3 * 37 * page));
 
     const untouched = await fork(parent);
     await untouched.drained;
