@@ -3,8 +3,8 @@ import { createServer, type Server as HttpServer } from 'node:http';
 import { createSecureServer } from 'node:http2';
 import type { AddressInfo, Server, Socket } from 'node:net';
 import { connectionsOf } from '../base/connections.js';
+import { closeLostClients } from '../base/lost-clients.js';
 import type { Limits } from './limits.js';
-import { closeLostClients } from './lost-clients.js';
 import type { GatewaySettings } from './settings.js';
 
 export type Address = { host: string; port: number } | Server;

@@ -4,6 +4,7 @@ import { finished, pipeline } from 'node:stream/promises';
 import { checkInteger } from '../base/arguments.js';
 import { reporting } from '../base/diagnostics.js';
 import { rethrow, unless } from '../base/errors.js';
+import { closeLostClients } from '../base/lost-clients.js';
 import { Scope } from '../base/scope.js';
 import { optional } from '../base/waiting.js';
 import type { AgentClient } from './agent/client.js';
@@ -65,6 +66,7 @@ export class PortForwarder implements AsyncDisposable {
       this.#addresses.delete(port);
       rethrow(error);
     });
+    closeLostClients(server);
     this.#servers.add(server.on('error', reporting(during)).unref());
     return `${loopback}:${(server.address() as AddressInfo).port}`;
   }

@@ -1,7 +1,7 @@
 import { connect } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { expect, test } from 'vitest';
-import { serve } from '../sandbox/agent/setup.js';
+import { sendUntilHeld, serve } from '../sandbox/agent/setup.js';
 import { eventually, linesOf } from './setup.js';
 import { withAgents } from './with-agent.js';
 
@@ -65,4 +65,20 @@ test('forward leads a local port to the guest, until the sandbox ends', async ()
   ]);
   await ok('kill', 'box');
   expect(await done).toMatchObject({ code: 4, stderr: expect.stringContaining('has ended') });
+});
+
+test('forward ends the tunnel of a client that dies while the guest holds its bytes back', async () => {
+  const { begin, client, ok } = await withAgents('box');
+  const openRequests = async () => (await client.call('stats', {})).daemon.openRequests;
+  const { port } = await serve(() => {}, { port: 0 });
+  const { printed, done } = begin(['forward', 'box', `0:${port}`]);
+  await eventually(printed).toMatch(/\n$/);
+  const socket = connect(Number(printed().split(':')[1]), '127.0.0.1');
+  await sendUntilHeld(socket);
+  const withTunnel = await openRequests();
+
+  socket.resetAndDestroy();
+  await eventually(openRequests).toBe(withTunnel - 1);
+  await ok('kill', 'box');
+  await done;
 });

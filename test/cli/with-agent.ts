@@ -14,5 +14,5 @@ export async function withAgents(...names) {
     await client.call('restore', { from: 'image', name });
   }
   guests.next = undefined;
-  return { ...sh, guests: agents };
+  return { ...sh, client, guests: agents };
 }

@@ -4,7 +4,7 @@ import { connect as connectTcp, createServer } from 'node:net';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { eventually } from '../sandbox/agent/setup.js';
+import { eventually, sendUntilHeld } from '../sandbox/agent/setup.js';
 import { guestHeaders, guestServer, makeCertificate, simulatedGateway, streamsIn, withKey } from './setup.js';
 
 function clientOf(port, { cert }) {
@@ -67,8 +67,7 @@ test('so does an HTTP/1.1 client that dies while a guest holds its upload back',
   const host = `${(await guestServer(() => {})).port}-${(await create()).sandboxId}.localhost`;
   const client = connectTcp(port, '127.0.0.1');
   client.write(`PUT / HTTP/1.1\r\nHost: ${host}\r\nContent-Length: ${2 ** 30}\r\n\r\n`);
-  const sendMore = () => new Promise((resolve) => client.write(Buffer.alloc(2 ** 20), () => resolve(true)));
-  while (await Promise.race([sendMore(), sleep(1000, false)]));
+  await sendUntilHeld(client);
   expect(await openStreams()).toBe(1);
 
   client.resetAndDestroy();

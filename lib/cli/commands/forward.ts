@@ -3,6 +3,7 @@ import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { pipeline } from 'node:stream/promises';
 import { type Command, InvalidArgumentError } from 'commander';
 import { rethrow, VmforkError } from '../../base/errors.js';
+import { closeLostClients } from '../../base/lost-clients.js';
 import { ended } from '../../base/waiting.js';
 import type { DaemonClient } from '../../daemon/client.js';
 import { whyNotRunning } from '../../daemon/inventory.js';
@@ -69,6 +70,7 @@ async function forward(
         .finally(() => socket.destroy());
     }).listen(local, '127.0.0.1'),
   );
+  for (const server of servers) closeLostClients(server);
   try {
     await Promise.all(servers.map((server) => once(server, 'listening'))).catch(rethrow);
     const ports = servers.map((server, index) => ({

@@ -3,9 +3,9 @@ import { mkdir, symlink } from 'node:fs/promises';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import { buffer, text } from 'node:stream/consumers';
-import { expect, onTestFinished, test } from 'vitest';
+import { expect, onTestFinished, test, vi } from 'vitest';
 import { dialVsock, PortForwarder } from '#lib/sandbox/agent/index.js';
-import { clientFor, digest, eventually, seededBytes, serve, startAgent } from './setup.js';
+import { clientFor, digest, eventually, seededBytes, sendUntilHeld, serve, startAgent } from './setup.js';
 
 function connectTo(address) {
   const [host, port] = address.split(':');
@@ -64,6 +64,19 @@ test("connections end with the forwarder, and a child does not keep its parent's
   client.interrupt();
   await clientFor(socket).client.ping();
   await eventually(() => open).toBe(0);
+});
+
+test('a client that dies while the guest holds its bytes back loses its tunnel', async () => {
+  const { client } = await startAgent();
+  const opening = vi.spyOn(client, 'connectPort');
+  const { port } = await serve(() => {}, { port: 0 });
+  const socket = connectTo(await forwarderFor(client).getHost(port));
+  await sendUntilHeld(socket);
+  const tunnel = await opening.mock.results[0].value;
+  expect(tunnel.destroyed).toBe(false);
+
+  socket.resetAndDestroy();
+  await eventually(() => tunnel.destroyed).toBe(true);
 });
 
 test('dialVsock asks again until the port is accepted', async () => {

@@ -5,6 +5,7 @@ import { chmod, mkdir, mkdtemp, realpath, rm, writeFile } from 'node:fs/promises
 import { connect, createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, onTestFinished } from 'vitest';
 import { programPath } from '#lib/base/programs.js';
 import { encodeFrame, FrameReader } from '#lib/sandbox/agent/frames.js';
@@ -73,6 +74,12 @@ export async function serve(onConnection, where) {
   const address = where ? { host: '127.0.0.1', ...where } : join(await makeDirectory(), 'server.sock');
   await once(server.listen(address), 'listening');
   return server.address();
+}
+
+/** Sends until the peer has stopped reading. */
+export async function sendUntilHeld(socket) {
+  const sendMore = () => new Promise((resolve) => socket.write(Buffer.alloc(2 ** 20), () => resolve(true)));
+  while (await Promise.race([sendMore(), sleep(1000, false)]));
 }
 
 /** Gives a function from the next bytes of a stream to the frames that they complete. */

@@ -1,12 +1,15 @@
-// Node misses the end of a connection that it has stopped reading: while a guest holds a body back, and for good
+// Node misses the end of a connection that it has stopped reading: while a guest holds its bytes back, and for good
 // after a write of HTTP/2 has failed. Its streams would keep their places.
 import type { Server, Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
-import { connectionsOf } from '../base/connections.js';
+import { connectionsOf } from './connections.js';
 
 const sweepMs = 3000;
 
-export function closeLostClients(server: Server, event: 'connection' | 'secureConnection'): void {
+export function closeLostClients(
+  server: Server,
+  event: 'connection' | 'secureConnection' = 'connection',
+): void {
   const sockets = connectionsOf(server, event);
   const timer = setInterval(() => {
     for (const socket of sockets) if (isLost(socket)) socket.destroy();
