@@ -30,15 +30,15 @@ test('a command gets its user, directory, envs and input, and its failure is its
 
 test('a time-out and a kill end all that a command started, in whatever group or session', async () => {
   const script = 'setsid sleep 887 & timeout 999 sleep 889 | (echo started; tail)';
-  const sleepers = async () => sh(box, 'grep -l "^sleep" /proc/[0-9]*/cmdline 2>/dev/null || :');
-  const killed = await box.commands.run(['sh', '-c', script], { background: true });
-  await vi.waitFor(async () => expect((await sleepers()).split('\n')).toHaveLength(2), eventually);
+  const started = () => sh(box, 'grep -hxE "sleep|tail|timeout" /proc/[0-9]*/comm 2>/dev/null | sort');
+  await using killed = await box.commands.run(['sh', '-c', script], { background: true, timeoutMs: 0 });
+  await vi.waitFor(async () => expect(await started()).toBe('sleep\nsleep\ntail\ntimeout'), eventually);
   expect(await killed.kill()).toBe(true);
   await expect(box.commands.run(['sh', '-c', script], { timeoutMs: 2000 })).rejects.toMatchObject({
     code: 'TIMEOUT',
   });
   await vi.waitFor(
-    async () => expect([await sleepers(), await box.commands.list()]).toEqual(['', []]),
+    async () => expect([await started(), await box.commands.list()]).toEqual(['', []]),
     eventually,
   );
   expect(await sh(box, 'cd /sys/fs/cgroup/commands; set -- [0-9]*; echo $#')).toBe('1');
