@@ -2,9 +2,10 @@
 // certificate to issue. The key names the host that listens, so nothing reaches its successor by mistake.
 import { createHmac } from 'node:crypto';
 import { once } from 'node:events';
-import type { Socket } from 'node:net';
+import { createConnection, type Socket } from 'node:net';
 import { connect, createServer, type Server } from 'node:tls';
 import { VmforkError } from '../base/errors.js';
+import { closeLostClients } from '../base/lost-clients.js';
 import type { Member } from './tables/hosts.js';
 
 /** Only this version lets the cipher rule out a handshake with certificates. */
@@ -31,6 +32,7 @@ export function createPeerServer(
     accept,
   );
   server.maxConnections = maxConnections;
+  closeLostClients(server, 'secureConnection');
   return server.on('tlsClientError', (_error, socket) => socket.destroy());
 }
 
@@ -38,18 +40,30 @@ export async function connectPeer(
   secret: string,
   { id, name, address, port }: Pick<Member, 'id' | 'name' | 'address' | 'port'>,
 ): Promise<Socket> {
+  const tcp = createConnection({ host: address, port });
   const socket = connect({
-    ...{ ...suite, host: address, port },
+    ...{ ...suite, socket: tcp },
     pskCallback: () => ({ identity: 'vmfork', psk: keyOf(secret, id) }),
     checkServerIdentity: () => undefined,
   });
   try {
     await once(socket, 'secureConnect', { signal: AbortSignal.timeout(handshakeTimeoutMs) });
+    resetIfAbandoned(socket, tcp);
     return socket.setMaxListeners(0).setNoDelay().setKeepAlive(true, keepAliveMs);
   } catch (cause) {
     socket.destroy();
     throw unreached(`${name} at ${address}:${port}`, cause);
   }
+}
+
+/** A plain close waits behind the bytes that a guest holds back, so its host would not learn of it for minutes. */
+function resetIfAbandoned(socket: Socket, tcp: Socket): void {
+  // TLS must be the one to close its socket: Node can crash if that is reset under it.
+  const { destroy } = tcp;
+  tcp.destroy = (error) => {
+    tcp.destroy = destroy;
+    return error || socket.writableEnded ? tcp.destroy(error) : tcp.resetAndDestroy();
+  };
 }
 
 /** It had no request, so that may be sent again. */

@@ -19,7 +19,7 @@ import { connectPeer } from '#lib/fleet/peer-link.js';
 import { setState } from '#lib/fleet/tables/hosts.js';
 import { eventually, main, shell } from '../cli/setup.js';
 import { shared } from '../lifetime.js';
-import { makeDirectory, serve } from '../sandbox/agent/setup.js';
+import { failure, makeDirectory, sendUntilHeld, serve } from '../sandbox/agent/setup.js';
 import { read, write } from './probe.js';
 import { leaseMs, simulatedFleet, whyNoFleet } from './setup.js';
 
@@ -235,6 +235,28 @@ describe.skipIf(whyNoFleet)(`three hosts${whyNoFleet ? ` (skipped: ${whyNoFleet}
       headers: { 'x-api-key': sdk.apiKey },
     });
     expect(passedOn.status).toBe(400);
+  });
+
+  test("a sandbox's host notices a client of another host that leaves while the guest holds its bytes back", async () => {
+    const vm = await start({ from: 'image' });
+    const [{ client }] = fleet().strangersTo(vm);
+    const spies = [vi.spyOn(operations, 'sendInput'), vi.spyOn(operations, 'connectPort')];
+    for (const spy of spies) onTestFinished(() => spy.mockRestore());
+    const haveEnded = () => spies.flatMap(({ mock }) => mock.calls.map(([call]) => call.signal.aborted));
+    const { port } = await serve(() => {}, { port: 0 });
+    const events = await client.events('startCommand', { vm, cmd: 'sleep 999', stdin: true });
+    const { pid } = (await events.next()).value;
+    await events.return();
+
+    const [input, leaving] = [[Buffer.alloc(64 * 2 ** 20)], new AbortController()];
+    const sending = failure(client.call('sendInput', { vm, pid }, { input, signal: leaving.signal }));
+    const tunnel = await client.connectPort({ vm, port });
+    await sendUntilHeld(tunnel);
+    await eventually(haveEnded).toEqual([false, false]);
+    leaving.abort();
+    tunnel.destroy();
+    await sending;
+    await eventually(haveEnded).toEqual([true, true]);
   });
 
   test('a claim or a release whose answer is lost leaves the sandbox paused and whole', async () => {
